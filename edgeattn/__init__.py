@@ -1,0 +1,1 @@
+"""Fused attention, pluggable backends and a managed KV cache for ONNX transformers."""

@@ -1,0 +1,33 @@
+"""What tests share: things that a machine may lack."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import edgeattn
+
+ROOT = Path(__file__).resolve().parents[1]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def missing(reason):
+    """Skip for want of a driver, a tool or a file. CI installs them all, so there it is a failure."""
+    if os.environ.get("EDGEATTN_NO_SKIPS"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def need_backend(name):
+    backend = next(backend for backend in edgeattn.backends() if backend.name == name.partition(":")[0])
+    if not backend.available:
+        missing(f"{name}: {backend.reason}")
+    return name
+
+
+def export(name):
+    """A folder of the sample exports, which lie beside the checkout."""
+    folder = ROOT.parent / "shared" / "exports" / name
+    if not folder.is_dir():
+        missing("the sample exports are not in ../shared/exports")
+    return folder
