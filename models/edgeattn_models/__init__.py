@@ -1,0 +1,46 @@
+"""Find a model's files, and turn a safetensors checkpoint into a standard ONNX decoder.
+
+Importing this package loads none of onnx, safetensors and huggingface_hub: a phone has none of them.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, get_args
+
+from edgeattn.errors import BadInput, Unsupported
+from edgeattn_models.formats import read_json
+from edgeattn_models.source import Source, locate
+
+__all__ = ["VERSION", "WEIGHTS", "Source", "Weights", "convert", "locate", "read_json"]
+
+VERSION = 1
+"""Goes up whenever `convert` would write other bytes for the same checkpoint."""
+
+Weights = Literal["int8", "int4", "float16", "float32"]
+WEIGHTS: tuple[Weights, ...] = get_args(Weights)
+
+
+def convert(
+    source_folder: Path,
+    target_folder: Path,
+    *,
+    weights: str,
+    progress: Callable[[int, int], None] | None = None,
+) -> Path:
+    """Write `model.onnx` and `model.onnx.data` into an empty folder, and return the graph's path.
+
+    `weights` is one of `WEIGHTS`. `progress` is called with the bytes written and the bytes in all.
+    """
+    if weights not in WEIGHTS:
+        raise BadInput(f"weights is {weights!r}: choose one of {', '.join(WEIGHTS)}")
+    try:
+        from edgeattn_models.checkpoint import Checkpoint
+        from edgeattn_models.config import read_config
+        from edgeattn_models.decoder import build_decoder
+    except ImportError as error:
+        raise Unsupported(
+            f"converting {source_folder} needs the {error.name} package: "
+            "install it, or convert the model on another machine"
+        ) from error
+    graph = build_decoder(read_config(source_folder), Checkpoint(source_folder), weights)
+    return graph.save(target_folder / "model.onnx", progress)

@@ -1,0 +1,55 @@
+"""Read the small files of a model folder, and recognise what is often found in a model's place."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from edgeattn.errors import BadInput, Unsupported
+
+PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    data = _read(path)
+    try:
+        content = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is not valid JSON ({error}): repair it or download it again") from None
+    if not isinstance(content, dict):
+        raise BadInput(f"{path} does not hold a JSON object: repair it or download it again")
+    return content
+
+
+def check_file(path: Path) -> Path:
+    """`path`, unless it is missing, empty, a Git LFS pointer or a GGUF file."""
+    _read(path, 64)
+    return path
+
+
+def _read(path: Path, size: int = -1) -> bytes:
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(size)
+    except FileNotFoundError:
+        raise BadInput(f"{path} is missing: copy or download the whole model") from None
+    except OSError as error:
+        raise BadInput(f"cannot read {path} ({error.strerror}): check the file and its permissions") from None
+    if not data:
+        raise BadInput(f"{path} is empty: download it again")
+    if data.startswith(b"version https://git-lfs"):
+        raise BadInput(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` there")
+    if data.startswith(b"GGUF"):
+        raise gguf_error(path)
+    return data
+
+
+def gguf_error(place: object) -> Unsupported:
+    return Unsupported(f"{place} is in llama.cpp's GGUF format: name the original safetensors model instead")
+
+
+def pickle_error(place: object) -> Unsupported:
+    return Unsupported(
+        f"{place} has pickled PyTorch weights, which can run code when loaded: "
+        "save the model as safetensors with transformers' save_pretrained"
+    )

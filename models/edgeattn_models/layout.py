@@ -1,0 +1,83 @@
+"""Which of a folder's files are the model. The same rules serve a local folder and a hub repository."""
+
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import Protocol
+
+from edgeattn.errors import BadInput
+from edgeattn_models.formats import PICKLES, gguf_error, pickle_error, read_json
+from edgeattn_models.settings import Settings
+
+GENAI_CONFIG = "genai_config.json"
+_INDEX = "model.safetensors.index.json"
+# optimum writes the first; older versions wrote the second beside two halves that cannot run alone.
+_USUAL_GRAPHS = ("model.onnx", "decoder_model_merged.onnx")
+
+
+class Listing(Protocol):
+    """Files by their relative names, with forward slashes. `str` names the place for an error."""
+
+    @property
+    def names(self) -> Collection[str]: ...
+
+    def fetch(self, name: str) -> Path: ...
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        found = [*path.glob("*"), *path.glob("onnx/*")]
+        self.names = {file.relative_to(path).as_posix() for file in found if not file.name.startswith(".")}
+
+    def fetch(self, name: str) -> Path:
+        return self._path / name
+
+    def __str__(self) -> str:
+        return str(self._path)
+
+
+def choose_graph(listing: Listing) -> str | None:
+    """The ONNX file to run, or None where there is a checkpoint to convert."""
+    if GENAI_CONFIG in listing.names:
+        path = listing.fetch(GENAI_CONFIG)
+        decoder = Settings(read_json(path), path).section("model").section("decoder")
+        return inside(decoder.values.get("filename", "model.onnx"), path)
+    if _INDEX in listing.names or _top_level(listing, ".safetensors"):
+        return None
+    graphs = _top_level(listing, ".onnx") or _top_level(listing, ".onnx", "onnx")
+    usual = [graph for name in _USUAL_GRAPHS for graph in graphs if PurePosixPath(graph).name == name]
+    if usual or len(graphs) == 1:
+        return (usual or graphs)[0]
+    graphs = graphs or sorted(name for name in listing.names if name.lower().endswith(".onnx"))
+    if graphs:
+        raise BadInput(
+            f"{listing} has no single ONNX model: add one of these to the name: {', '.join(graphs)}"
+        )
+    if _top_level(listing, ".gguf"):
+        raise gguf_error(listing)
+    if _top_level(listing, PICKLES):
+        raise pickle_error(listing)
+    raise BadInput(f"{listing} holds no .safetensors or .onnx file: name the model's own folder")
+
+
+def checkpoint_files(listing: Listing) -> list[str]:
+    if "model.safetensors" in listing.names:
+        return ["model.safetensors"]
+    if _INDEX in listing.names:
+        path = listing.fetch(_INDEX)
+        shards = Settings(read_json(path), path).section("weight_map").values.values()
+        return sorted({inside(shard, path) for shard in shards})
+    return _top_level(listing, ".safetensors")
+
+
+def inside(name: object, named_by: Path) -> str:
+    """A relative path that one of the model's files gave. It may not lead out of the model's folder."""
+    if isinstance(name, str) and "\0" not in name and ":" not in name:
+        path = PurePosixPath(name.replace("\\", "/"))
+        if path.parts and not path.is_absolute() and ".." not in path.parts:
+            return str(path)
+    raise BadInput(f"{named_by} names {name!r}, which is not a file in its folder: download the model again")
+
+
+def _top_level(listing: Listing, suffix: str | tuple[str, ...], folder: str = "") -> list[str]:
+    return sorted(n for n in listing.names if n.lower().endswith(suffix) and n.rpartition("/")[0] == folder)

@@ -1,0 +1,106 @@
+"""A weight matrix in the graph: how it is stored, multiplied by, and looked up in.
+
+Each is stored (outputs, inputs), as checkpoints have it, so tied embeddings and the head share their bytes.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+from onnx import TensorProto
+
+from edgeattn.errors import Unsupported
+from edgeattn_models.checkpoint import Tensor
+from edgeattn_models.quantize import quantize
+from edgeattn_models.writer import MICROSOFT, Array, Stored, Writer
+
+BLOCK = {8: 32, 4: 32}
+LEVEL = 4
+
+
+class Matrix(Protocol):
+    def multiply(self, x: str, output: str) -> str:
+        """(..., inputs) -> (..., outputs), in float32."""
+
+    def gather(self, indices: str, output: str) -> str:
+        """(...) -> (..., inputs), in float32."""
+
+
+def store_matrix(graph: Writer, name: str, parts: Sequence[Tensor], weights: str) -> Matrix:
+    """One matrix with the rows of all `parts`."""
+    if weights.startswith("int"):
+        return _Quantized(graph, name, parts, bits=int(weights.removeprefix("int")))
+    return _Float(graph, name, parts, weights)
+
+
+class _Float:
+    def __init__(self, graph: Writer, name: str, parts: Sequence[Tensor], dtype: str) -> None:
+        self._graph, self._narrow = graph, dtype != "float32"
+        self._name = graph.store(Stored(name, dtype, _shape(parts)), _rows_that_fit(parts, dtype))
+
+    def multiply(self, x: str, output: str) -> str:
+        matrix = self._name
+        if self._narrow:
+            matrix = self._graph.node("Cast", [matrix], f"{output}/weight", to=TensorProto.FLOAT)
+        return self._graph.node("FusedMatMul", [x, matrix], output, domain=MICROSOFT, transB=1)
+
+    def gather(self, indices: str, output: str) -> str:
+        if not self._narrow:
+            return self._graph.node("Gather", [self._name, indices], output)
+        rows = self._graph.node("Gather", [self._name, indices], f"{output}/narrow")
+        return self._graph.node("Cast", [rows], output, to=TensorProto.FLOAT)
+
+
+class _Quantized:
+    def __init__(self, graph: Writer, name: str, parts: Sequence[Tensor], bits: int) -> None:
+        self._graph, self._bits, self._block = graph, bits, BLOCK[bits]
+        self._outputs, self._inputs = _shape(parts)
+        blocks = -(-self._inputs // self._block)
+        self._codes = Stored(f"{name}.codes", np.uint8, (self._outputs, blocks, self._block * bits // 8))
+        self._scales = Stored(f"{name}.scales", np.float32, (self._outputs, blocks))
+        graph.store_together(
+            [self._codes, self._scales],
+            (quantize(rows, bits, self._block) for part in parts for rows in part.rows()),
+        )
+
+    def multiply(self, x: str, output: str) -> str:
+        return self._graph.node(
+            "MatMulNBits",
+            [x, self._codes.name, self._scales.name],
+            output,
+            domain=MICROSOFT,
+            K=self._inputs,
+            N=self._outputs,
+            bits=self._bits,
+            block_size=self._block,
+            accuracy_level=LEVEL,
+        )
+
+    def gather(self, indices: str, output: str) -> str:
+        graph, padded = self._graph, self._inputs % self._block != 0
+        table = graph.node("Reshape", [self._codes.name, graph.constant([0, -1])], f"{output}/table")
+        rows = graph.node(
+            "GatherBlockQuantized",
+            [table, indices, self._scales.name],
+            f"{output}/padded" if padded else output,
+            domain=MICROSOFT,
+            bits=self._bits,
+            block_size=self._block,
+            gather_axis=0,
+            quantize_axis=1,
+        )
+        if padded:
+            graph.node("Slice", [rows, *(graph.constant([n]) for n in (0, self._inputs, -1))], output)
+        return output
+
+
+def _shape(parts: Sequence[Tensor]) -> tuple[int, int]:
+    return sum(part.shape[0] for part in parts), parts[0].shape[1]
+
+
+def _rows_that_fit(parts: Sequence[Tensor], dtype: str) -> Iterator[Array]:
+    for part in parts:
+        for rows in part.rows():
+            if (peak := max(rows.max(), -rows.min())) > np.finfo(dtype).max:
+                raise Unsupported(f"{part.name} holds {peak:g}, too large for {dtype}: use float32 weights")
+            yield rows

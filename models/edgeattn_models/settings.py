@@ -1,0 +1,51 @@
+"""Values from a config file, checked as they are read."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgeattn.errors import BadInput
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A JSON object. A key that is null counts as absent."""
+
+    values: dict[str, Any]
+    path: Path
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not least <= value < 2**31 or value % 1:
+            raise self.error(key, f"a whole number from {least} to 2**31")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise self.error(key, "a positive number")
+        return float(value)
+
+    def optional(self, key: str) -> float | None:
+        return self.number(key) if self.values.get(key) else None
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self._get(key, default)
+        if value not in (True, False):
+            raise self.error(key, "true or false")
+        return bool(value)
+
+    def section(self, key: str) -> "Settings":
+        value = self._get(key, {})
+        if not isinstance(value, dict):
+            raise self.error(key, "an object")
+        return Settings(value, self.path)
+
+    def error(self, key: str, wanted: str) -> BadInput:
+        found = f"{key} = {self.values[key]!r:.60}" if key in self.values else f"no {key}"
+        return BadInput(f"{self.path} has {found}: set it to {wanted}")
+
+    def _get(self, key: str, default: Any) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value

@@ -1,0 +1,125 @@
+"""An ONNX graph under construction. Its weights are read only when it is saved, and go straight to disk."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import DTypeLike, NDArray
+from onnx import helper, numpy_helper
+
+from edgeattn.errors import Error
+
+MICROSOFT = "com.microsoft"
+_ALIGNMENT = 16_384  # the largest page that phones and laptops use, so onnxruntime can map any matrix
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in the data file."""
+
+    name: str
+    dtype: DTypeLike
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+class Writer:
+    def __init__(self) -> None:
+        self._model = helper.make_model(
+            helper.make_graph([], "decoder", [], []),
+            opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)],
+            ir_version=10,
+            producer_name="edgeattn",
+        )
+        self._graph = self._model.graph
+        self._constants: set[str] = set()
+        self._pending: list[tuple[Sequence[Stored], Iterable[Sequence[Array]]]] = []
+
+    def input(self, name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> str:
+        self._graph.input.append(helper.make_tensor_value_info(name, _element_type(dtype), shape))
+        return name
+
+    def output(self, name: str, shape: Sequence[int | str]) -> str:
+        self._graph.output.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+        return name
+
+    def node(self, op: str, inputs: Sequence[str], *outputs: str, **attributes: Any) -> str:
+        """Add a node, named for its first output, and return that output."""
+        self._graph.node.append(helper.make_node(op, inputs, outputs, name=outputs[0], **attributes))
+        return outputs[0]
+
+    def constant(self, value: float | list[int], dtype: DTypeLike = np.int64) -> str:
+        name = f"{np.dtype(dtype)} {value}"
+        if name not in self._constants:
+            self._constants.add(name)
+            self._graph.initializer.append(numpy_helper.from_array(np.array(value, dtype), name))
+        return name
+
+    def store(self, tensor: Stored, rows: Iterable[Array]) -> str:
+        """Add a tensor whose `rows` are drawn, a few at a time, by `save`."""
+        self.store_together([tensor], ([some] for some in rows))
+        return tensor.name
+
+    def store_together(self, tensors: Sequence[Stored], rows: Iterable[Sequence[Array]]) -> None:
+        """Add tensors that are computed in one pass: each item of `rows` has the next rows of each."""
+        self._pending.append((tensors, rows))
+
+    def save(self, path: Path, progress: Callable[[int, int], None] | None) -> Path:
+        data = path.with_name(f"{path.name}.data")
+        try:
+            self._write_data(data, progress)
+            path.write_bytes(self._model.SerializeToString())
+        except BaseException as error:
+            data.unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
+            if isinstance(error, OSError):
+                raise Error(
+                    f"cannot write {self._nbytes() / 2**20:.0f} MiB to {path.parent} ({error.strerror}): "
+                    "make room there, or use another folder"
+                ) from error
+            raise
+        return path
+
+    def _nbytes(self) -> int:
+        return sum(tensor.nbytes for tensors, _ in self._pending for tensor in tensors)
+
+    def _write_data(self, path: Path, progress: Callable[[int, int], None] | None) -> None:
+        end, done, total = 0, 0, self._nbytes()
+        with path.open("wb") as stream:
+            for tensors, rows in self._pending:
+                cursors = []
+                for tensor in tensors:
+                    cursors.append(end + -end % _ALIGNMENT)
+                    end = cursors[-1] + tensor.nbytes
+                    self._declare(tensor, path.name, cursors[-1])
+                for arrays in rows:
+                    for index, (tensor, array) in enumerate(zip(tensors, arrays, strict=True)):
+                        stream.seek(cursors[index])
+                        written = stream.write(np.ascontiguousarray(array, tensor.dtype).data)
+                        cursors[index] += written
+                        done += written
+                    if progress:
+                        progress(done, total)
+
+    def _declare(self, tensor: Stored, location: str, offset: int) -> None:
+        proto = self._graph.initializer.add(
+            name=tensor.name,
+            data_type=_element_type(tensor.dtype),
+            dims=tensor.shape,
+            data_location=onnx.TensorProto.EXTERNAL,
+        )
+        for key, value in (("location", location), ("offset", offset), ("length", tensor.nbytes)):
+            proto.external_data.add(key=key, value=str(value))
+
+
+def _element_type(dtype: DTypeLike) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
