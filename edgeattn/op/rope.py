@@ -1,0 +1,59 @@
+"""Rotary position embeddings."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgeattn.errors import BadInput
+from edgeattn.op.spec import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Rotation:
+    """The angles of some tokens. Channels past the first `2 * pairs` stay as they are."""
+
+    cos: Array
+    """Contiguous float32 (tokens, pairs), as is `sin`."""
+    sin: Array
+    interleaved: bool = False
+    """Pair i is channels (2i, 2i + 1), and otherwise (i, i + pairs)."""
+
+    def apply(self, x: Array) -> Array:
+        """Turn x (tokens, heads, dim)."""
+        pairs = self.cos.shape[1]
+        first = slice(0, 2 * pairs, 2) if self.interleaved else slice(0, pairs)
+        second = slice(1, 2 * pairs, 2) if self.interleaved else slice(pairs, 2 * pairs)
+        cos, sin = self.cos[:, None], self.sin[:, None]
+        turned = x.copy()
+        turned[..., first] = x[..., first] * cos - x[..., second] * sin
+        turned[..., second] = x[..., second] * cos + x[..., first] * sin
+        return turned
+
+
+@dataclass(frozen=True)
+class Rope:
+    """How a layer turns queries and keys: pair i by `position * frequencies[i]` radians."""
+
+    frequencies: tuple[float, ...]
+    interleaved: bool = False
+
+    def __post_init__(self) -> None:
+        frequencies = np.asarray(self.frequencies)
+        numeric = frequencies.dtype.kind in "fiu" and np.isfinite(frequencies).all()
+        if not numeric or frequencies.ndim != 1 or not frequencies.size:
+            raise BadInput("a Rope needs one finite frequency for each pair of channels")
+        object.__setattr__(self, "frequencies", tuple(map(float, frequencies)))
+
+    @classmethod
+    def from_theta(cls, dim: int, theta: float = 10000.0, *, interleaved: bool = False) -> "Rope":
+        """The usual geometric frequencies, over the first `dim` channels."""
+        if not theta > 0:
+            raise BadInput(f"RoPE's theta must be positive, not {theta}")
+        pairs = dim // 2
+        return cls(tuple(theta ** (-pair / pairs) for pair in range(pairs)), interleaved)
+
+    def at(self, positions: Array) -> Rotation:
+        angles = np.multiply.outer(positions, self.frequencies)
+        return Rotation(
+            np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32), self.interleaved
+        )
