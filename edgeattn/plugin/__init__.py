@@ -1,0 +1,28 @@
+"""All that a backend's author imports: the hook, the interfaces, and helpers that implement most of them."""
+
+from edgeattn.op import Array, AttentionSpec
+from edgeattn.plugin.hooks import hookimpl
+from edgeattn.plugin.interface import INTERFACE, Availability, Backend, DeviceInfo, Pool, Target
+from edgeattn.plugin.memory import Allocator, Block, HostAllocator, Place
+from edgeattn.plugin.plan import PageLayout, SequencePlan, StepPlan
+from edgeattn.plugin.simple import SimpleBackend
+
+__all__ = [
+    "INTERFACE",
+    "Allocator",
+    "Array",
+    "AttentionSpec",
+    "Availability",
+    "Backend",
+    "Block",
+    "DeviceInfo",
+    "HostAllocator",
+    "PageLayout",
+    "Place",
+    "Pool",
+    "SequencePlan",
+    "SimpleBackend",
+    "StepPlan",
+    "Target",
+    "hookimpl",
+]

@@ -1,0 +1,84 @@
+"""What the cache manager tells a pool: the shape of its pages, and which pages each step uses."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from edgeattn.op import KV, Array
+
+
+@dataclass(frozen=True)
+class PageLayout:
+    layers: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    kv: KV
+    page_size: int = 64
+    """Tokens in a page: 16, 32 or 64."""
+    chunk_pages: int = 1
+    """The pool grows and shrinks by multiples of this."""
+
+    @cached_property
+    def record(self) -> np.dtype[np.void]:
+        """One kv head of one page of one layer, in the form that backends and files exchange.
+
+        In int8, with t a token of the page (`edgeattn.plugin.records` writes and reads it):
+
+            key[t]   = key_scales[t] * keys[t] + key_weights[t] * key_offset
+            value[t] = value_scales[t] * values[t]
+        """
+        element = np.dtype(self.kv).newbyteorder("<")
+        fields: list[tuple[str, np.dtype[np.generic] | str, tuple[int, ...]]] = [
+            ("keys", element, (self.page_size, self.head_dim)),
+            ("values", element, (self.page_size, self.value_dim)),
+        ]
+        if self.kv == "int8":
+            fields += [
+                (name, "<f4", (self.page_size,)) for name in ("key_scales", "key_weights", "value_scales")
+            ]
+            fields += [("key_offset", "<f4", (self.head_dim,))]
+        return np.dtype(fields)
+
+
+class SequencePlan(NamedTuple):
+    """One sequence's part in a step. Token t lies in page `pages[(t - start) // page_size]`."""
+
+    queries: int
+    """Its rows of q, which stand at the last positions. May be 0, or more than `length`."""
+    appended: int
+    """Its rows of k and v, which become tokens `length - appended` to `length - 1`. May be 0."""
+    length: int
+    start: int
+    """A multiple of the page size. Earlier tokens were dropped, and lie behind the window of every query."""
+    pages: Array
+    """int32."""
+
+
+@dataclass(frozen=True, eq=False)
+class StepPlan:
+    """Made once a step. Every layer of a pool gets the same object, so identity tells that a step is new.
+
+    Sequences may share pages, but never a page that one of them appends to at a slot that another reads.
+    """
+
+    sequences: tuple[SequencePlan, ...]
+
+    @cached_property
+    def queries(self) -> int:
+        return sum(sequence.queries for sequence in self.sequences)
+
+    @cached_property
+    def appended(self) -> int:
+        return sum(sequence.appended for sequence in self.sequences)
+
+    def rows(self) -> Iterator[tuple[SequencePlan, slice, slice]]:
+        """Each sequence with its rows of q, and of k and v."""
+        query = new = 0
+        for sequence in self.sequences:
+            yield sequence, slice(query, query + sequence.queries), slice(new, new + sequence.appended)
+            query += sequence.queries
+            new += sequence.appended
