@@ -1,1 +1,48 @@
 """Fused attention, pluggable backends and a managed KV cache for ONNX transformers."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from edgeattn.errors import DeviceLost, Error, OutOfMemory, Unsupported
+
+if TYPE_CHECKING:
+    from edgeattn.cache import CacheManager, KVCache
+    from edgeattn.op import Rope
+    from edgeattn.plugin.registry import backends, register
+    from edgeattn.runtime.functional import attention, paged_attention
+
+__all__ = [
+    "CacheManager",
+    "DeviceLost",
+    "Error",
+    "KVCache",
+    "OutOfMemory",
+    "Rope",
+    "Unsupported",
+    "attention",
+    "backends",
+    "paged_attention",
+    "register",
+]
+
+# Each is imported on first use, so that `edgeattn --help` does not wait for NumPy.
+_HOMES = {
+    "CacheManager": "edgeattn.cache",
+    "KVCache": "edgeattn.cache",
+    "Rope": "edgeattn.op",
+    "attention": "edgeattn.runtime.functional",
+    "backends": "edgeattn.plugin.registry",
+    "paged_attention": "edgeattn.runtime.functional",
+    "register": "edgeattn.plugin.registry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'edgeattn' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""What runs: the op on its own, and fused graphs in onnxruntime."""

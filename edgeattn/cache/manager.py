@@ -1,0 +1,168 @@
+"""The owner of a model's KV memory."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from edgeattn.cache.budget import Budget, parse_bytes
+from edgeattn.cache.kvcache import KVCache
+from edgeattn.cache.step import Request, Step, stepping
+from edgeattn.cache.store import Store
+from edgeattn.errors import BadInput
+from edgeattn.op import MAX_DIM, Rope, checks
+from edgeattn.op.spec import MAX_TOKENS
+from edgeattn.plugin import Allocator, HostAllocator, PageLayout, Pool
+from edgeattn.plugin.choice import choose
+from edgeattn.plugin.memory import format_bytes
+
+T = TypeVar("T")
+
+_PAGE_SIZES = (16, 32, 64)
+
+
+class CacheManager:
+    """Pages for any number of sequences, in a pool that grows by `chunk` tokens at a time.
+
+    `windows` (tokens) and `rope` (a Rope, or just its theta) are one for all layers, or one per layer.
+    `max_tokens` bounds each sequence, and `budget` the bytes of all pages and scratch together.
+    """
+
+    def __init__(
+        self,
+        *,
+        layers: int,
+        kv_heads: int,
+        head_dim: int,
+        value_dim: int | None = None,
+        windows: int | Sequence[int | None] | None = None,
+        rope: Rope | float | Sequence[Rope | float | None] | None = None,
+        kv: str = "int8",
+        backend: str = "auto",
+        threads: int | None = None,
+        chunk: int = 64,
+        capacity_hint: int = 0,
+        max_tokens: int | None = None,
+        budget: int | str | None = None,
+        allocator: Allocator | None = None,
+    ) -> None:
+        chunk = checks.count("chunk", chunk)
+        page_size = next((size for size in _PAGE_SIZES if size >= chunk), _PAGE_SIZES[-1])
+        layout = PageLayout(
+            checks.count("layers", layers, most=2**12),
+            checks.count("kv_heads", kv_heads, most=2**12),
+            checks.count("head_dim", head_dim, most=MAX_DIM),
+            checks.count("value_dim", head_dim if value_dim is None else value_dim, most=MAX_DIM),
+            checks.kv_type(kv),
+            page_size,
+            -(-chunk // page_size),
+        )
+        all_windows = _per_layer("windows", windows, layers, lambda each: checks.count("a window", each))
+        ropes = _per_layer("rope", rope, layers, lambda each: _as_rope(each, head_dim))
+        capacity_hint = checks.count("capacity_hint", capacity_hint, least=0)
+        max_tokens = MAX_TOKENS if max_tokens is None else checks.count("max_tokens", max_tokens)
+        limit = None if budget is None else parse_bytes(budget)
+
+        sizes = (layout.kv_heads, layout.kv_heads, layout.head_dim, layout.value_dim)
+        specs = [checks.spec(*sizes, kv=layout.kv, causal=True, window=each) for each in set(all_windows)]
+        self._budget = Budget(HostAllocator() if allocator is None else allocator, limit)
+        self._store = Store(
+            choose(backend, threads, specs), layout, all_windows, ropes, self._budget, max_tokens
+        )
+        try:
+            self._reserve(capacity_hint)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def backend(self) -> str:
+        return self._store.choice.name
+
+    @property
+    def capacity(self) -> int:
+        """The tokens that the pages have room for, over all sequences."""
+        return max((shelf.size for shelf in self._store.shelves), default=0) * self._store.layout.page_size
+
+    @property
+    def nbytes(self) -> int:
+        """What the pages take. Scratch, which does not grow with the context, comes on top."""
+        return sum(shelf.size * shelf.pool.page_nbytes for shelf in self._store.shelves)
+
+    def new(self) -> KVCache:
+        return KVCache(self._store, self._store.empty)
+
+    def step(self, tokens: Iterable[tuple[KVCache, int]]) -> AbstractContextManager[Step]:
+        """Add that many tokens to each cache. Inside the block, attend once for each layer.
+
+        If anything is raised, every sequence stays as it was.
+        """
+        return self.uneven_step((cache, count, count) for cache, count in _pairs(tokens))
+
+    def trim(self) -> None:
+        """Give back the memory that no sequence uses."""
+        self._store.trim()
+
+    def close(self) -> None:
+        """Close every cache and free all memory, at once."""
+        self._store.close()
+
+    def __enter__(self) -> "CacheManager":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def uneven_step(self, tokens: Iterable[tuple[KVCache, int, int]]) -> AbstractContextManager[Step]:
+        """For the runtime: `step` with (cache, new tokens, queries), as cross attention needs."""
+        requests = []
+        for cache, appended, queries in tokens:
+            if cache._store is not self._store:
+                raise BadInput("this cache belongs to another manager")
+            requests.append(
+                Request(cache._key, checks.count("a step's token count", appended, least=0), queries)
+            )
+        if len({request.key for request in requests}) < len(requests):
+            raise BadInput("a cache can be in a step only once: add its token counts, or fork it")
+        return stepping(self._store, requests)
+
+    def pool(self, layer: int) -> tuple[Pool, int]:
+        """For the runtime: the pool that holds `layer`, and the layer's number there."""
+        where = self._store.layer(layer)
+        return self._store.shelves[where.shelf].pool, where.number
+
+    def _reserve(self, tokens: int) -> None:
+        layout, shelves = self._store.layout, self._store.shelves
+        one_chunk = sum(shelf.pool.page_nbytes for shelf in shelves) * layout.chunk_pages
+        if self._budget.limit is not None and self._budget.limit < one_chunk:
+            raise BadInput(
+                f"the budget of {format_bytes(self._budget.limit)} is below one chunk of "
+                f"{layout.chunk_pages * layout.page_size} tokens, which takes {format_bytes(one_chunk)}"
+            )
+        for shelf in shelves:
+            kept = tokens if shelf.window is None else min(tokens, shelf.window + layout.page_size)
+            shelf.reserve(-(-kept // layout.page_size))
+
+
+def _pairs(tokens: Any) -> list[tuple[KVCache, int]]:
+    try:
+        pairs = [(cache, count) for cache, count in tokens]
+        if all(isinstance(cache, KVCache) for cache, _ in pairs):
+            return pairs
+    except (TypeError, ValueError):
+        pass
+    raise BadInput(f"a step takes a list of (cache, token count), not {tokens!r}")
+
+
+def _per_layer(name: str, value: Any, layers: int, check: Callable[[Any], T]) -> list[T | None]:
+    values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value] * layers
+    if len(values) != layers:
+        raise BadInput(f"{name} has {len(values)} entries for {layers} layers: give one, or one per layer")
+    checked = [None if each is None else check(each) for each in values]
+    return [checked[checked.index(each)] for each in checked]  # equal layers share one object
+
+
+def _as_rope(value: Any, head_dim: int) -> Rope:
+    rope = value if isinstance(value, Rope) else Rope.from_theta(head_dim, checks.number("rope", value))
+    if 2 * len(rope.frequencies) > head_dim:
+        raise BadInput(f"rope turns {2 * len(rope.frequencies)} channels, but head_dim is {head_dim}")
+    return rope

@@ -1,0 +1,154 @@
+"""The pages of the layers that share a window: who may write where, and when the pool grows.
+
+There are no reference counts to keep right. A page is in use if some table lists it, tables never change
+once made, and a step writes only to slots that no table covers. So a step that fails or is interrupted
+has nothing to undo, and a sequence that is dropped has nothing to release.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from edgeattn.op import Array
+from edgeattn.plugin import PageLayout, Pool
+
+
+class Table(NamedTuple):
+    """Token t, from `start` to `length - 1`, lies in page `pages[(t - start) // page_size]`."""
+
+    length: int
+    start: int
+    pages: Array
+
+
+EMPTY = Table(0, 0, np.empty(0, np.int32))
+
+
+class Shelf:
+    def __init__(
+        self, pool: Pool, layout: PageLayout, window: int | None, tables: Callable[[], Iterable[Table]]
+    ) -> None:
+        """`tables` gives the table of every sequence that lives."""
+        self.pool = pool
+        self.layout = layout
+        self.window = window
+        self._tables = tables
+        self.size = 0
+        """Pages in the pool."""
+        self._written: dict[int, int] = {}
+        """How far pages were last written: no table covers more of one."""
+
+    def extend(self, wanted: Sequence[tuple[Table, int]]) -> list[Table]:
+        """Each table with room for that many more tokens, in slots that nothing else covers."""
+        page_size = self.layout.page_size
+        claimed: set[int] = set()
+        must_copy = [count > 0 and not self._claim_tail(table, claimed) for table, count in wanted]
+        needs = [
+            _ceil_div(table.length + count - table.start, page_size) - len(table.pages) + copy
+            for (table, count), copy in zip(wanted, must_copy, strict=True)
+        ]
+        free = self.take(sum(needs))
+
+        extended = []
+        for (table, count), copy, need in zip(wanted, must_copy, needs, strict=True):
+            pages = table.pages
+            if need:
+                if copy:
+                    self.pool.copy(int(pages[-1]), int(free[0]))
+                pages = np.concatenate([pages[:-1] if copy else pages, free[:need]])
+                free = free[need:]
+            extended.append(Table(table.length + count, table.start, pages))
+            if count:
+                self.mark_written(extended[-1], table.length)
+        return extended
+
+    def take(self, count: int) -> Array:
+        """Pages that no table lists, the lowest first. The pool grows if it must."""
+        if not count:
+            return EMPTY.pages
+        used = self._used()
+        self.reserve(int(used.sum()) + count)
+        free = np.concatenate([np.flatnonzero(~used), np.arange(len(used), self.size)])
+        return free[:count].astype(np.int32)
+
+    def mark_written(self, table: Table, since: int) -> None:
+        page_size = self.layout.page_size
+        for index in range((since - table.start) // page_size, len(table.pages)):
+            self._written[int(table.pages[index])] = min(
+                page_size, table.length - table.start - index * page_size
+            )
+
+    def reserve(self, pages: int) -> None:
+        if pages > self.size:
+            self.resize(pages)
+
+    def resize(self, pages: int) -> None:
+        """To the fewest chunks that hold `pages`."""
+        pages = _ceil_div(pages, self.layout.chunk_pages) * self.layout.chunk_pages
+        if pages == self.size:
+            return
+        # Whenever an interrupt strikes, `size` is no more than the pool holds.
+        self.size = min(self.size, pages)
+        self.pool.resize(pages)
+        self.size = pages
+
+    def pack(self) -> tuple[int, Array]:
+        """Copy the pages in use to the pool's front. Returns their count, and each page's new index."""
+        used = self._used()
+        count = int(used.sum())
+        moved = np.arange(self.size, dtype=np.int32)
+        for source, target in zip(
+            count + np.flatnonzero(used[count:]), np.flatnonzero(~used[:count]), strict=True
+        ):
+            self.pool.copy(int(source), int(target))
+            self._written[int(target)] = self._written[int(source)]
+            moved[source] = target
+        return count, moved
+
+    def behind_window_dropped(self, table: Table) -> Table:
+        if self.window is None:
+            return table
+        dropped = max(table.length - self.window - table.start, 0) // self.layout.page_size
+        return Table(table.length, table.start + dropped * self.layout.page_size, table.pages[dropped:])
+
+    def reaches(self, table: Table, length: int) -> bool:
+        """Whether `table`, cut to `length`, still holds all that the next token attends to."""
+        if self.window is None or length == 0:
+            return True
+        return table.start <= max(length - self.window + 1, 0)
+
+    def truncated(self, table: Table, length: int) -> Table:
+        if length == 0:
+            return EMPTY
+        return Table(
+            length, table.start, table.pages[: _ceil_div(length - table.start, self.layout.page_size)]
+        )
+
+    def _claim_tail(self, table: Table, claimed: set[int]) -> bool:
+        """Whether the table may append in place: no other covers the next slots of its last page."""
+        slot = table.length % self.layout.page_size
+        if slot == 0:
+            return True
+        page = int(table.pages[-1])
+        if page in claimed or (self._written[page] != slot and self._covered(page) > slot):
+            return False
+        claimed.add(page)
+        return True
+
+    def _covered(self, page: int) -> int:
+        return max(
+            table.length - table.start - int(index) * self.layout.page_size
+            for table in self._tables()
+            for index in np.flatnonzero(table.pages == page)
+        )
+
+    def _used(self) -> Array:
+        used = np.zeros(self.size, bool)
+        for pages in {id(table.pages): table.pages for table in self._tables()}.values():
+            used[pages] = True
+        return used
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,177 @@
+"""A step: new tokens for some sequences, planned once, attended layer by layer, kept all or not at all."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from edgeattn.cache.shelf import Shelf
+from edgeattn.cache.store import Store
+from edgeattn.errors import BadInput
+from edgeattn.op import Array, AttentionSpec, Rope, Rotation, checks
+from edgeattn.plugin import PageLayout, SequencePlan, StepPlan
+
+_AXES = ("tokens", "heads", "dim")
+
+
+class Request(NamedTuple):
+    key: int
+    appended: int
+    queries: int
+
+
+class Step:
+    """What `with manager.step(...)` gives."""
+
+    def __init__(self, store: Store, plans: Sequence[StepPlan]) -> None:
+        self._store = store
+        self._plans = plans
+        self._waiting = set(range(len(store.layers)))
+        self._rotations: dict[int, Rotation] = {}
+        self._open = True
+
+    @cached_property
+    def positions(self) -> Array:
+        """int64 (tokens,): where each new token stands in its sequence."""
+        ranges = [np.arange(each.length - each.appended, each.length) for each in self._plans[0].sequences]
+        return np.concatenate([np.empty(0, np.int64), *ranges])
+
+    def attend(
+        self,
+        layer: int,
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        mask: Any = None,
+        causal: bool = True,
+        scale: float | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+        alibi: Any = None,
+        sinks: Any = None,
+        output_scale: float | None = None,
+    ) -> Array:
+        """Append k and v to `layer`, then attend. All are (tokens, heads, dim), sequences end to end.
+
+        The options are `edgeattn.attention`'s. A mask broadcasts to (sequences, heads, most queries, most
+        keys), and each sequence reads its own corner of it.
+        """
+        where, layout, plan = self._store.layer(layer), self._store.layout, self._plans[0]
+        q, k, v = checks.floats("q", q, _AXES), checks.floats("k", k, _AXES), checks.floats("v", v, _AXES)
+        _require_shape("q", q, (plan.queries, q.shape[1], layout.head_dim))
+        _require_shape("k", k, (plan.appended, layout.kv_heads, layout.head_dim))
+        _require_shape("v", v, (plan.appended, layout.kv_heads, layout.value_dim))
+
+        options = (
+            causal,
+            scale,
+            where.window if window is None else window,
+            softcap,
+            alibi,
+            sinks,
+            output_scale,
+        )
+        plain = all(type(option) in _HASHABLE for option in options)
+        spec = (_cached_spec if plain else _spec)(layout, q.shape[1], *options)
+        if where.window is not None and (spec.window or 0) > where.window:
+            raise BadInput(
+                f"window={window} is wider than the {where.window} tokens that layer {layer} keeps"
+            )
+        if mask is not None:
+            queries = max((each.queries for each in plan.sequences), default=0)
+            keys = max((each.length for each in plan.sequences), default=0)
+            spec = replace(spec, mask=checks.mask(mask, (len(plan.sequences), spec.heads, queries, keys)))
+        if where.rope is not None:
+            spec = replace(spec, rotation=self._rotation(where.rope))
+
+        self._store.choice.require(spec)
+        wide = (x.astype(np.float32, copy=False) for x in (q, k, v))
+        return self.run(layer, spec, *wide).astype(checks.output_type(q), copy=False)
+
+    def run(self, layer: int, spec: AttentionSpec, *qkv: Array) -> Array:
+        """For the runtime: `attend`, on float32 arrays and a spec that are already checked."""
+        if not self._open:
+            raise BadInput("this step is over: attend inside its `with` block")
+        where = self._store.layers[layer]
+        plan = self._plans[where.shelf]
+        self._waiting.add(layer)
+        out = self._store.shelves[where.shelf].pool.attend(plan, where.number, spec, *qkv)
+        out = self._store.choice.check_result(out, plan.queries, spec)
+        self._waiting.discard(layer)
+        return out
+
+    def plan(self, layer: int) -> StepPlan:
+        """For the runtime: what the pool of `layer` must enter."""
+        return self._plans[self._store.layers[layer].shelf]
+
+    def ran_natively(self) -> None:
+        """For the runtime: every layer has been run through its binding."""
+        self._waiting.clear()
+
+    def _rotation(self, rope: Rope) -> Rotation:
+        if id(rope) not in self._rotations:
+            self._rotations[id(rope)] = rope.at(self.positions)
+        return self._rotations[id(rope)]
+
+
+@contextmanager
+def stepping(store: Store, requests: Sequence[Request]) -> Iterator[Step]:
+    """Reserve first, and move the lengths last."""
+    with store.change():
+        before = [store.tables(request.key) for request in requests]
+        for request, tables in zip(requests, before, strict=True):
+            if tables[0].length + request.appended > store.max_tokens:
+                raise BadInput(
+                    f"the cache holds {tables[0].length} tokens, and {request.appended} more would pass "
+                    f"max_tokens={store.max_tokens}"
+                )
+        by_shelf = [
+            shelf.extend(
+                [(tables[index], each.appended) for each, tables in zip(requests, before, strict=True)]
+            )
+            for index, shelf in enumerate(store.shelves)
+        ]
+        plans = [
+            StepPlan(
+                tuple(
+                    SequencePlan(request.queries, request.appended, *table)
+                    for request, table in zip(requests, tables, strict=True)
+                )
+            )
+            for tables in by_shelf
+        ]
+        step = Step(store, plans)
+        try:
+            yield step
+        finally:
+            step._open = False
+        if step._waiting and plans[0].appended:
+            layers = ", ".join(map(str, sorted(step._waiting)))
+            raise BadInput(f"the step was dropped, because it ended with no attend for layer {layers}")
+        store.commit(
+            {
+                request.key: tuple(map(Shelf.behind_window_dropped, store.shelves, tables))
+                for request, *tables in zip(requests, *by_shelf, strict=True)
+                if request.key in store.sequences
+            }
+        )
+
+
+def _require_shape(name: str, x: Array, shape: tuple[int, int, int]) -> None:
+    if x.shape != shape:
+        raise BadInput(f"{name} has shape {x.shape}, but this step needs (tokens, heads, dim) = {shape}")
+
+
+def _spec(layout: PageLayout, heads: int, *options: Any) -> AttentionSpec:
+    names = ("causal", "scale", "window", "softcap", "alibi", "sinks", "output_scale")
+    sizes = (heads, layout.kv_heads, layout.head_dim, layout.value_dim)
+    return checks.spec(*sizes, kv=layout.kv, **dict(zip(names, options, strict=True)))
+
+
+# A decode step takes microseconds a layer. Meeting the same spec again also lets a pool reuse its setup.
+_cached_spec = lru_cache(maxsize=64, typed=True)(_spec)
+_HASHABLE = {type(None), bool, int, float}

@@ -1,0 +1,141 @@
+"""The state behind a manager, its caches and its steps: every sequence's tables, and the shelves."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
+
+from edgeattn.cache.shelf import EMPTY, Shelf, Table
+from edgeattn.errors import BadInput, DeviceLost, OutOfMemory
+from edgeattn.op import Rope, checks
+from edgeattn.plugin import Allocator, PageLayout
+from edgeattn.plugin.choice import Choice
+
+Tables: TypeAlias = tuple[Table, ...]
+"""One sequence: a table for each shelf."""
+
+
+class Layer(NamedTuple):
+    shelf: int
+    number: int
+    """Among the layers of its shelf's pool."""
+    window: int | None
+    rope: Rope | None
+
+
+class Store:
+    def __init__(
+        self,
+        choice: Choice,
+        layout: PageLayout,
+        windows: Sequence[int | None],
+        ropes: Sequence[Rope | None],
+        allocator: Allocator,
+        max_tokens: int,
+    ) -> None:
+        self.choice = choice
+        self.layout = layout
+        self.max_tokens = max_tokens
+        self.lock = threading.RLock()
+        self.sequences: dict[int, Tables] = {}
+        """By a cache's key. One `update` commits a whole step, so no interrupt can split it."""
+        self.shelves: list[Shelf] = []
+        self._keys = itertools.count()
+        self._changing = self._committed = False
+
+        distinct = list(dict.fromkeys(windows))
+        self.layers = [
+            Layer(distinct.index(window), windows[:layer].count(window), window, rope)
+            for layer, (window, rope) in enumerate(zip(windows, ropes, strict=True))
+        ]
+        self.empty: Tables = (EMPTY,) * len(distinct)
+        weakref.finalize(self, _close, self.shelves).atexit = False
+        try:
+            for index, window in enumerate(distinct):
+                part = replace(layout, layers=windows.count(window))
+                pool = choice.backend.pool(part, allocator, choice.target)
+                self.shelves.append(Shelf(pool, part, window, _column(self.sequences, index)))
+        except BaseException:
+            _close(self.shelves)
+            raise
+
+    def layer(self, index: int) -> Layer:
+        return self.layers[checks.count("layer", index, least=0, most=len(self.layers) - 1)]
+
+    def add(self, tables: Tables) -> int:
+        with self.lock:
+            self._require_open()
+            key = next(self._keys)
+            self.sequences[key] = tables
+            return key
+
+    def tables(self, key: int) -> Tables:
+        try:
+            return self.sequences[key]
+        except KeyError:
+            raise BadInput("this cache is closed: make another with manager.new()") from None
+
+    @contextmanager
+    def change(self) -> Iterator[None]:
+        """One change at a time: other threads wait. If it fails, the memory that it took goes back."""
+        with self.lock:
+            self._require_open()
+            self._require_idle()
+            sizes = [shelf.size for shelf in self.shelves]
+            try:
+                self._changing, self._committed = True, False
+                yield
+            except BaseException:
+                if not self._committed:
+                    for shelf, size in zip(self.shelves, sizes, strict=True):
+                        with suppress(OutOfMemory, DeviceLost):  # a device needs room even to shrink
+                            shelf.resize(min(size, shelf.size))
+                raise
+            finally:
+                self._changing = False
+
+    def commit(self, changed: dict[int, Tables]) -> None:
+        self._committed = True
+        self.sequences.update(changed)
+
+    def trim(self) -> None:
+        with self.change():
+            packed = [shelf.pack() for shelf in self.shelves]
+            self.commit(
+                {
+                    key: tuple(
+                        table._replace(pages=moved[table.pages])
+                        for table, (_, moved) in zip(tables, packed, strict=True)
+                    )
+                    for key, tables in self.sequences.copy().items()
+                }
+            )
+            for shelf, (count, _) in zip(self.shelves, packed, strict=True):
+                shelf.resize(count)
+
+    def close(self) -> None:
+        with self.lock:
+            self._require_idle()
+            self.sequences.clear()
+            _close(self.shelves)
+
+    def _require_open(self) -> None:
+        if not self.shelves:
+            raise BadInput("this cache manager is closed")
+
+    def _require_idle(self) -> None:
+        if self._changing:
+            raise BadInput("a step is open on this manager: leave its `with` block first")
+
+
+def _close(shelves: list[Shelf]) -> None:
+    while shelves:
+        shelves.pop().pool.close()
+
+
+def _column(sequences: dict[int, Tables], shelf: int) -> Callable[[], Iterable[Table]]:
+    # A copy, because the garbage collector may close a cache at any moment.
+    return lambda: [tables[shelf] for tables in sequences.copy().values()]
