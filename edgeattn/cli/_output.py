@@ -1,0 +1,45 @@
+"""Results go to stdout, all else to stderr. Text from a model or a file cannot command a terminal."""
+
+import json
+import logging
+import re
+import sys
+from typing import TextIO
+
+# C0 but for tab and newline, DEL, C1, and the marks that reorder the rest of a line.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def say(text: str = "", *, end: str = "\n") -> None:
+    """Write a result."""
+    _write(sys.stdout, text + end)
+
+
+def say_json(result: object) -> None:
+    say(json.dumps(result, indent=2, default=str))
+
+
+def note(text: str = "", *, end: str = "\n") -> None:
+    """Write progress, figures or an error."""
+    _write(sys.stderr, text + end)
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, as in `\\x1b`."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class Notes(logging.Handler):
+    """The library's warnings, one line each."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"edgeattn: {record.getMessage()}")
+
+
+def _write(stream: TextIO | None, text: str) -> None:
+    if stream is None:  # closed before we started
+        return
+    encoding = stream.encoding or "utf-8"
+    # Into a pipe too: `tee` or `head` may be all that stands before a terminal.
+    stream.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()
