@@ -13,7 +13,7 @@ from edgeattn_models.source import Source, locate
 
 __all__ = ["VERSION", "WEIGHTS", "Source", "Weights", "convert", "locate", "read_json"]
 
-VERSION = 1
+VERSION = 2
 """Goes up whenever `convert` would write other bytes for the same checkpoint."""
 
 Weights = Literal["int8", "int4", "float16", "float32"]
@@ -37,10 +37,12 @@ def convert(
         from edgeattn_models.checkpoint import Checkpoint
         from edgeattn_models.config import read_config
         from edgeattn_models.decoder import build_decoder
+        from edgeattn_models.parameters import read_parameters
     except ImportError as error:
         raise Unsupported(
             f"converting {source_folder} needs the {error.name} package: "
             "install it, or convert the model on another machine"
         ) from error
-    graph = build_decoder(read_config(source_folder), Checkpoint(source_folder), weights)
-    return graph.save(target_folder / "model.onnx", progress)
+    config = read_config(source_folder)
+    parameters = read_parameters(config, Checkpoint(source_folder), balance=weights.startswith("int"))
+    return build_decoder(config, parameters, weights).save(target_folder / "model.onnx", progress)

@@ -3,40 +3,23 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which safetensors then asks for by name)
 import numpy as np
 import safetensors
-from numpy.typing import NDArray
 
 from edgeattn.errors import BadInput, Unsupported
 from edgeattn_models.formats import check_file
 from edgeattn_models.layout import Folder, checkpoint_files
+from edgeattn_models.tensor import Floats, Tensor
 
-_VALUES_PER_READ = 1 << 20
+_VALUES_PER_READ = 1 << 17  # stays in the processor's cache while it is rounded
+_READS_PER_OPEN = 32  # the file is mapped, and what was read stays resident until it is closed
 # A multimodal checkpoint keeps its text decoder under one of the last two.
 _PREFIXES = ("model.language_model.", "language_model.", "model.")
-
-
-@dataclass(frozen=True)
-class Tensor:
-    path: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    def rows(self) -> Iterator[NDArray[np.float32]]:
-        step = max(1, _VALUES_PER_READ // math.prod(self.shape[1:]))
-        for start in range(0, self.shape[0], step):
-            # Opened anew each time, so that the pages already read do not stay in our address space.
-            with _open(self.path) as file:
-                rows = file.get_slice(self.name)[start : min(start + step, self.shape[0])].astype(np.float32)
-            if not np.isfinite(rows).all():
-                raise BadInput(f"{self.name} in {self.path} holds NaN or infinity: download the model again")
-            yield rows
 
 
 class Checkpoint:
@@ -44,36 +27,44 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._tensors: dict[str, Tensor] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
         for shard in checkpoint_files(Folder(folder)):
             with _open(check_file(folder / shard)) as file:
                 for name in file.keys():  # noqa: SIM118  (not a dict)
-                    view = file.get_slice(name)
-                    short = name
-                    for prefix in _PREFIXES:
-                        short = short.removeprefix(prefix)
-                    self._tensors[short] = Tensor(
-                        folder / shard, name, (*view.get_shape(),), view.get_dtype()
-                    )
+                    self._places[reduce(str.removeprefix, _PREFIXES, name)] = folder / shard, name
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self._places
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        if name not in self._tensors:
+        if name not in self._places:
             raise BadInput(
                 f"{self._folder} has no tensor {name}, which its config.json calls for: "
                 "check that both belong to the same model"
             )
-        tensor = self._tensors[name]
-        if tensor.dtype not in ("BF16", "F16", "F32", "F64"):
-            raise Unsupported(f"{name} in {tensor.path} is {tensor.dtype}: name the model's float checkpoint")
-        if tensor.shape != shape:
+        path, key = self._places[name]
+        with _open(path) as file:
+            dtype, found = file.get_slice(key).get_dtype(), file.get_slice(key).get_shape()
+        if dtype not in ("BF16", "F16", "F32", "F64"):
+            raise Unsupported(f"{key} in {path} is {dtype}: name the model's float checkpoint")
+        if found != [*shape]:
             raise BadInput(
-                f"{name} in {tensor.path} has the shape {list(tensor.shape)}, but config.json calls for "
-                f"{list(shape)}: check that both belong to the same model"
+                f"{key} in {path} has the shape {found}, but config.json calls for {[*shape]}: "
+                "check that both belong to the same model"
             )
-        return tensor
+        return Tensor(key, shape, lambda: _rows(path, key, shape))
+
+
+def _rows(path: Path, key: str, shape: tuple[int, ...]) -> Iterator[Floats]:
+    step = max(1, _VALUES_PER_READ // math.prod(shape[1:]))
+    starts = range(0, shape[0], step)
+    for first in range(0, len(starts), _READS_PER_OPEN):
+        with _open(path) as file:
+            for start in starts[first : first + _READS_PER_OPEN]:
+                rows = file.get_slice(key)[start : min(start + step, shape[0])].astype(np.float32)
+                if not np.isfinite(rows).all():
+                    raise BadInput(f"{key} in {path} holds NaN or infinity: download the model again")
+                yield rows
 
 
 @contextmanager

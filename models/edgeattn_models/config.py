@@ -76,6 +76,15 @@ class Config:
     gemma: bool
     """Embeddings are scaled, norm weights are stored less one, and each branch ends in a norm of its own."""
 
+    @property
+    def padded_head_dim(self) -> int:
+        """onnxruntime's GroupQueryAttention rotates only heads of a multiple of 16."""
+        return self.head_dim + -self.head_dim % 16
+
+    @property
+    def mlp_norm(self) -> str:
+        return "pre_feedforward_layernorm" if self.gemma else "post_attention_layernorm"
+
 
 def read_config(folder: Path) -> Config:
     path = folder / "config.json"
@@ -84,7 +93,7 @@ def read_config(folder: Path) -> Config:
     gemma = family.startswith("gemma")
     hidden, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
     kv_heads = settings.count("num_key_value_heads", heads)
-    head_dim = settings.count("head_dim", hidden // heads)
+    head_dim = settings.count("head_dim", hidden // heads, most=4096)
     if heads % kv_heads or head_dim % 2:
         raise BadInput(
             f"{path} gives {heads} heads over {kv_heads} key heads of size {head_dim}: "
@@ -101,7 +110,7 @@ def read_config(folder: Path) -> Config:
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        context=settings.count("max_position_embeddings"),
+        context=settings.count("max_position_embeddings", most=1 << 24),
         layers=tuple(
             Layer(
                 window=settings.count("sliding_window") if slides else None,
@@ -142,7 +151,7 @@ def architecture(config: dict[str, Any], place: object) -> tuple[str, dict[str, 
 
 
 def _sliding_layers(family: str, settings: Settings) -> list[bool]:
-    layers = range(settings.count("num_hidden_layers"))
+    layers = range(settings.count("num_hidden_layers", most=4096))
     unused = family.startswith("qwen") and not settings.flag("use_sliding_window")
     if family == "llama" or unused or settings.values["sliding_window"] is None:
         return [False for _ in layers]

@@ -8,23 +8,22 @@ Each norm after the first also adds the branch before it to the residual stream.
 import numpy as np
 from onnx import TensorProto
 
-from edgeattn_models.checkpoint import Checkpoint
 from edgeattn_models.config import Config, Layer
 from edgeattn_models.matrices import Matrix, store_matrix
 from edgeattn_models.rope import Rope
+from edgeattn_models.tensor import Tensor
 from edgeattn_models.writer import MICROSOFT, Stored, Writer
 
 _BATCH, _NEW, _PAST, _TOTAL = "batch_size", "sequence_length", "past_sequence_length", "total_sequence_length"
 
 
-def build_decoder(config: Config, checkpoint: Checkpoint, weights: str) -> Writer:
-    """Checks every tensor's name and shape, and reads none."""
-    return _Decoder(config, checkpoint, weights).build()
+def build_decoder(config: Config, parameters: dict[str, Tensor], weights: str) -> Writer:
+    return _Decoder(config, parameters, weights).build()
 
 
 class _Decoder:
-    def __init__(self, config: Config, checkpoint: Checkpoint, weights: str) -> None:
-        self.config, self.checkpoint, self.weights = config, checkpoint, weights
+    def __init__(self, config: Config, parameters: dict[str, Tensor], weights: str) -> None:
+        self.config, self.parameters, self.weights = config, parameters, weights
         self.graph = Writer()
         self.tables: dict[Rope, list[str]] = {}
 
@@ -34,26 +33,28 @@ class _Decoder:
         lengths = self.lengths(graph.input("attention_mask", np.int64, [_BATCH, _TOTAL]))
         logits = graph.output("logits", [_BATCH, _NEW, config.vocab])
 
-        embedding, head = self.vocabulary()
+        # In 4 bits, the vocabulary alone would add almost as much error as all the layers.
+        vocabulary_weights = "int8" if self.weights == "int4" else self.weights
+        embedding = self.matrix("embed_tokens", vocabulary_weights)
         residual = embedding.gather(ids, "embed_tokens")
         if config.gemma:
             scale = graph.constant(config.hidden**0.5, np.float32)
             residual = graph.node("Mul", [residual, scale], "embed_tokens/scaled")
 
-        x = self.norm(residual, "layers.0.input_layernorm", config.hidden)
+        x = self.norm(residual, "layers.0.input_layernorm")
         for index, layer in enumerate(config.layers):
             name = f"layers.{index}"
             x = self.attention(x, index, layer, lengths)
             if config.gemma:
-                x = self.norm(x, f"{name}.post_attention_layernorm", config.hidden)
-            before_mlp = "pre_feedforward_layernorm" if config.gemma else "post_attention_layernorm"
-            x, residual = self.add_and_norm(residual, x, f"{name}.{before_mlp}")
+                x = self.norm(x, f"{name}.post_attention_layernorm")
+            x, residual = self.add_and_norm(residual, x, f"{name}.{config.mlp_norm}")
             x = self.mlp(x, f"{name}.mlp")
             if config.gemma:
-                x = self.norm(x, f"{name}.post_feedforward_layernorm", config.hidden)
+                x = self.norm(x, f"{name}.post_feedforward_layernorm")
             following = f"layers.{index + 1}.input_layernorm" if index + 1 < len(config.layers) else "norm"
             x, residual = self.add_and_norm(residual, x, following)
 
+        head = embedding if config.tied else self.matrix("lm_head", vocabulary_weights)
         if config.logit_softcap is None:
             head.multiply(x, logits)
         else:
@@ -61,19 +62,6 @@ class _Decoder:
             x = graph.node("Div", [head.multiply(x, "lm_head"), cap], "lm_head/scaled")
             graph.node("Mul", [graph.node("Tanh", [x], "lm_head/capped"), cap], logits)
         return graph
-
-    def vocabulary(self) -> tuple[Matrix, Matrix]:
-        """The embedding and the head. Of a tied pair, a checkpoint may hold either name."""
-
-        def stored(name: str) -> Matrix:
-            tensor = self.checkpoint.tensor(name, self.config.vocab, self.config.hidden)
-            return store_matrix(self.graph, name, [tensor], self.weights)
-
-        embedding, head = "embed_tokens.weight", "lm_head.weight"
-        if not self.config.tied:
-            return stored(embedding), stored(head)
-        shared = stored(head if head in self.checkpoint and embedding not in self.checkpoint else embedding)
-        return shared, shared
 
     def lengths(self, mask: str) -> list[str]:
         """All that GroupQueryAttention wants of the mask: each row's last position, and the width."""
@@ -86,24 +74,23 @@ class _Decoder:
 
     def attention(self, x: str, index: int, layer: Layer, lengths: list[str]) -> str:
         config, graph, name = self.config, self.graph, f"layers.{index}.self_attn"
-        q_size, kv_size = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        sizes = {f"{name}.q_proj": q_size, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size}
-        packed = self.linear(x, f"{name}.qkv_proj", config.hidden, sizes, config.qkv_bias)
-        qkv = [packed, "", ""]
+        head_dim = config.padded_head_dim
+        qkv = [self.linear(x, f"{name}.qkv_proj"), "", ""]
         if config.qk_norm:
-            q, k, v = sizes
-            graph.node("Split", [packed, graph.constant([*sizes.values()])], q, k, v, axis=-1)
+            sizes = [heads * head_dim for heads in (config.heads, config.kv_heads, config.kv_heads)]
+            q, k, v = (f"{name}.{part}_proj" for part in "qkv")
+            graph.node("Split", [qkv[0], graph.constant(sizes)], q, k, v, axis=-1)
             qkv = [
-                self.head_norm(q, f"{name}.q_norm", q_size),
-                self.head_norm(k, f"{name}.k_norm", kv_size),
+                self.head_norm(q, f"{name}.q_norm", sizes[0]),
+                self.head_norm(k, f"{name}.k_norm", sizes[1]),
                 v,
             ]
 
         past, present = [], []
         for kind in (f"{index}.key", f"{index}.value"):
             shape: list[int | str] = [_BATCH, config.kv_heads]
-            past.append(graph.input(f"past_key_values.{kind}", np.float32, [*shape, _PAST, config.head_dim]))
-            present.append(graph.output(f"present.{kind}", [*shape, _TOTAL, config.head_dim]))
+            past.append(graph.input(f"past_key_values.{kind}", np.float32, [*shape, _PAST, head_dim]))
+            present.append(graph.output(f"present.{kind}", [*shape, _TOTAL, head_dim]))
         x = graph.node(
             "GroupQueryAttention",
             [*qkv, *past, *lengths, *self.rope_tables(layer.rope)],
@@ -118,16 +105,15 @@ class _Decoder:
             do_rotary=1,
             rotary_interleaved=0,
         )
-        output = f"{name}.o_proj"
-        return self.linear(x, output, q_size, {output: config.hidden}, config.output_bias)
+        return self.linear(x, f"{name}.o_proj")
 
     def rope_tables(self, rope: Rope) -> list[str]:
         if rope not in self.tables:
-            shape = (self.config.context, self.config.head_dim // 2)
+            shape = (self.config.context, self.config.padded_head_dim // 2)
             self.tables[rope] = [
                 self.graph.store(
                     Stored(f"{wave.__name__}_cache.{len(self.tables)}", np.float32, shape),
-                    rope.table(wave, self.config.context),
+                    rope.table(wave, *shape),
                 )
                 for wave in (np.cos, np.sin)
             ]
@@ -135,43 +121,36 @@ class _Decoder:
 
     def mlp(self, x: str, name: str) -> str:
         config, graph = self.config, self.graph
-        gate, up, down = (f"{name}.{part}_proj" for part in ("gate", "up", "down"))
-        for part in (gate, up):
-            self.linear(x, part, config.hidden, {part: config.intermediate}, config.mlp_bias)
+        gate, up = self.linear(x, f"{name}.gate_proj"), self.linear(x, f"{name}.up_proj")
         if config.activation == "silu":  # onnxruntime fuses this pair
             gate = graph.node("Mul", [gate, graph.node("Sigmoid", [gate], f"{name}/sigmoid")], f"{name}/act")
         else:
             approximate = "none" if config.activation == "gelu" else "tanh"
             gate = graph.node("Gelu", [gate], f"{name}/act", approximate=approximate)
-        x = graph.node("Mul", [gate, up], f"{name}/gated")
-        return self.linear(x, down, config.intermediate, {down: config.hidden}, config.mlp_bias)
+        return self.linear(graph.node("Mul", [gate, up], f"{name}/gated"), f"{name}.down_proj")
 
-    def linear(self, x: str, name: str, inputs: int, parts: dict[str, int], bias: bool) -> str:
-        """The checkpoint's linear layers `parts` (name: outputs), side by side in one product."""
-        tensors = [self.checkpoint.tensor(f"{part}.weight", size, inputs) for part, size in parts.items()]
-        matrix = store_matrix(self.graph, f"{name}.weight", tensors, self.weights)
-        if not bias:
+    def linear(self, x: str, name: str) -> str:
+        matrix = self.matrix(name, self.weights)
+        if f"{name}.bias" not in self.parameters:
             return matrix.multiply(x, name)
-        biases = [self.checkpoint.tensor(f"{part}.bias", size) for part, size in parts.items()]
-        stored = Stored(f"{name}.bias", np.float32, (sum(parts.values()),))
-        self.graph.store(stored, (values for tensor in biases for values in tensor.rows()))
-        return self.graph.node("Add", [matrix.multiply(x, f"{name}/product"), stored.name], name)
+        product = matrix.multiply(x, f"{name}/product")
+        return self.graph.node("Add", [product, self.vector(f"{name}.bias")], name)
 
-    def norm(self, x: str, name: str, size: int) -> str:
-        inputs = [x, self.norm_weight(name, size)]
+    def norm(self, x: str, name: str, epsilon: float | None = None) -> str:
+        inputs, epsilon = [x, self.vector(f"{name}.weight")], epsilon or self.config.epsilon
         return self.graph.node(
-            "SimplifiedLayerNormalization", inputs, name, epsilon=self.config.epsilon, axis=-1, stash_type=1
+            "SimplifiedLayerNormalization", inputs, name, epsilon=epsilon, axis=-1, stash_type=1
         )
 
     def head_norm(self, x: str, name: str, size: int) -> str:
-        graph, head_dim = self.graph, self.config.head_dim
-        heads = graph.node("Reshape", [x, graph.constant([0, -1, head_dim])], f"{name}/heads")
-        normed = self.norm(heads, name, head_dim)
+        config, graph = self.config, self.graph
+        heads = graph.node("Reshape", [x, graph.constant([0, -1, config.padded_head_dim])], f"{name}/heads")
+        normed = self.norm(heads, name, config.epsilon * config.head_dim / config.padded_head_dim)
         return graph.node("Reshape", [normed, graph.constant([0, -1, size])], f"{name}/joined")
 
     def add_and_norm(self, residual: str, branch: str, name: str) -> tuple[str, str]:
         """The norm of the sum, and the sum."""
-        inputs = [residual, branch, self.norm_weight(name, self.config.hidden)]
+        inputs = [residual, branch, self.vector(f"{name}.weight")]
         outputs = [name] if name == "norm" else [name, "", "", f"{name}/sum"]
         self.graph.node(
             "SkipSimplifiedLayerNormalization",
@@ -182,7 +161,9 @@ class _Decoder:
         )
         return name, outputs[-1]
 
-    def norm_weight(self, name: str, size: int) -> str:
-        tensor = self.checkpoint.tensor(f"{name}.weight", size)
-        values = (some + np.float32(self.config.gemma) for some in tensor.rows())
-        return self.graph.store(Stored(f"{name}.weight", np.float32, (size,)), values)
+    def matrix(self, name: str, weights: str) -> Matrix:
+        return store_matrix(self.graph, f"{name}.weight", self.parameters[f"{name}.weight"], weights)
+
+    def vector(self, name: str) -> str:
+        tensor = self.parameters[name]
+        return self.graph.store(Stored(name, np.float32, tensor.shape), tensor.rows())

@@ -127,7 +127,7 @@ def _fetch_model(repository: _Repository) -> Path:
 
 def _online(address: Address, snapshot: Path | None, progress: bool) -> _Repository:
     with _asking_hub(address):
-        info = hf.model_info(
+        info = hf.HfApi().model_info(
             address.repo, revision=snapshot.name if snapshot else address.revision, timeout=15
         )
     files = {sibling.rfilename for sibling in info.siblings or ()}
@@ -148,7 +148,10 @@ def _cached_snapshot(address: Address) -> Path | None:
 
 
 def _list_path(snapshot: Path) -> Path:
-    return Path(hf.cached_assets_path("edgeattn", subfolder="files-1")) / f"{snapshot.name}.json"
+    return (
+        Path(hf.cached_assets_path("edgeattn", subfolder="files-1", assets_dir=hf.constants.HF_ASSETS_CACHE))
+        / f"{snapshot.name}.json"
+    )
 
 
 def _can_chat(folder: Path) -> bool:

@@ -3,19 +3,21 @@
 Each is stored (outputs, inputs), as checkpoints have it, so tied embeddings and the head share their bytes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
 from onnx import TensorProto
 
 from edgeattn.errors import Unsupported
-from edgeattn_models.checkpoint import Tensor
 from edgeattn_models.quantize import quantize
+from edgeattn_models.tensor import Tensor
 from edgeattn_models.writer import MICROSOFT, Array, Stored, Writer
 
-BLOCK = {8: 32, 4: 32}
-LEVEL = 4
+# onnxruntime rounds activations to int8 in the same blocks: its only fast path for 8 bits. Blocks of 64 are
+# a few percent faster, and nearly double the divergence from float32.
+_BLOCK = 32
+_INT8_ACTIVATIONS = 4
 
 
 class Matrix(Protocol):
@@ -26,17 +28,16 @@ class Matrix(Protocol):
         """(...) -> (..., inputs), in float32."""
 
 
-def store_matrix(graph: Writer, name: str, parts: Sequence[Tensor], weights: str) -> Matrix:
-    """One matrix with the rows of all `parts`."""
+def store_matrix(graph: Writer, name: str, tensor: Tensor, weights: str) -> Matrix:
     if weights.startswith("int"):
-        return _Quantized(graph, name, parts, bits=int(weights.removeprefix("int")))
-    return _Float(graph, name, parts, weights)
+        return _Quantized(graph, name, tensor, bits=int(weights.removeprefix("int")))
+    return _Float(graph, name, tensor, weights)
 
 
 class _Float:
-    def __init__(self, graph: Writer, name: str, parts: Sequence[Tensor], dtype: str) -> None:
+    def __init__(self, graph: Writer, name: str, tensor: Tensor, dtype: str) -> None:
         self._graph, self._narrow = graph, dtype != "float32"
-        self._name = graph.store(Stored(name, dtype, _shape(parts)), _rows_that_fit(parts, dtype))
+        self._name = graph.store(Stored(name, dtype, tensor.shape), _rows_that_fit(tensor, dtype))
 
     def multiply(self, x: str, output: str) -> str:
         matrix = self._name
@@ -52,15 +53,15 @@ class _Float:
 
 
 class _Quantized:
-    def __init__(self, graph: Writer, name: str, parts: Sequence[Tensor], bits: int) -> None:
-        self._graph, self._bits, self._block = graph, bits, BLOCK[bits]
-        self._outputs, self._inputs = _shape(parts)
-        blocks = -(-self._inputs // self._block)
-        self._codes = Stored(f"{name}.codes", np.uint8, (self._outputs, blocks, self._block * bits // 8))
+    def __init__(self, graph: Writer, name: str, tensor: Tensor, bits: int) -> None:
+        self._graph, self._bits = graph, bits
+        self._outputs, self._inputs = tensor.shape
+        blocks = -(-self._inputs // _BLOCK)
+        self._codes = Stored(f"{name}.codes", np.uint8, (self._outputs, blocks, _BLOCK * bits // 8))
         self._scales = Stored(f"{name}.scales", np.float32, (self._outputs, blocks))
         graph.store_together(
             [self._codes, self._scales],
-            (quantize(rows, bits, self._block) for part in parts for rows in part.rows()),
+            (quantize(rows, bits, _BLOCK) for rows in tensor.rows()),
         )
 
     def multiply(self, x: str, output: str) -> str:
@@ -72,12 +73,12 @@ class _Quantized:
             K=self._inputs,
             N=self._outputs,
             bits=self._bits,
-            block_size=self._block,
-            accuracy_level=LEVEL,
+            block_size=_BLOCK,
+            accuracy_level=_INT8_ACTIVATIONS,
         )
 
     def gather(self, indices: str, output: str) -> str:
-        graph, padded = self._graph, self._inputs % self._block != 0
+        graph, padded = self._graph, self._inputs % _BLOCK != 0
         table = graph.node("Reshape", [self._codes.name, graph.constant([0, -1])], f"{output}/table")
         rows = graph.node(
             "GatherBlockQuantized",
@@ -85,7 +86,7 @@ class _Quantized:
             f"{output}/padded" if padded else output,
             domain=MICROSOFT,
             bits=self._bits,
-            block_size=self._block,
+            block_size=_BLOCK,
             gather_axis=0,
             quantize_axis=1,
         )
@@ -94,13 +95,8 @@ class _Quantized:
         return output
 
 
-def _shape(parts: Sequence[Tensor]) -> tuple[int, int]:
-    return sum(part.shape[0] for part in parts), parts[0].shape[1]
-
-
-def _rows_that_fit(parts: Sequence[Tensor], dtype: str) -> Iterator[Array]:
-    for part in parts:
-        for rows in part.rows():
-            if (peak := max(rows.max(), -rows.min())) > np.finfo(dtype).max:
-                raise Unsupported(f"{part.name} holds {peak:g}, too large for {dtype}: use float32 weights")
-            yield rows
+def _rows_that_fit(tensor: Tensor, dtype: str) -> Iterator[Array]:
+    for rows in tensor.rows():
+        if (peak := max(rows.max(), -rows.min())) > np.finfo(dtype).max:
+            raise Unsupported(f"{tensor.name} holds {peak:g}, too large for {dtype}: use float32 weights")
+        yield rows

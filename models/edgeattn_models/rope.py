@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from edgeattn.errors import Unsupported
 from edgeattn_models.settings import Settings
-
-Floats = NDArray[np.float32]
+from edgeattn_models.tensor import Floats
 
 
 @dataclass(frozen=True)
@@ -19,9 +17,9 @@ class Rope:
     """Radians per token."""
     amplitude: float
 
-    def table(self, wave: Callable[[Floats], Floats], positions: int) -> Iterator[Floats]:
-        """`wave` (cos or sin) of every angle: (positions, head_dim / 2), some rows at a time."""
-        frequencies = np.array(self.frequencies, np.float32)
+    def table(self, wave: Callable[[Floats], Floats], positions: int, pairs: int) -> Iterator[Floats]:
+        """`wave` (cos or sin) of every angle: (positions, pairs), in pieces. Added pairs stand still."""
+        frequencies = np.pad(np.array(self.frequencies, np.float32), (0, pairs - len(self.frequencies)))
         for start in range(0, positions, 4096):
             # Angles are rounded to float32, as they were when the model was trained.
             angles = np.outer(np.arange(start, min(start + 4096, positions), dtype=np.float32), frequencies)

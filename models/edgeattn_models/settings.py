@@ -15,10 +15,10 @@ class Settings:
     values: dict[str, Any]
     path: Path
 
-    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 1 << 30) -> int:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not least <= value < 2**31 or value % 1:
-            raise self.error(key, f"a whole number from {least} to 2**31")
+        if type(value) not in (int, float) or not least <= value <= most or value % 1:
+            raise self.error(key, f"a whole number from {least} to {most}")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:

@@ -1,0 +1,25 @@
+"""Run a decoder's graph on plain onnxruntime."""
+
+import numpy as np
+import onnxruntime
+
+
+def plain_logits(graph, ids, slices=None):
+    """(batch, tokens) -> (batch, tokens, vocab). `slices` counts the tokens of each call, over one cache."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
+    past = {
+        value.name: np.zeros((len(ids), value.shape[1], 0, value.shape[3]), np.float32)
+        for value in session.get_inputs()
+        if value.name.startswith("past_key_values")
+    }
+    outputs = ["logits", *(name.replace("past_key_values", "present") for name in past)]
+    pieces, seen = [], 0
+    for count in slices or [ids.shape[1]]:
+        mask = np.ones((len(ids), seen + count), np.int64)
+        feeds = {"input_ids": ids[:, seen : seen + count], "attention_mask": mask, **past}
+        logits, *present = session.run(outputs, feeds)
+        past, seen = dict(zip(past, present, strict=True)), seen + count
+        pieces.append(logits)
+    return np.concatenate(pieces, axis=1)

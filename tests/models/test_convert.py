@@ -1,0 +1,220 @@
+"""The files that conversion writes, and the checkpoints that it refuses."""
+
+import errno
+import json
+import tracemalloc
+
+import numpy as np
+import onnx
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from checkpoints import FAMILIES, write_checkpoint
+from decoding import plain_logits
+from edgeattn.errors import BadInput, Error, Unsupported
+from edgeattn_models import WEIGHTS, convert
+from edgeattn_models.checkpoint import Checkpoint
+from edgeattn_models.config import read_config
+from edgeattn_models.decoder import build_decoder
+from edgeattn_models.parameters import read_parameters
+
+IDS = np.random.default_rng(0).integers(3, 256, (1, 24))
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_checkpoint(tmp_path / "model")
+
+
+@pytest.fixture
+def refused(tmp_path):
+    """Conversion fails with one line, and leaves nothing behind."""
+
+    def check(folder, error, words, weights="int8", progress=None):
+        target = tmp_path / "target"
+        target.mkdir()
+        with pytest.raises(error, match=words) as caught:
+            convert(folder, target, weights=weights, progress=progress)
+        assert "\n" not in str(caught.value)
+        assert not list(target.iterdir())
+
+    return check
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({name: v for name, v in tensors.items() if v is not None}, folder / "model.safetensors")
+
+
+def data(graph):
+    return graph.with_name("model.onnx.data").read_bytes()
+
+
+@pytest.mark.parametrize(("weights", "limit"), [("float16", 0.004), ("int8", 0.03), ("int4", 0.25)])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, {}) for family in FAMILIES),
+        (
+            "llama",
+            {"hidden_size": 72, "intermediate_size": 100, "vocab_size": 259, "tie_word_embeddings": True},
+        ),
+    ],
+)
+def test_narrow_weights_stay_near_float32(family, settings, weights, limit, tmp_path, converted):
+    folder = write_checkpoint(tmp_path / "model", family, **settings)
+    # One token a sequence: with more, these models' sharp softmax amplifies any rounding.
+    exact, rounded = (
+        plain_logits(converted(folder, kind), IDS.reshape(-1, 1)) for kind in ("float32", weights)
+    )
+    assert 0 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < limit
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_balancing_columns_changes_the_weights_and_not_the_logits(family, tmp_path, converted):
+    folder = write_checkpoint(tmp_path / "model", family, mlp_bias=True)
+    edit_tensors(
+        folder, {UP: load_file(folder / "model.safetensors")[UP] * np.arange(64, dtype=np.float32) / 16}
+    )
+    config, plain = read_config(folder), converted(folder)
+    parameters = read_parameters(config, Checkpoint(folder), balance=True)
+    balanced = build_decoder(config, parameters, "float32").save(tmp_path / "model.onnx", None)
+    assert data(balanced) != data(plain)
+    np.testing.assert_allclose(plain_logits(balanced, IDS), plain_logits(plain, IDS), atol=1e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_decoding_on_a_cache_equals_one_pass(family, tmp_path, converted):
+    graph = converted(write_checkpoint(tmp_path / "model", family))
+    np.testing.assert_allclose(
+        plain_logits(graph, IDS, [3, 1, 9, 1, 10]), plain_logits(graph, IDS), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("weights", WEIGHTS)
+def test_tied_embeddings_are_stored_once_and_every_tensor_starts_a_page(weights, tmp_path, converted):
+    folder = write_checkpoint(tmp_path / "model", vocab_size=1000, tie_word_embeddings=True)
+    tensors = onnx.load(converted(folder, weights), load_external_data=False).graph.initializer
+    assert len([t for t in tensors if 1000 in t.dims and "scales" not in t.name]) == 1
+    offsets = [int(entry.value) for t in tensors for entry in t.external_data if entry.key == "offset"]
+    assert {offset % 16_384 for offset in offsets} == {0}
+
+
+def test_a_tied_pair_may_be_stored_under_the_heads_name(tmp_path, converted):
+    folder = write_checkpoint(tmp_path / "model", tie_word_embeddings=True)
+    expected, embedding = data(converted(folder)), "model.embed_tokens.weight"
+    edit_tensors(
+        folder, {"lm_head.weight": load_file(folder / "model.safetensors")[embedding], embedding: None}
+    )
+    assert data(converted(folder)) == expected
+
+
+def test_shards_give_the_same_bytes_as_one_file(tmp_path, converted):
+    whole, sharded = (write_checkpoint(tmp_path / f"{n} é", dtype="bfloat16", shards=n) for n in (1, 4))
+    assert data(converted(whole, "int4")) == data(converted(sharded, "int4"))
+
+
+def test_a_large_tensor_is_never_whole_in_memory(tmp_path, converted):
+    folder = write_checkpoint(tmp_path / "model", "qwen2", vocab_size=100_000, dtype="bfloat16")
+    converted(write_checkpoint(tmp_path / "small"))  # imports
+    tracemalloc.start()
+    graph = converted(folder, "int8")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100_000 * 64 * 4 / 2
+    ids = np.array([[0, 50_000, 99_999]])
+    np.testing.assert_allclose(plain_logits(graph, ids), plain_logits(converted(folder), ids), atol=0.5)
+
+
+def test_progress_rises_to_its_total(model, tmp_path):
+    calls = []
+    convert(model, tmp_path, weights="int4", progress=lambda done, total: calls.append((done, total)))
+    assert len(calls) > 10
+    assert calls == sorted(calls)
+    assert calls[-1][0] == calls[-1][1] == calls[0][1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_config_saved_by_any_editor_is_read(encoding, model, converted):
+    expected, path = data(converted(model)), model / "config.json"
+    path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert data(converted(model)) == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "words"),
+    [
+        ({"model_type": "mamba"}, Unsupported, "'mamba'.*llama"),
+        ({"model_type": ["llama"]}, Unsupported, "architecture"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, Unsupported, "longrope"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, BadInput, "no low_freq_factor"),
+        ({"rope_scaling": "linear"}, BadInput, "rope_scaling"),
+        ({"partial_rotary_factor": 0.5}, Unsupported, "part of each head"),
+        ({"hidden_act": "relu2"}, Unsupported, "relu2"),
+        ({"quantization_config": {"quant_method": "awq"}}, Unsupported, "already quantised"),
+        ({"hidden_size": "64"}, BadInput, "hidden_size = '64'"),
+        ({"num_attention_heads": 0}, BadInput, "num_attention_heads = 0"),
+        ({"num_key_value_heads": 3}, BadInput, "4 heads over 3"),
+        ({"tie_word_embeddings": "false"}, BadInput, "true or false"),
+        ({"intermediate_size": 96}, BadInput, r"\[128, 64\].*\[96, 64\]"),
+        ({"num_hidden_layers": 3}, BadInput, "no tensor layers.2"),
+        ({"num_hidden_layers": 10**9}, BadInput, "num_hidden_layers"),
+        ({"max_position_embeddings": 10**9}, BadInput, "max_position_embeddings"),
+        ({"model_type": "gemma3_text", "layer_types": ["full_attention"]}, BadInput, "layer_types"),
+    ],
+)
+def test_a_wrong_config_is_refused(changes, error, words, model, refused):
+    edit_config(model, **changes)
+    refused(model, error, words)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "weights", "error", "words"),
+    [
+        (None, "int8", BadInput, "no tensor layers.1.mlp.up_proj.weight"),
+        (np.ones((128, 64), np.int8), "int8", Unsupported, "is I8"),
+        (np.full((128, 64), np.nan, np.float32), "int4", BadInput, "NaN"),
+        (np.full((128, 64), 1e6, np.float32), "float16", Unsupported, "too large for float16"),
+    ],
+)
+def test_a_wrong_tensor_is_refused(tensor, weights, error, words, model, refused):
+    edit_tensors(model, {UP: tensor})
+    refused(model, error, words, weights)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+@pytest.mark.parametrize("keep", [0, 5, 100, -1])
+def test_a_truncated_file_is_refused(name, keep, model, refused):
+    (model / name).write_bytes((model / name).read_bytes()[:keep])
+    refused(model, BadInput, f"{name}.*download it again")
+
+
+def test_a_missing_shard_is_named(tmp_path, refused):
+    folder = write_checkpoint(tmp_path / "model", shards=3)
+    (folder / "model-00002-of-00003.safetensors").unlink()
+    refused(folder, BadInput, "00002-of-00003.safetensors is missing")
+
+
+def test_an_unknown_weight_type_is_refused(model, refused):
+    refused(model, BadInput, "'int3'.*int8, int4", weights="int3")
+
+
+@pytest.mark.parametrize(
+    ("failure", "error", "words"),
+    [
+        (OSError(errno.ENOSPC, "No space left"), Error, "No space left.*make room"),
+        (KeyboardInterrupt(), KeyboardInterrupt, None),
+    ],
+)
+def test_a_failure_while_writing_leaves_nothing(failure, error, words, model, refused):
+    def fail(done, total):
+        if done > total / 2:
+            raise failure
+
+    refused(model, error, words, progress=fail)
