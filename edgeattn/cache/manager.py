@@ -88,6 +88,15 @@ class CacheManager:
         """What the pages take. Scratch, which does not grow with the context, comes on top."""
         return sum(shelf.size * shelf.pool.page_nbytes for shelf in self._store.shelves)
 
+    def nbytes_for(self, tokens: int) -> int:
+        """The least that the pages of one sequence of this length take."""
+        layout = self._store.layout
+        chunk = layout.chunk_pages * layout.page_size
+        return sum(
+            -(-min(tokens, shelf.window or tokens) // chunk) * layout.chunk_pages * shelf.pool.page_nbytes
+            for shelf in self._store.shelves
+        )
+
     def new(self) -> KVCache:
         return KVCache(self._store, self._store.empty)
 
