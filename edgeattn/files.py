@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import resources
 from pathlib import Path
 from typing import BinaryIO
@@ -43,18 +43,43 @@ def writing_file(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def writing_folder(path: Path) -> Iterator[Path]:
-    """An empty folder that becomes `path` once it is whole. If another process wins the race, its stays."""
+    """An empty folder that becomes `path` once it is whole. If another process wins the race, its stays.
+
+    Drafts that killed processes left beside it are removed first.
+    """
+    for other in path.parent.glob(".*.part"):
+        with suppress(OSError):
+            if any(other.iterdir()):  # an empty one may be just about to be locked
+                with _locked(other) as abandoned:
+                    if abandoned:
+                        shutil.rmtree(other)
     draft = _draft_of(path)
     draft.mkdir(parents=True)
     try:
-        yield draft
-        try:
-            draft.rename(path)
-        except OSError:
-            if not path.is_dir():
-                raise
+        with _locked(draft):
+            yield draft
+            try:
+                draft.rename(path)
+            except OSError:
+                if not path.is_dir():
+                    raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[bool]:
+    """Whether the lock was had. It ends with its process, however that ends."""
+    with ExitStack() as stack:
+        had = False
+        with suppress(ImportError, OSError):  # Windows and some network file systems have no such lock
+            import fcntl
+
+            handle = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, handle)
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            had = True
+        yield had
 
 
 def _draft_of(path: Path) -> Path:
