@@ -66,8 +66,8 @@ class NativePool(Protocol):
         """Called once a step, before any bound layer runs."""
 
 
-def address(x: Array | None) -> int | None:
-    return None if x is None else x.ctypes.data
+def address(x: Array) -> int:
+    return x.ctypes.data
 
 
 def adjacent(x: Array) -> Array:

@@ -1,0 +1,34 @@
+# One library holds every instruction set of its architecture. Only the files in isa/ are compiled for
+# more than the baseline, and detect.c decides at run time which of them may be entered.
+add_library(edgeattn_cpu MODULE kernels/attend.c kernels/detect.c kernels/threads.c kernels/isa/portable.c)
+
+function(add_isa name)
+  target_sources(edgeattn_cpu PRIVATE kernels/isa/${name}.c)
+  set_source_files_properties(kernels/isa/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+include(CheckSymbolExists)
+check_symbol_exists(__x86_64__ "" TARGET_IS_X86_64)
+check_symbol_exists(__aarch64__ "" TARGET_IS_AARCH64)
+set(EDGEATTN_EMULATE_AVX512 "" CACHE PATH "For tests: a folder whose immintrin.h emulates AVX-512")
+
+if(TARGET_IS_X86_64)
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_isa(avx2 ${avx2})
+  if(EDGEATTN_EMULATE_AVX512)
+    add_isa(avx512_vnni ${avx2} -Wno-psabi -isystem ${EDGEATTN_EMULATE_AVX512})
+    target_compile_definitions(edgeattn_cpu PRIVATE EDGEATTN_EMULATE_AVX512)
+  else()
+    add_isa(avx512_vnni ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  endif()
+elseif(TARGET_IS_AARCH64)
+  add_isa(neon)
+  add_isa(neon_dotprod -march=armv8.2-a+dotprod)
+  add_isa(neon_i8mm -march=armv8.2-a+i8mm)
+endif()
+
+# Fused multiply-adds, but no -ffast-math: the kernels count on infinities, NaN and exact rounding.
+target_compile_options(edgeattn_cpu PRIVATE -ffp-contract=fast -fno-math-errno -fno-trapping-math)
+find_package(Threads REQUIRED)
+target_link_libraries(edgeattn_cpu PRIVATE Threads::Threads $<$<NOT:$<PLATFORM_ID:Windows>>:m>)
+install(TARGETS edgeattn_cpu LIBRARY DESTINATION edgeattn_cpu)

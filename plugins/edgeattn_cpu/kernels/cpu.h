@@ -1,0 +1,148 @@
+// What the CPU backend's parts share. library.py declares the cpu_* structs for ctypes.
+//
+//   attend.c     cuts a call into tasks, and hands them to threads
+//   isa/*.c      one instruction set each: a few primitives and the int8 microkernel, then flash.h
+//   flash.h      the algorithm, written once and compiled once per instruction set
+//
+// Nothing here allocates: pages and scratch come from the pool.
+#ifndef EDGEATTN_CPU_H
+#define EDGEATTN_CPU_H
+
+#include <stdbool.h>
+
+#include "native.h"
+
+enum {
+    MAX_DIM = 512,
+    PANEL = 16,       // columns that lie together in memory; dims are padded to a multiple
+    TILE_ROWS = 6,    // query rows that share each load of a key or a value
+    BLOCK_KEYS = 256, // the most keys between two updates of the running softmax
+    MAX_PAGE = 64,
+};
+
+typedef enum { INT8, FLOAT16, FLOAT32, BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2 } element_type;
+
+// A slab is one kv head of one layer of one page. Both products read it the same way: as panels of 16
+// columns, in which the `depth` elements that one instruction sums are adjacent (1 for floats).
+//
+//   keys     [token / 16][channel / depth][16 tokens][depth]
+//   values   [channel / 16][token / depth][16 channels][depth]
+//   int8 only, as floats: key scales, key weights and value scales [token], then the key offset [channel]
+//
+//   key = key scale * keys + key weight * key offset      (edgeattn/plugin/records.py says why)
+typedef struct {
+    int64_t type, page_size;
+    int64_t values_at, floats_at, bytes;
+} cpu_slab;
+
+// One sequence's part in a step, as SequencePlan.
+typedef struct {
+    int64_t queries, appended, length, start;
+    const int32_t *pages;
+} cpu_sequence;
+
+// Keys or values in the caller's array (pages, page_size, kv_heads, dim). Strides count bytes.
+typedef struct {
+    const char *data; // NULL when the pool holds them
+    int64_t type, page_size;
+    int64_t page, slot, head, channel;
+    const int32_t *table; // (sequences, table_width)
+    int64_t table_width;
+    const float *descale; // (sequences, kv_heads)
+} cpu_foreign;
+
+typedef struct cpu_isa cpu_isa;
+
+typedef struct {
+    const cpu_isa *isa;
+    int64_t threads, kv_heads, head_dim, value_dim;
+    cpu_slab slab;
+    char *const *pages; // each [layer][kv head] slabs
+    const cpu_sequence *sequences;
+    int64_t sequence_count;
+    char *scratch;
+    int64_t scratch_bytes;
+    cpu_foreign foreign_keys, foreign_values;
+} cpu_pool;
+
+// One layer under one AttentionSpec. A window or softcap of 0 is none.
+typedef struct {
+    const cpu_pool *pool;
+    int64_t layer, heads, causal, window;
+    double scale, softcap, output_scale;
+    const float *alibi, *sinks;
+} cpu_binding;
+
+// A piece of work for one thread, within one kv head of one sequence.
+typedef struct {
+    const cpu_binding *binding;
+    const ea_call *call;
+    int64_t sequence, kv_head;
+    int64_t first_query, first_appended; // the sequence's first rows in q, and in k and v
+    int64_t first_row, rows;             // row r is query r / group, in head r % group of the group
+    int64_t first_key, end_key;
+    int64_t block_keys;
+} task;
+
+// The running softmax of one query row, in base 2.
+typedef struct {
+    float peak, total;
+    float origin; // ALiBi's bias was lowered by this, to keep the scores that matter small
+} softmax_state;
+
+// What a task knows about one query row.
+typedef struct {
+    int32_t first_key, end_key; // causality and the window leave it these
+    const char *mask;
+    float slope;
+    int32_t slope_origin;
+    float step; // int8: the query is step * operands
+    int32_t sum;
+} query_row;
+
+// A worker's scratch. With d and dv the padded dims, and n the task's rows:
+typedef struct {
+    query_row *rows;       // [n]
+    float *queries;        // [n][d]
+    void *query_operands;  // [n][d], int8 caches only
+    float *scores;         // [TILE_ROWS][BLOCK_KEYS]
+    void *weight_operands; // [TILE_ROWS][BLOCK_KEYS], int8 caches only
+    char *slabs;           // one block of the caller's keys and values, as float32 slabs
+    softmax_state *states; // [n]
+    float *sums;           // [n][dv]: values, weighted but not yet divided by the total
+} workspace;
+
+struct cpu_isa {
+    const char *name;
+    int64_t depth;
+    int64_t key_bias, value_bias;            // added to int8 bytes, where the instruction wants them unsigned
+    void (*append)(const task *);            // tokens first_key..end_key, all in one page
+    void (*attend)(const task *, workspace); // leaves its result in `states` and `sums`
+};
+
+#define LOG2_E 1.4426950408889634
+
+static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+static inline int64_t padded(int64_t dim) { return (dim + PANEL - 1) & -PANEL; }
+
+static inline int64_t group_of(const cpu_binding *binding) {
+    return binding->heads / binding->pool->kv_heads;
+}
+
+// The first key that a query at this position may see, and the one after its last.
+static inline int64_t first_visible(const cpu_binding *binding, const cpu_sequence *sequence,
+                                    int64_t position) {
+    return max64(sequence->start, binding->window ? position - binding->window + 1 : 0);
+}
+
+static inline int64_t end_visible(const cpu_binding *binding, const cpu_sequence *sequence,
+                                  int64_t position) {
+    return binding->causal ? max64(position + 1, 0) : sequence->length;
+}
+
+void run_on_own_threads(void *unused, ea_work *work, void *data, size_t workers);
+
+#endif

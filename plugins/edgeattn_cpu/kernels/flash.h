@@ -1,0 +1,123 @@
+// Flash attention for one task. An instruction set's file includes this last, and gets `append` and `attend`.
+//
+//   for each block of keys                 it stays in the nearest caches while the rows pass over it
+//     for each tile of query rows          heads of a group are rows alike, so they share every load
+//       scores = queries . keys
+//       weights = 2^(scores - peak)        and the row's peak and total move on
+//       sums = fade * sums + weights . values
+//
+// Decode is the same loop with one tile and small blocks, bound by memory instead of by the multiplier.
+#include <float.h>
+
+#include "rows.h"
+#include "slab.h"
+#include "mask.h"
+#include "append.h"
+#include "foreign.h"
+#include "products.h"
+#include "softmax.h"
+
+// The workspace as row `row` sees it.
+INLINE workspace from_row(workspace w, const cpu_pool *pool, int64_t row) {
+    w.rows += row;
+    w.queries += row * padded(pool->head_dim);
+    w.query_operands =
+        (operand *)w.query_operands + (pool->slab.type == INT8 ? row * padded(pool->head_dim) : 0);
+    w.states += row;
+    w.sums += row * padded(pool->value_dim);
+    return w;
+}
+
+// Turns, scales and quantises one query, and finds which keys it sees.
+static void start_row(const task *t, workspace at, int64_t query, int64_t head) {
+    const cpu_binding *binding = t->binding;
+    const cpu_pool *pool = binding->pool;
+    const cpu_sequence *sequence = &pool->sequences[t->sequence];
+    const int64_t dim = padded(pool->head_dim), token = t->first_query + query;
+    const int64_t position = sequence->length - sequence->queries + query;
+
+    load_turned_row(at.queries, row_at(t->call->q, token, head), pool->head_dim, &t->call->rotation, token);
+    const float scale = (float)(binding->scale * LOG2_E);
+    for (int64_t i = 0; i < dim; i += LANES) store(at.queries + i, load(at.queries + i) * scale);
+
+    query_row row = {
+        .first_key = (int32_t)first_visible(binding, sequence, position),
+        .end_key = (int32_t)end_visible(binding, sequence, position),
+        .mask = mask_row(t, query, head),
+        .slope = binding->alibi ? binding->alibi[head] * (float)LOG2_E : 0,
+    };
+    row.slope_origin = row.slope > 0 ? row.end_key - 1 : row.first_key;
+    if (pool->slab.type == INT8) {
+        const quantised q =
+            quantise(at.query_operands, at.queries, dim, largest_in(at.queries, dim), QUERY_STEPS);
+        row.step = q.step, row.sum = q.sum;
+    }
+    *at.rows = row;
+    // A finite peak to start from keeps (-inf) - (-inf) out of the loop.
+    *at.states = (softmax_state){-FLT_MAX, 0, row.slope * (float)(row.slope_origin - position)};
+}
+
+// Points the block at the slabs of `keys`, after converting them if they are the caller's.
+static void load_block(const task *t, char *scratch, block *b, range keys) {
+    const cpu_pool *pool = t->binding->pool;
+    const int64_t page_size = pool->slab.page_size;
+    for (int64_t page = 0, first = b->first; first < keys.end; page++, first += page_size) {
+        b->ahead[page] = 0;
+        if (pool->foreign_keys.data) {
+            const range part = {max64(first, keys.first), min64(first + page_size, keys.end)};
+            b->slabs[page] = scratch + page * pool->slab.bytes;
+            convert(t, false, b->slabs[page], part);
+            convert(t, true, b->slabs[page], part);
+        } else {
+            b->slabs[page] = slab_of(t, first);
+            if (first + t->block_keys < t->end_key)
+                b->ahead[page] =
+                    (int64_t)((uintptr_t)slab_of(t, first + t->block_keys) - (uintptr_t)b->slabs[page]);
+        }
+    }
+}
+
+// The part of the block's `keys` that any row of the tile sees. What is wholly hidden is never computed.
+static range seen_by_tile(const task *work, const tile *t, range keys) {
+    const int64_t origin = t->block->first;
+    range all = {keys.end, keys.first};
+    for (int i = 0; i < t->rows; i++) {
+        const query_row *row = &t->at.rows[i];
+        range own = visible(row, t->block, keys);
+        if (own.first >= all.first && own.end <= all.end) continue;
+        if (row->mask) own = allowed_part(&work->call->mask, row->mask + origin * work->call->mask.key, own);
+        if (own.first < own.end) all = (range){min64(all.first, own.first), max64(all.end, own.end)};
+    }
+    return all;
+}
+
+static void attend(const task *t, workspace w) {
+    const cpu_pool *pool = t->binding->pool;
+    const int64_t group = group_of(t->binding);
+    for (int64_t row = 0; row < t->rows; row++) {
+        const int64_t index = t->first_row + row;
+        start_row(t, from_row(w, pool, row), index / group, t->kv_head * group + index % group);
+    }
+    memset(w.sums, 0, t->rows * padded(pool->value_dim) * sizeof(float));
+
+    // Tiles are as even as can be: eight rows are 4 + 4, not 6 + 2.
+    const int64_t tile_rows = ceil_div(t->rows, ceil_div(t->rows, TILE_ROWS));
+    block b;
+    for (b.first = t->first_key & -pool->slab.page_size; b.first < t->end_key; b.first += t->block_keys) {
+        const range keys = {max64(b.first, t->first_key), min64(b.first + t->block_keys, t->end_key)};
+        load_block(t, w.slabs, &b, keys);
+        for (int64_t row = 0; row < t->rows; row += tile_rows) {
+            tile next;
+            next.pool = pool, next.block = &b;
+            next.rows = (int)min64(tile_rows, t->rows - row), next.at = from_row(w, pool, row);
+            next.keys = seen_by_tile(t, &next, (range){keys.first - b.first, keys.end - b.first});
+            if (next.keys.first >= next.keys.end) continue;
+            score(&next);
+            softmax(t, &next);
+            weigh_values(&next);
+            memset(b.ahead, 0, sizeof b.ahead); // one tile's prefetching is enough
+        }
+    }
+}
+
+#define DEFINE_ISA(symbol, name) const cpu_isa symbol = {name, DEPTH, KEY_BIAS, VALUE_BIAS, append, attend}

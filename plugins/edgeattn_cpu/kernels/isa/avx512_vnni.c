@@ -1,0 +1,49 @@
+// AVX-512 with VNNI. vpdpbusd multiplies unsigned bytes by signed ones: weights by values as they are, and
+// keys, stored with 128 added, by queries. A tile is 6 rows by 64 columns, in 24 registers.
+#include <immintrin.h>
+
+#define LANES 16
+#define TILE_PANELS 4
+#define DEPTH 4
+#define OPERAND_BITS 8
+#define KEY_BIAS 128
+#define VALUE_BIAS 0
+#include "../vector.h"
+
+INLINE floats max_floats(floats a, floats b) { return _mm512_max_ps(a, b); }
+INLINE bits max_bits(bits a, bits b) { return (bits)_mm512_max_epu32((__m512i)a, (__m512i)b); }
+INLINE floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE void store_halves(void *to, floats x) {
+    _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE void store_operands(operand *to, const ints x[PANEL_VECTORS]) {
+    _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8((__m512i)x[0]));
+}
+
+INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]) {
+    const operand *a = p.a;
+    for (int64_t k = 0; k < p.depth; k += DEPTH) {
+        __m512i b[TILE_PANELS];
+        UNROLLED_FOR (int j = 0; j < panels; j++) {
+            const char *from = p.b + j * p.b_stride + k * PANEL;
+            if (p.ahead) prefetch(from, p.ahead); // a load slot is too dear here to spend on nothing
+            b[j] = _mm512_loadu_si512(from);
+        }
+        UNROLLED_FOR (int i = 0; i < rows; i++) {
+            int32_t four;
+            memcpy(&four, a + i * p.a_stride + k, sizeof four);
+            const __m512i row = _mm512_set1_epi32(four);
+            UNROLLED_FOR (int j = 0; j < panels; j++) {
+                const __m512i sum = (__m512i)sums[i][j];
+                sums[i][j] = (ints)(p.weights ? _mm512_dpbusd_epi32(sum, row, b[j])
+                                              : _mm512_dpbusd_epi32(sum, b[j], row));
+            }
+        }
+    }
+}
+
+INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) { (void)rows, (void)sums; }
+
+#include "../flash.h"
+DEFINE_ISA(cpu_avx512_vnni, "avx512_vnni");

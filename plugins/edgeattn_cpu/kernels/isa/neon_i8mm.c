@@ -1,0 +1,42 @@
+// NEON with the int8 matrix instructions, as on a Cortex-X2 or A710. Each multiplies 2 rows by 2 columns,
+// 8 deep, so until `settle`, sums[2 * pair + half][j] holds
+//
+//   (row 0, column c), (row 0, column c + 1), (row 1, column c), (row 1, column c + 1)    c = 4 * j + 2 *
+//   half
+#define DEPTH 8
+#define OPERAND_BITS 8
+#define VALUE_BIAS 0
+#include "neon.h"
+
+INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]) {
+    (void)panels;
+    const operand *a = p.a;
+    for (int64_t k = 0; k < p.depth; k += DEPTH) {
+        const int8_t *b = (const int8_t *)p.b + k * PANEL;
+        prefetch(b, p.ahead), prefetch(b + 64, p.ahead);
+        int8x16_t pairs[TILE_ROWS / 2];
+        UNROLLED_FOR (int i = 0; i < rows; i += 2) {
+            const int second = i + 1 < rows ? i + 1 : i;
+            pairs[i / 2] = vcombine_s8(vld1_s8(a + i * p.a_stride + k), vld1_s8(a + second * p.a_stride + k));
+        }
+        UNROLLED_FOR (int c = 0; c < PANEL / 2; c++) {
+            const int8x16_t columns = vld1q_s8(b + c * 16);
+            UNROLLED_FOR (int i = 0; i < rows; i += 2) {
+                ints *sum = &sums[i + c % 2][c / 2];
+                *sum = p.weights ? vusmmlaq_s32(*sum, (uint8x16_t)pairs[i / 2], columns)
+                                 : vmmlaq_s32(*sum, pairs[i / 2], columns);
+            }
+        }
+    }
+}
+
+INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) {
+    UNROLLED_FOR (int i = 0; i < rows; i += 2)
+        UNROLLED_FOR (int j = 0; j < PANEL_VECTORS; j++) {
+            const int64x2_t left = (int64x2_t)sums[i][j], right = (int64x2_t)sums[i + 1][j];
+            sums[i][j] = (ints)vzip1q_s64(left, right), sums[i + 1][j] = (ints)vzip2q_s64(left, right);
+        }
+}
+
+#include "../flash.h"
+DEFINE_ISA(cpu_neon_i8mm, "neon_i8mm");

@@ -1,0 +1,58 @@
+// Any processor, and the twin to read first: each primitive here says in plain C what the others do.
+#define LANES 4
+#define TILE_PANELS 1
+#define DEPTH 1
+#define OPERAND_BITS 16
+#define KEY_BIAS 0
+#define VALUE_BIAS 0
+#include "../vector.h"
+
+INLINE bits choose(ints condition, bits yes, bits no) {
+    return ((bits)condition & yes) | (~(bits)condition & no);
+}
+
+INLINE floats max_floats(floats a, floats b) { return (floats)choose(a > b, (bits)a, (bits)b); }
+INLINE bits max_bits(bits a, bits b) { return choose(a > b, a, b); }
+
+// A half's bits, moved to a float's places, are its value times 2^-112, subnormals included.
+INLINE floats load_halves(const void *from) {
+    uint16_t halves[LANES];
+    memcpy(halves, from, sizeof halves);
+    const bits half = {halves[0], halves[1], halves[2], halves[3]}, magnitude = half & 0x7fff;
+    const bits finite = (bits)((floats)(magnitude << 13) * 0x1p112f);
+    return (floats)(choose((ints)magnitude >= 0x7c00, finite | 0x7f800000, finite) | (half & 0x8000) << 16);
+}
+
+INLINE void store_halves(void *to, floats x) {
+    const bits magnitude = (bits)x & 0x7fffffff;
+    // Both round to nearest even: a normal on its bits, a subnormal by an addition that drops the rest.
+    const bits normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    const bits subnormal = (bits)((floats)magnitude + 0.5f) - (bits)splat(0.5f);
+    bits half = choose((floats)magnitude < 0x1p-14f, subnormal, normal);
+    half = choose((floats)magnitude < 65520.0f, half, choose(x == x, (bits){0} + 0x7c00, (bits){0} + 0x7e00));
+    half |= (bits)x >> 16 & 0x8000;
+    for (int i = 0; i < LANES; i++) memcpy((char *)to + 2 * i, &(uint16_t){(uint16_t)half[i]}, 2);
+}
+
+INLINE void store_operands(operand *to, const ints x[PANEL_VECTORS]) {
+    for (int i = 0; i < PANEL; i++) to[i] = (operand)x[i / LANES][i % LANES];
+}
+
+INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]) {
+    (void)panels;
+    const operand *a = p.a;
+    const int8_t *b = (const int8_t *)p.b;
+    for (int i = 0; i < rows; i++) {
+        int32_t row[PANEL];
+        memcpy(row, sums[i], sizeof row);
+        for (int64_t k = 0; k < p.depth; k++)
+            _Pragma("GCC unroll 1") for (int j = 0; j < PANEL; j++) row[j] +=
+                a[i * p.a_stride + k] * b[k * PANEL + j];
+        memcpy(sums[i], row, sizeof row);
+    }
+}
+
+INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) { (void)rows, (void)sums; }
+
+#include "../flash.h"
+DEFINE_ISA(cpu_portable, "portable");

@@ -1,0 +1,160 @@
+// The two matrix products of a tile of query rows with a block of keys: scores, and weighted values.
+
+// Up to BLOCK_KEYS keys, in whole slabs. Within a block, keys count from `first`.
+typedef struct {
+    int64_t first;
+    char *slabs[BLOCK_KEYS / PANEL];
+    int64_t ahead[BLOCK_KEYS / PANEL]; // from each slab to the one a block later, or 0
+} block;
+
+// Up to TILE_ROWS rows of a task, against the keys of a block that any of them sees.
+typedef struct {
+    const cpu_pool *pool;
+    const block *block;
+    range keys;
+    int rows;
+    workspace at; // moved to the tile's first row
+    // Left by the softmax: new sums = fade * old sums + weights.step * (operands . values)
+    float fade[TILE_ROWS];
+    quantised weights[TILE_ROWS];
+} tile;
+
+INLINE void multiply_floats(element_type type, int rows, int panels, product p,
+                            floats sums[TILE_ROWS][TILE_VECTORS]) {
+    const int64_t size = element_bytes(type);
+    const float *a = p.a;
+    _Pragma("GCC unroll 2") for (int64_t k = 0; k < p.depth; k++) {
+        floats b[TILE_VECTORS];
+        UNROLLED_FOR (int j = 0; j < panels * PANEL_VECTORS; j++) {
+            const char *from =
+                p.b + j / PANEL_VECTORS * p.b_stride + (k * PANEL + j % PANEL_VECTORS * LANES) * size;
+            if (j % PANEL_VECTORS == 0) prefetch(from, p.ahead);
+            b[j] = type == FLOAT16 ? load_halves(from) : load(from);
+        }
+        UNROLLED_FOR (int i = 0; i < rows; i++)
+            UNROLLED_FOR (int j = 0; j < panels * PANEL_VECTORS; j++)
+                sums[i][j] += a[i * p.a_stride + k] * b[j];
+    }
+}
+
+// Scores for `panels` panels of keys from `key` on, which is `slot` of slab `page`.
+INLINE void score_panels(element_type type, int rows, int panels, const tile *t, int64_t page, int64_t slot,
+                         int64_t key, const float on_offset[TILE_ROWS]) {
+    const int64_t dim = padded(t->pool->head_dim), panel_bytes = PANEL * dim * element_bytes(type);
+    char *slab = t->block->slabs[page];
+    const void *queries = type == INT8 ? t->at.query_operands : t->at.queries;
+    const product p = {
+        queries, dim, slab + slot / PANEL * panel_bytes, panel_bytes, dim, t->block->ahead[page], false};
+    float *scores = t->at.scores + key;
+
+    if (type != INT8) {
+        floats sums[TILE_ROWS][TILE_VECTORS] = {0};
+        multiply_floats(type, rows, panels, p, sums);
+        UNROLLED_FOR (int i = 0; i < rows; i++)
+            UNROLLED_FOR (int j = 0; j < panels * PANEL_VECTORS; j++)
+                store(scores + i * BLOCK_KEYS + j * LANES, sums[i][j]);
+        return;
+    }
+    ints sums[TILE_ROWS][TILE_VECTORS] = {0};
+    multiply_int8(rows, panels, p, sums);
+    settle(rows, sums);
+    const slab_floats of = floats_of(slab, &t->pool->slab);
+    UNROLLED_FOR (int j = 0; j < panels * PANEL_VECTORS; j++) {
+        const floats scale = load(of.key_scales + slot + j * LANES),
+                     weight = load(of.key_weights + slot + j * LANES);
+        UNROLLED_FOR (int i = 0; i < rows; i++) {
+            const query_row *row = &t->at.rows[i];
+            const floats exact = to_floats(sums[i][j] - KEY_BIAS * row->sum);
+            store(scores + i * BLOCK_KEYS + j * LANES, exact * (scale * row->step) + weight * on_offset[i]);
+        }
+    }
+}
+
+INLINE void score_as(element_type type, int rows, const tile *t) {
+    const cpu_slab *shape = &t->pool->slab;
+    const int64_t dim = padded(t->pool->head_dim), end = padded(t->keys.end);
+    int64_t key = t->keys.first & -PANEL;
+    for (int64_t page = key >> __builtin_ctzll(shape->page_size); key < end; page++) {
+        float on_offset[TILE_ROWS] = {0};
+        if (type == INT8) {
+            const slab_floats of = floats_of(t->block->slabs[page], shape);
+            UNROLLED_FOR (int i = 0; i < rows; i++)
+                on_offset[i] = dot(t->at.queries + i * dim, of.key_offset, dim);
+            if (t->block->ahead[page])
+                for (const float *line = of.key_scales; line < of.key_offset + dim; line += 16)
+                    prefetch(line, t->block->ahead[page]);
+        }
+        const int64_t first = page * shape->page_size, stop = min64(end, first + shape->page_size);
+        for (; TILE_PANELS > 1 && key + TILE_PANELS * PANEL <= stop; key += TILE_PANELS * PANEL)
+            score_panels(type, rows, TILE_PANELS, t, page, key - first, key, on_offset);
+        for (; key < stop; key += PANEL) score_panels(type, rows, 1, t, page, key - first, key, on_offset);
+    }
+}
+
+// The weighted values in `panels` panels of channels from `channel` on.
+INLINE void weigh_panels(element_type type, int rows, int panels, const tile *t, int64_t channel) {
+    const cpu_slab *shape = &t->pool->slab;
+    const int64_t size = element_bytes(type), value_dim = padded(t->pool->value_dim);
+    // Any byte times a weight of 0 is 0. A float need not be, so floats stop exactly at the last key.
+    const range keys = type == INT8 ? (range){t->keys.first & -PANEL, padded(t->keys.end)} : t->keys;
+    ints whole[TILE_ROWS][TILE_VECTORS] = {0};
+    floats real[TILE_ROWS][TILE_VECTORS] = {0};
+
+    for (int64_t key = keys.first, page = key >> __builtin_ctzll(shape->page_size); key < keys.end; page++) {
+        const int64_t first = page * shape->page_size, stop = min64(keys.end, first + shape->page_size);
+        const char *values = t->block->slabs[page] + shape->values_at;
+        const product p = {
+            .a = type == INT8 ? (const void *)((const operand *)t->at.weight_operands + key)
+                              : t->at.scores + key,
+            .a_stride = BLOCK_KEYS,
+            .b = values + (channel * shape->page_size + (key - first) * PANEL) * size,
+            .b_stride = PANEL * shape->page_size * size,
+            .depth = stop - key,
+            .ahead = t->block->ahead[page],
+            .weights = true,
+        };
+        if (type == INT8)
+            multiply_int8(rows, panels, p, whole);
+        else
+            multiply_floats(type, rows, panels, p, real);
+        key = stop;
+    }
+
+    if (type == INT8) settle(rows, whole);
+    UNROLLED_FOR (int i = 0; i < rows; i++)
+        UNROLLED_FOR (int j = 0; j < panels * PANEL_VECTORS; j++) {
+            float *sum = t->at.sums + i * value_dim + channel + j * LANES;
+            const quantised *weights = &t->weights[i];
+            if (type == INT8) real[i][j] = to_floats(whole[i][j] - VALUE_BIAS * weights->sum) * weights->step;
+            store(sum, load(sum) * t->fade[i] + real[i][j]);
+        }
+}
+
+INLINE void weigh_as(element_type type, int rows, const tile *t) {
+    const int64_t value_dim = padded(t->pool->value_dim);
+    int64_t channel = 0;
+    for (; TILE_PANELS > 1 && channel + TILE_PANELS * PANEL <= value_dim; channel += TILE_PANELS * PANEL)
+        weigh_panels(type, rows, TILE_PANELS, t, channel);
+    for (; channel < value_dim; channel += PANEL) weigh_panels(type, rows, 1, t, channel);
+}
+
+// Accumulators stay in registers only if the type and the number of rows are known when compiling.
+#define WITH_ROWS(function, type, t)                                                                         \
+    switch (t->rows) {                                                                                       \
+    case 1: function(type, 1, t); break;                                                                     \
+    case 2: function(type, 2, t); break;                                                                     \
+    case 3: function(type, 3, t); break;                                                                     \
+    case 4: function(type, 4, t); break;                                                                     \
+    case 5: function(type, 5, t); break;                                                                     \
+    default: function(type, TILE_ROWS, t);                                                                   \
+    }
+
+#define SPECIALISED(function, t)                                                                             \
+    switch (t->pool->slab.type) {                                                                            \
+    case INT8: WITH_ROWS(function, INT8, t) break;                                                           \
+    case FLOAT16: WITH_ROWS(function, FLOAT16, t) break;                                                     \
+    default: WITH_ROWS(function, FLOAT32, t)                                                                 \
+    }
+
+static __attribute__((noinline)) void score(const tile *t) { SPECIALISED(score_as, t) }
+static __attribute__((noinline)) void weigh_values(const tile *t) { SPECIALISED(weigh_as, t) }

@@ -1,0 +1,64 @@
+// One token's channels, as a row of floats padded with zeros to whole panels.
+
+INLINE const float *row_at(ea_rows rows, int64_t token, int64_t head) {
+    return (const float *)((const char *)rows.data + token * rows.token + head * rows.head);
+}
+
+INLINE void load_row(float *restrict row, const float *restrict from, int64_t dim) {
+    int64_t i = 0;
+    for (; i + LANES <= dim; i += LANES) store(row + i, load(from + i));
+    for (; i < padded(dim); i++) row[i] = i < dim ? from[i] : 0;
+}
+
+// load_row, through RoPE. `token` counts the step's tokens.
+static void load_turned_row(float *restrict row, const float *restrict from, int64_t dim,
+                            const ea_rotation *rotation, int64_t token) {
+    load_row(row, from, dim);
+    if (!rotation->cos) return;
+    const int64_t pairs = rotation->pairs;
+    const float *cos = rotation->cos + token * pairs, *sin = rotation->sin + token * pairs;
+    if (rotation->interleaved) {
+        for (int64_t i = 0; i < pairs; i++) {
+            row[2 * i] = from[2 * i] * cos[i] - from[2 * i + 1] * sin[i];
+            row[2 * i + 1] = from[2 * i + 1] * cos[i] + from[2 * i] * sin[i];
+        }
+    } else {
+        for (int64_t i = 0; i < pairs; i++) row[i] = from[i] * cos[i] - from[pairs + i] * sin[i];
+        for (int64_t i = 0; i < pairs; i++) row[pairs + i] = from[pairs + i] * cos[i] + from[i] * sin[i];
+    }
+}
+
+INLINE float dot(const float *a, const float *b, int64_t count) {
+    floats sum = {0};
+    for (int64_t i = 0; i < count; i += LANES) sum += load(a + i) * load(b + i);
+    return sum_of_lanes(sum);
+}
+
+INLINE float largest_in(const float *row, int64_t count) {
+    bits largest = {0};
+    for (int64_t i = 0; i < count; i += LANES) largest = max_bits(largest, (bits)load(row + i) & 0x7fffffff);
+    return largest_magnitude(largest);
+}
+
+// row = step * operands, with `steps` steps up to `largest`. The sum undoes a bias on the other side.
+typedef struct {
+    float step;
+    int32_t sum;
+} quantised;
+
+INLINE quantised quantise(operand *operands, const float *row, int64_t count, float largest, int steps) {
+    // A row too small to invert counts as zeros. One that is not finite keeps that in its step.
+    const float factor = largest > 0x1p-100f ? (float)steps / largest : 0;
+    bits sum = {0};
+    for (int64_t i = 0; i < count; i += PANEL) {
+        ints whole[PANEL_VECTORS];
+        UNROLLED_FOR (int j = 0; j < PANEL_VECTORS; j++) {
+            whole[j] = nearest(load(row + i + j * LANES) * factor);
+            sum += (bits)whole[j];
+        }
+        store_operands(operands + i, whole);
+    }
+    const bool biased = KEY_BIAS || VALUE_BIAS;
+    const int32_t total = biased && isfinite(largest) ? (int32_t)sum_of_lanes(to_floats((ints)sum)) : 0;
+    return (quantised){largest / (float)steps, total};
+}

@@ -1,0 +1,20 @@
+// Finding things in a slab. cpu.h draws it.
+
+INLINE int64_t element_bytes(element_type type) { return type == INT8 ? 1 : type == FLOAT16 ? 2 : 4; }
+
+INLINE char *slab_of(const task *t, int64_t token) {
+    const cpu_pool *pool = t->binding->pool;
+    const cpu_sequence *sequence = &pool->sequences[t->sequence];
+    const int32_t page = sequence->pages[(token - sequence->start) / pool->slab.page_size];
+    return pool->pages[page] + (t->binding->layer * pool->kv_heads + t->kv_head) * pool->slab.bytes;
+}
+
+typedef struct {
+    float *key_scales, *key_weights, *value_scales, *key_offset;
+} slab_floats;
+
+INLINE slab_floats floats_of(char *slab, const cpu_slab *shape) {
+    float *first = (float *)(slab + shape->floats_at);
+    const int64_t tokens = shape->page_size;
+    return (slab_floats){first, first + tokens, first + 2 * tokens, first + 3 * tokens};
+}

@@ -1,0 +1,99 @@
+// A tile's scores become weights, and the running softmax of each row takes them in.
+
+// The keys of `within` that causality and the window leave to a row. Both count from the block's first.
+INLINE range visible(const query_row *row, const block *b, range within) {
+    const int64_t first = min64(max64(row->first_key - b->first, within.first), within.end);
+    return (range){first, max64(first, min64(row->end_key - b->first, within.end))};
+}
+
+// Softcap, ALiBi and the mask, then -inf for whatever else the row must not see in the whole `panels`.
+INLINE void adjust_scores(const task *work, const tile *t, const query_row *row, float *scores,
+                          range panels) {
+    if (work->binding->softcap) {
+        const float cap = (float)(work->binding->softcap * LOG2_E), inverse = 1 / cap;
+        for (int64_t i = panels.first; i < panels.end; i += LANES)
+            store(scores + i, cap * tanh_floats(load(scores + i) * inverse));
+    }
+    if (row->slope) {
+        for (int64_t i = panels.first; i < panels.end; i += LANES) {
+            const ints distance = lane_numbers() + (int32_t)(t->block->first + i - row->slope_origin);
+            store(scores + i, load(scores + i) + row->slope * to_floats(distance));
+        }
+    }
+    const range seen = visible(row, t->block, t->keys);
+    if (row->mask)
+        apply_mask(scores + seen.first, &work->call->mask, row->mask, t->block->first + seen.first,
+                   seen.end - seen.first);
+    for (int64_t i = panels.first; i < seen.first; i++) scores[i] = -INFINITY;
+    for (int64_t i = seen.end; i < panels.end; i++) scores[i] = -INFINITY;
+}
+
+INLINE floats highest_in(const float *scores, range panels, float so_far) {
+    floats highest[PANEL_VECTORS];
+    UNROLLED_FOR (int j = 0; j < PANEL_VECTORS; j++) highest[j] = splat(so_far);
+    for (int64_t i = panels.first; i < panels.end; i += PANEL)
+        UNROLLED_FOR (int j = 0; j < PANEL_VECTORS; j++)
+            highest[j] = max_floats(load(scores + i + j * LANES), highest[j]);
+    UNROLLED_FOR (int j = 1; j < PANEL_VECTORS; j++) highest[0] = max_floats(highest[j], highest[0]);
+    return highest[0];
+}
+
+// Scores become 2^(score - peak). Returns their total.
+INLINE float exponentiate(float *scores, range panels, float peak) {
+    floats total = {0};
+    for (int64_t i = panels.first; i < panels.end; i += LANES) {
+        const floats weight = exp2_floats(load(scores + i) - peak, false);
+        total += weight;
+        store(scores + i, weight);
+    }
+    return sum_of_lanes(total);
+}
+
+// The same, with each value's scale folded into its weight, so that values need no converting at all.
+INLINE float exponentiate_scaled(const tile *t, float *scores, range panels, float peak, float *largest) {
+    const cpu_slab *shape = &t->pool->slab;
+    floats total = {0};
+    bits heaviest = {0};
+    for (int64_t i = panels.first, page = i >> __builtin_ctzll(shape->page_size); i < panels.end; page++) {
+        const int64_t first = page * shape->page_size, stop = min64(panels.end, first + shape->page_size);
+        const float *scales = floats_of(t->block->slabs[page], shape).value_scales;
+        for (; i < stop; i += PANEL)
+            UNROLLED_FOR (int j = 0; j < PANEL; j += LANES) {
+                const floats weight = exp2_floats(load(scores + i + j) - peak, true);
+                const floats scaled = keep_where(weight != 0, weight * load(scales + (i - first) + j));
+                total += weight;
+                heaviest = max_bits(heaviest, (bits)scaled);
+                store(scores + i + j, scaled);
+            }
+    }
+    *largest = largest_magnitude(heaviest);
+    return sum_of_lanes(total);
+}
+
+// Each stage runs over all rows before the next starts: rows do not depend on each other, so one's
+// reduction across lanes overlaps with the next one's loop.
+static void softmax(const task *work, tile *t) {
+    const range panels = {t->keys.first & -PANEL, padded(t->keys.end)};
+    const bool int8 = t->pool->slab.type == INT8;
+    float peaks[TILE_ROWS], largest[TILE_ROWS];
+
+    for (int i = 0; i < t->rows; i++) {
+        float *scores = t->at.scores + i * BLOCK_KEYS;
+        adjust_scores(work, t, &t->at.rows[i], scores, panels);
+        peaks[i] = max_of_lanes(highest_in(scores, panels, t->at.states[i].peak));
+    }
+    for (int i = 0; i < t->rows; i++) {
+        softmax_state *state = &t->at.states[i];
+        float *scores = t->at.scores + i * BLOCK_KEYS;
+        const float total = int8 ? exponentiate_scaled(t, scores, panels, peaks[i], &largest[i])
+                                 : exponentiate(scores, panels, peaks[i]);
+        t->fade[i] = exp2_floats(splat(state->peak - peaks[i]), false)[0];
+        state->total = state->total * t->fade[i] + total;
+        state->peak = peaks[i];
+    }
+    for (int i = 0; int8 && i < t->rows; i++) {
+        const int64_t first = i * BLOCK_KEYS + panels.first;
+        t->weights[i] = quantise((operand *)t->at.weight_operands + first, t->at.scores + first,
+                                 panels.end - panels.first, largest[i], WEIGHT_STEPS);
+    }
+}

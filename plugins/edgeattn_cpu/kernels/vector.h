@@ -1,0 +1,132 @@
+// Vectors of LANES floats, in the extensions that GCC and Clang share, and what each instruction set
+// must define on them. Its file first says:
+//
+//   LANES                  floats in a register
+//   TILE_PANELS            panels in a register tile of TILE_ROWS rows
+//   DEPTH                  int8 elements that one instruction sums into a lane
+//   OPERAND_BITS           8 or 16: how finely queries and softmax weights are quantised
+//   KEY_BIAS, VALUE_BIAS   128 where that side of the dot product must be unsigned, else 0
+#include <math.h>
+#include <string.h>
+
+#include "cpu.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED_FOR _Pragma("GCC unroll 16") for
+
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
+
+#if OPERAND_BITS == 8
+typedef int8_t operand; // softmax weights use it as unsigned
+enum { QUERY_STEPS = 127, WEIGHT_STEPS = 255 };
+#else
+typedef int16_t operand;
+enum { QUERY_STEPS = 32767, WEIGHT_STEPS = 32767 };
+#endif
+
+enum { PANEL_VECTORS = PANEL / LANES, TILE_VECTORS = TILE_PANELS * PANEL_VECTORS };
+
+// One matrix product's inputs: rows of `a`, times panels of `b` that are `depth` deep.
+typedef struct {
+    const void *a;
+    int64_t a_stride; // elements
+    const char *b;
+    int64_t b_stride; // bytes from one panel to the next
+    int64_t depth;    // for int8, a multiple of 16
+    int64_t ahead;    // bytes from here to what will be read a block later
+    bool weights;     // a holds softmax weights and b values; otherwise queries and keys
+} product;
+
+INLINE floats max_floats(floats a, floats b); // b where either is NaN, or NaN
+INLINE bits max_bits(bits a, bits b);
+INLINE floats load_halves(const void *from);
+INLINE void store_halves(void *to, floats x);
+INLINE void store_operands(operand *to, const ints x[PANEL_VECTORS]); // the low bits of each
+// sums += a * b, in any order that `settle` then turns into [row][column].
+INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]);
+INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]);
+
+INLINE floats splat(float x) { return x - (floats){0}; }
+
+INLINE floats load(const void *from) {
+    floats x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE void store(void *to, floats x) { memcpy(to, &x, sizeof x); }
+INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
+INLINE floats keep_where(ints condition, floats x) { return (floats)(condition & (ints)x); }
+
+INLINE void prefetch(const void *address, int64_t ahead) {
+    __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)ahead), 0, 2);
+}
+
+INLINE ints lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (ints)load(numbers);
+}
+
+// Lane i of the result is lane i ^ distance.
+INLINE floats swap_lanes(floats x, int distance) {
+#ifdef __clang__
+    floats swapped = x;
+    UNROLLED_FOR (int i = 0; i < LANES; i++) swapped[i] = x[i ^ distance];
+    return swapped;
+#else
+    return __builtin_shuffle(x, lane_numbers() ^ distance);
+#endif
+}
+
+INLINE float sum_of_lanes(floats x) {
+    UNROLLED_FOR (int distance = LANES / 2; distance; distance /= 2) x += swap_lanes(x, distance);
+    return x[0];
+}
+
+INLINE float max_of_lanes(floats x) {
+    UNROLLED_FOR (int distance = LANES / 2; distance; distance /= 2)
+        x = max_floats(x, swap_lanes(x, distance));
+    return x[0];
+}
+
+// Magnitudes are compared as integers, under which NaN is the largest and so is never lost.
+INLINE float largest_magnitude(bits x) {
+    UNROLLED_FOR (int distance = LANES / 2; distance; distance /= 2)
+        x = max_bits(x, (bits)swap_lanes((floats)x, distance));
+    return ((floats)x)[0];
+}
+
+// Adding this leaves the nearest integer in the low bits of a float below 2^22.
+#define ROUNDER 0x1.8p23f
+
+INLINE ints nearest(floats x) { return (ints)((bits)(x + ROUNDER) - (bits)splat(ROUNDER)); }
+
+// (2^x - 1) / x on [-1/2, 1/2]. Times x, it is within 1e-7 of the truth, or 1e-4 if `rough`.
+INLINE floats exp2_slope(floats x, bool rough, float factor) {
+    if (rough) return (x * (0.05500892f * factor) + 0.24221096f * factor) * x + 0.69328293f * factor;
+    floats y = x * (1.5353362e-4f * factor) + 1.3398874e-3f * factor;
+    y = y * x + 9.6184374e-3f * factor;
+    y = y * x + 5.5503325e-2f * factor;
+    y = y * x + 2.4022648e-1f * factor;
+    return y * x + 6.9314720e-1f * factor;
+}
+
+// 2^x for x <= 0. Below 2^-64.5 it is exactly 0, so hidden keys weigh nothing and no denormal slows a
+// product.
+INLINE floats exp2_floats(floats x, bool rough) {
+    x = max_floats(splat(-65), x);
+    floats whole = x + (ROUNDER + 65), fraction = x - (whole - (ROUNDER + 65));
+    floats power = (floats)((bits)whole << 23); // 2^(whole + 65 - 127)
+    return (exp2_slope(fraction, rough, 0x1p62f) * fraction + 0x1p62f) * power;
+}
+
+// Through e^2x - 1, which keeps its relative precision near 0: a large softcap multiplies any error.
+INLINE floats tanh_floats(floats x) {
+    x = -max_floats(splat(-30), -max_floats(splat(-30), x * (float)(2 * LOG2_E)));
+    floats whole = x + (ROUNDER + 127), fraction = x - (whole - (ROUNDER + 127));
+    floats power = (floats)((bits)whole << 23);
+    floats grown = exp2_slope(fraction, false, 1) * fraction * power + (power - 1);
+    return grown / (grown + 2);
+}

@@ -1,0 +1,89 @@
+"""The C library, and the structs of `kernels/cpu.h`, which explains their fields."""
+
+import ctypes
+import functools
+import itertools
+import os
+from ctypes import POINTER, Structure, c_char_p, c_double, c_int, c_int64, c_void_p
+
+from edgeattn.errors import Unsupported
+from edgeattn.files import installed_file
+
+ELEMENT_TYPES = ("int8", "float16", "float32", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+
+
+def _fields(kind: type, names: str) -> tuple[tuple[str, type], ...]:
+    return tuple((name, kind) for name in names.split())
+
+
+class Isa(Structure):
+    _fields_ = (("name", c_char_p), *_fields(c_int64, "depth key_bias value_bias"))
+
+
+class Slab(Structure):
+    _fields_ = _fields(c_int64, "type page_size values_at floats_at bytes")
+
+
+class Foreign(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *_fields(c_int64, "type page_size page slot head channel"),
+        ("table", c_void_p),
+        ("table_width", c_int64),
+        ("descale", c_void_p),
+    )
+
+
+class Pool(Structure):
+    _fields_ = (
+        ("isa", c_void_p),
+        *_fields(c_int64, "threads kv_heads head_dim value_dim"),
+        ("slab", Slab),
+        *_fields(c_void_p, "pages sequences"),
+        ("sequence_count", c_int64),
+        ("scratch", c_void_p),
+        ("scratch_bytes", c_int64),
+        *_fields(Foreign, "foreign_keys foreign_values"),
+    )
+
+
+class Sequence(Structure):
+    _fields_ = (*_fields(c_int64, "queries appended length start"), ("pages", c_void_p))
+
+
+class Binding(Structure):
+    _fields_ = (
+        ("pool", c_void_p),
+        *_fields(c_int64, "layer heads causal window"),
+        *_fields(c_double, "scale softcap output_scale"),
+        *_fields(c_void_p, "alibi sinks"),
+    )
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    """Calls into it release the GIL."""
+    library = ctypes.CDLL(str(installed_file("edgeattn_cpu", "libedgeattn_cpu.so")))
+    library.cpu_isa_at.argtypes, library.cpu_isa_at.restype = (c_int,), POINTER(Isa)
+    library.cpu_scratch_bytes.argtypes, library.cpu_scratch_bytes.restype = (c_void_p,), c_int64
+    library.cpu_attend.argtypes, library.cpu_attend.restype = (c_void_p, c_void_p), c_char_p
+    library.cpu_forget_threads.restype = None
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=library.cpu_forget_threads)
+    return library
+
+
+@functools.cache
+def instruction_sets() -> dict[str, Isa]:
+    """Those that this processor runs, fastest first."""
+    found = itertools.takewhile(bool, map(load().cpu_isa_at, itertools.count()))
+    return {isa.contents.name.decode(): isa.contents for isa in found}
+
+
+def chosen_isa() -> Isa:
+    """The fastest, unless EDGEATTN_CPU_ISA names another."""
+    sets = instruction_sets()
+    name = os.environ.get("EDGEATTN_CPU_ISA", "").strip().lower().replace("-", "_") or next(iter(sets))
+    if name not in sets:
+        raise Unsupported(f"EDGEATTN_CPU_ISA is {name!r}, but this processor runs only {', '.join(sets)}")
+    return sets[name]

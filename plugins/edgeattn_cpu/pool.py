@@ -1,0 +1,142 @@
+"""Pages in host memory, in chunks that never move, and the calls into the kernels."""
+
+from array import array
+from ctypes import addressof, c_void_p, cast
+
+import numpy as np
+
+from edgeattn.errors import Error
+from edgeattn.op import Array, AttentionSpec, CallerPages
+from edgeattn.plugin import Allocator, Block, PageLayout, SequencePlan, StepPlan, native
+from edgeattn.plugin.memory import Chunks
+from edgeattn_cpu import library
+from edgeattn_cpu.slab import SlabFormat
+
+
+class CpuPool:
+    def __init__(self, layout: PageLayout, allocator: Allocator, threads: int) -> None:
+        isa = library.chosen_isa()
+        self._library = library.load()
+        self._layout = layout
+        self._allocator = allocator
+        self._format = SlabFormat(layout, isa)
+        self.page_nbytes = layout.layers * layout.kv_heads * self._format.dtype.itemsize
+        self._chunks = Chunks(allocator, self.page_nbytes * layout.chunk_pages)
+        self._addresses = array("Q")  # of each page
+        self._scratch: Block | None = None
+        self._state = library.Pool(
+            addressof(isa), threads, layout.kv_heads, layout.head_dim, layout.value_dim, self._format.struct
+        )
+        self._bound: dict[tuple[int, int | None], library.Binding] = {}
+        """A binding for each way in which bound layers differ in the scratch that they need."""
+        self._entered: tuple[StepPlan, object] | None = None
+        self._last: tuple[StepPlan, AttentionSpec, library.Binding] | None = None
+
+    def resize(self, pages: int) -> None:
+        chunk_pages = self._layout.chunk_pages
+        self._leave()
+        if pages <= len(self._addresses):
+            del self._addresses[pages:]
+            self._free_scratch()
+        self._chunks.resize(pages // chunk_pages)
+        for page in range(len(self._addresses), pages):
+            chunk, index = divmod(page, chunk_pages)
+            self._addresses.append(native.address(self._chunks[chunk].data) + index * self.page_nbytes)
+
+    def read(self, layer: int, pages: Array) -> Array:
+        slabs = np.empty((len(pages), self._layout.kv_heads), self._format.dtype)
+        for slab, page in zip(slabs.view(np.uint8), pages.tolist(), strict=True):
+            slab[:] = self._page(page)[layer]
+        return self._format.to_records(slabs)
+
+    def write(self, layer: int, pages: Array, records: Array) -> None:
+        for slab, page in zip(self._format.from_records(records).view(np.uint8), pages.tolist(), strict=True):
+            self._page(page)[layer] = slab
+
+    def copy(self, source: int, target: int) -> None:
+        self._page(target)[:] = self._page(source)
+
+    def close(self) -> None:
+        self.resize(0)
+
+    def attend(self, plan: StepPlan, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
+        if self._last is None or self._last[0] is not plan or self._last[1] is not spec:
+            binding = self._binding(layer, spec)
+            self._enter(plan, [binding])
+            self._last = (plan, spec, binding)
+        binding = self._last[2]
+        binding.layer = layer
+        q, k, v = native.adjacent(q), native.adjacent(k), native.adjacent(v)
+        out = np.empty((len(q), spec.heads, spec.value_dim), np.float32)
+        call = native.describe_call(spec, q, k, v, out)
+        if failure := self._library.cpu_attend(addressof(binding), addressof(call)):
+            raise Error(f"the CPU kernel refused a call: {failure.decode()}")
+        return out
+
+    def attend_foreign(self, spec: AttentionSpec, q: Array, pages: CallerPages) -> Array:
+        """Attend over the caller's pages instead of this pool's."""
+        self._state.foreign_keys = _foreign(pages.keys, pages.key_table, pages.key_descale)
+        self._state.foreign_values = _foreign(pages.values, pages.value_table, pages.value_descale)
+        lengths = zip(pages.query_lens.tolist(), pages.kv_lens.tolist(), pages.key_table, strict=True)
+        plan = StepPlan(tuple(SequencePlan(queries, 0, keys, 0, table) for queries, keys, table in lengths))
+        return self.attend(plan, 0, spec, q, q[:0], q[:0])
+
+    def bind(self, layer: int, spec: AttentionSpec) -> native.Binding:
+        binding = self._bound[spec.heads, spec.window] = self._binding(layer, spec)
+        function = cast(self._library.cpu_attend, c_void_p).value or 0
+        return native.Binding(function, addressof(binding), keep=(self, binding, spec))
+
+    def enter(self, plan: StepPlan) -> None:
+        self._enter(plan, list(self._bound.values()))
+
+    def _binding(self, layer: int, spec: AttentionSpec) -> library.Binding:
+        alibi, sinks = (None if x is None else native.address(x) for x in (spec.alibi, spec.sinks))
+        return library.Binding(
+            addressof(self._state),
+            *(layer, spec.heads, spec.causal, spec.window or 0),
+            *(spec.scale, spec.softcap or 0, spec.output_scale, alibi, sinks),
+        )
+
+    def _enter(self, plan: StepPlan, bindings: list[library.Binding]) -> None:
+        """Show the kernels the plan, and give them the scratch that these bindings need under it."""
+        state = self._state
+        if self._entered is None or self._entered[0] is not plan:
+            self._leave()
+            rows = [library.Sequence(*each[:4], native.address(each.pages)) for each in plan.sequences]
+            sequences = (library.Sequence * len(rows))(*rows)
+            self._entered = (plan, sequences)
+            state.pages = self._addresses.buffer_info()[0]
+            state.sequences, state.sequence_count = addressof(sequences), len(rows)
+        needed = max((self._library.cpu_scratch_bytes(addressof(each)) for each in bindings), default=0)
+        if needed > state.scratch_bytes:
+            self._free_scratch()
+            self._scratch = self._allocator.allocate(needed, "host")
+            state.scratch, state.scratch_bytes = native.address(self._scratch.data), needed
+
+    def _leave(self) -> None:
+        self._state.sequence_count = 0
+        self._entered = self._last = None
+
+    def _free_scratch(self) -> None:
+        self._state.scratch_bytes, self._last = 0, None
+        scratch, self._scratch = self._scratch, None
+        if scratch is not None:
+            self._allocator.free(scratch)
+
+    def _page(self, page: int) -> Array:
+        """uint8 (layers, the bytes of all kv heads)."""
+        chunk, index = divmod(page, self._layout.chunk_pages)
+        pages = self._chunks[chunk].data.reshape(self._layout.chunk_pages, self._layout.layers, -1)
+        return pages[index]  # type: ignore[no-any-return]
+
+
+def _foreign(pages: Array, table: Array, descale: Array) -> library.Foreign:
+    return library.Foreign(
+        native.address(pages),
+        library.ELEMENT_TYPES.index(pages.dtype.name),
+        pages.shape[1],
+        *pages.strides,
+        native.address(table),
+        table.shape[1],
+        native.address(descale),
+    )
