@@ -13,7 +13,7 @@ from edgeattn_models.source import Source, locate
 
 __all__ = ["VERSION", "WEIGHTS", "Source", "Weights", "convert", "locate", "read_json"]
 
-VERSION = 2
+VERSION = 3
 """Goes up whenever `convert` would write other bytes for the same checkpoint."""
 
 Weights = Literal["int8", "int4", "float16", "float32"]

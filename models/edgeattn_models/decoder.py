@@ -54,7 +54,9 @@ class _Decoder:
             following = f"layers.{index + 1}.input_layernorm" if index + 1 < len(config.layers) else "norm"
             x, residual = self.add_and_norm(residual, x, following)
 
-        head = embedding if config.tied else self.matrix("lm_head", vocabulary_weights)
+        head = (
+            self.matrix("lm_head", vocabulary_weights) if "lm_head.weight" in self.parameters else embedding
+        )
         if config.logit_softcap is None:
             head.multiply(x, logits)
         else:

@@ -1,6 +1,8 @@
 """A weight matrix in the graph: how it is stored, multiplied by, and looked up in.
 
 Each is stored (outputs, inputs), as checkpoints have it, so tied embeddings and the head share their bytes.
+Look-ups read them through an initializer of their own. onnxruntime can then let go of the head's once it
+has repacked it, and only the rows of tokens that occur become resident.
 """
 
 from collections.abc import Iterator
@@ -37,18 +39,20 @@ def store_matrix(graph: Writer, name: str, tensor: Tensor, weights: str) -> Matr
 class _Float:
     def __init__(self, graph: Writer, name: str, tensor: Tensor, dtype: str) -> None:
         self._graph, self._narrow = graph, dtype != "float32"
-        self._name = graph.store(Stored(name, dtype, tensor.shape), _rows_that_fit(tensor, dtype))
+        self._stored = Stored(name, dtype, tensor.shape)
+        graph.store(self._stored, _rows_that_fit(tensor, dtype))
 
     def multiply(self, x: str, output: str) -> str:
-        matrix = self._name
+        matrix = self._stored.name
         if self._narrow:
             matrix = self._graph.node("Cast", [matrix], f"{output}/weight", to=TensorProto.FLOAT)
         return self._graph.node("FusedMatMul", [x, matrix], output, domain=MICROSOFT, transB=1)
 
     def gather(self, indices: str, output: str) -> str:
+        table = self._graph.view(self._stored, f"{output}.table", self._stored.shape)
         if not self._narrow:
-            return self._graph.node("Gather", [self._name, indices], output)
-        rows = self._graph.node("Gather", [self._name, indices], f"{output}/narrow")
+            return self._graph.node("Gather", [table, indices], output)
+        rows = self._graph.node("Gather", [table, indices], f"{output}/narrow")
         return self._graph.node("Cast", [rows], output, to=TensorProto.FLOAT)
 
 
@@ -79,10 +83,13 @@ class _Quantized:
 
     def gather(self, indices: str, output: str) -> str:
         graph, padded = self._graph, self._inputs % _BLOCK != 0
-        table = graph.node("Reshape", [self._codes.name, graph.constant([0, -1])], f"{output}/table")
+        table = graph.view(
+            self._codes, f"{output}.codes", (self._outputs, self._codes.nbytes // self._outputs)
+        )
+        scales = graph.view(self._scales, f"{output}.scales", self._scales.shape)
         rows = graph.node(
             "GatherBlockQuantized",
-            [table, indices, self._scales.name],
+            [table, indices, scales],
             f"{output}/padded" if padded else output,
             domain=MICROSOFT,
             bits=self._bits,

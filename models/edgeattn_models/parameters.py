@@ -10,16 +10,9 @@ from edgeattn_models.tensor import Floats, Tensor, stack
 
 
 def read_parameters(config: Config, checkpoint: Checkpoint, *, balance: bool) -> dict[str, Tensor]:
-    """By the checkpoint's names, with `qkv_proj` for the three. Checks every shape, and reads no value."""
-    embedding, head = "embed_tokens.weight", "lm_head.weight"
-    # Of a tied pair, a checkpoint may hold either name.
-    stored = head if config.tied and head in checkpoint and embedding not in checkpoint else embedding
-    tensors = {
-        embedding: checkpoint.tensor(stored, config.vocab, config.hidden),
-        "norm.weight": _norm(config, checkpoint.tensor("norm.weight", config.hidden)),
-    }
-    if not config.tied:
-        tensors[head] = checkpoint.tensor(head, config.vocab, config.hidden)
+    """By the checkpoint's names, with `qkv_proj` for the three. Checks every shape, and defers the rest."""
+    tensors = _read_vocabulary(config, checkpoint)
+    tensors["norm.weight"] = _norm(config, checkpoint.tensor("norm.weight", config.hidden))
     for index in range(len(config.layers)):
         layer = _read_layer(config, checkpoint, f"layers.{index}")
         if config.padded_head_dim != config.head_dim:
@@ -33,6 +26,19 @@ def read_parameters(config: Config, checkpoint: Checkpoint, *, balance: bool) ->
             _balance(layer, ["mlp.down_proj"], "mlp.up_proj")
         tensors |= {f"layers.{index}.{name}": tensor for name, tensor in layer.items()}
     return tensors
+
+
+def _read_vocabulary(config: Config, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The embedding, and the head unless they are tied.
+
+    A tied pair may be stored under either name or both. Two that differ were untied by fine-tuning.
+    """
+    names = ["embed_tokens.weight", "lm_head.weight"]
+    stored = [name for name in names if name in checkpoint or not config.tied] or names
+    tensors = [checkpoint.tensor(name, config.vocab, config.hidden) for name in stored]
+    if config.tied and len(tensors) == 2 and all(map(np.array_equal, *(t.rows() for t in tensors))):
+        tensors.pop()
+    return dict(zip(names, tensors, strict=False))
 
 
 def _read_layer(config: Config, checkpoint: Checkpoint, prefix: str) -> dict[str, Tensor]:

@@ -42,6 +42,7 @@ class Writer:
         )
         self._graph = self._model.graph
         self._constants: set[str] = set()
+        self._views: dict[Stored, Stored] = {}
         self._pending: list[tuple[Sequence[Stored], Iterable[Sequence[Array]]]] = []
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> str:
@@ -73,6 +74,11 @@ class Writer:
         """Add tensors that are computed in one pass: each item of `rows` has the next rows of each."""
         self._pending.append((tensors, rows))
 
+    def view(self, tensor: Stored, name: str, shape: tuple[int, ...]) -> str:
+        """A second initializer over `tensor`'s bytes in the file."""
+        self._views[Stored(name, tensor.dtype, shape)] = tensor
+        return name
+
     def save(self, path: Path, progress: Callable[[int, int], None] | None) -> Path:
         data = path.with_name(f"{path.name}.data")
         try:
@@ -100,7 +106,8 @@ class Writer:
                 for tensor in tensors:
                     cursors.append(end + -end % _ALIGNMENT)
                     end = cursors[-1] + tensor.nbytes
-                    self._declare(tensor, path.name, cursors[-1])
+                    for declared in (tensor, *(view for view, of in self._views.items() if of is tensor)):
+                        self._declare(declared, path.name, cursors[-1])
                 for arrays in rows:
                     for index, (tensor, array) in enumerate(zip(tensors, arrays, strict=True)):
                         stream.seek(cursors[index])

@@ -70,6 +70,14 @@ def test_a_checkpoint_matches_in_the_old_and_the_new_config_spelling(case, tmp_p
         np.testing.assert_allclose(plain_logits(converted(folder), IDS, SLICES), expected, atol=1e-3, rtol=0)
 
 
+def test_a_head_that_differs_from_its_tied_embedding_is_kept(tmp_path, converted):
+    folder = write_checkpoint(tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    expected = torch_logits(load(folder), IDS)
+    np.testing.assert_allclose(plain_logits(converted(folder), IDS), expected, atol=1e-3, rtol=0)
+
+
 def test_a_batch_matches(tmp_path, converted):
     folder, ids = write_checkpoint(tmp_path / "model", "gemma3_text"), IDS.reshape(3, 16)
     expected = torch_logits(load(folder), ids)

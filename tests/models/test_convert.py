@@ -99,19 +99,22 @@ def test_decoding_on_a_cache_equals_one_pass(family, tmp_path, converted):
 
 @pytest.mark.parametrize("weights", WEIGHTS)
 def test_tied_embeddings_are_stored_once_and_every_tensor_starts_a_page(weights, tmp_path, converted):
-    folder = write_checkpoint(tmp_path / "model", vocab_size=1000, tie_word_embeddings=True)
-    tensors = onnx.load(converted(folder, weights), load_external_data=False).graph.initializer
-    assert len([t for t in tensors if 1000 in t.dims and "scales" not in t.name]) == 1
+    tied, apart = (
+        converted(write_checkpoint(tmp_path / f"{tie}", vocab_size=50_000, tie_word_embeddings=tie), weights)
+        for tie in (True, False)
+    )
+    assert len(data(tied)) < 0.6 * len(data(apart))
+    tensors = onnx.load(tied, load_external_data=False).graph.initializer
     offsets = [int(entry.value) for t in tensors for entry in t.external_data if entry.key == "offset"]
     assert {offset % 16_384 for offset in offsets} == {0}
 
 
-def test_a_tied_pair_may_be_stored_under_the_heads_name(tmp_path, converted):
+@pytest.mark.parametrize("both", [False, True])
+def test_a_tied_pair_may_be_stored_under_the_heads_name_or_both(both, tmp_path, converted):
     folder = write_checkpoint(tmp_path / "model", tie_word_embeddings=True)
-    expected, embedding = data(converted(folder)), "model.embed_tokens.weight"
-    edit_tensors(
-        folder, {"lm_head.weight": load_file(folder / "model.safetensors")[embedding], embedding: None}
-    )
+    expected, name = data(converted(folder)), "model.embed_tokens.weight"
+    values = load_file(folder / "model.safetensors")[name]
+    edit_tensors(folder, {"lm_head.weight": values, name: values.copy() if both else None})
     assert data(converted(folder)) == expected
 
 

@@ -76,7 +76,7 @@ def hub(tmp_path, monkeypatch):
         "onnx/q4.weights",
         "onnx/model.onnx",
     ):
-        (folder / name).write_text("{}")
+        (folder / name).write_bytes(b"\x08\x0a" if name.endswith(".onnx") else b"{}")
 
     url = f"http://127.0.0.1:{server.server_port}"
     for name, value in {

@@ -77,6 +77,13 @@ def test_a_graph_in_onnx_has_its_data_beside_it_and_its_configs_above(tmp_path):
     assert source.files == tuple(tmp_path / name for name in files)
 
 
+def test_weights_inside_a_branch_are_found(tmp_path):
+    model, branch = onnx.ModelProto(), onnx.load_from_string(graph_with_data("weights")).graph
+    model.graph.node.append(onnx.helper.make_node("If", [], [], then_branch=branch, alpha=0.5, axis=-1))
+    fill(tmp_path, {"model.onnx": model.SerializeToString(), "weights": b"1"})
+    assert tmp_path / "weights" in locate(tmp_path, progress=False).files
+
+
 @pytest.mark.parametrize("name", ["genai-llama-int4", "dynamo-llama-opset18", "optimum-llama"])
 def test_an_exporters_folder_is_found_with_its_weights(name):
     folder = support.export(name)
@@ -90,6 +97,8 @@ def test_an_exporters_folder_is_found_with_its_weights(name):
         ({}, "absent.onnx", BadInput, "does not exist"),
         ({}, "x" * 5000, BadInput, "does not exist"),
         ({"a.onnx": GRAPH, "b.onnx": GRAPH}, "", BadInput, "a.onnx, b.onnx"),
+        ({"model.onnx": graph_with_data("weights")[:12]}, "", BadInput, "truncated"),
+        ({"model.onnx": b"<!DOCTYPE html><html>"}, "", BadInput, "not an ONNX model"),
         ({"model.onnx": b""}, "", BadInput, "is empty"),
         ({"model.onnx": LFS}, "model.onnx", BadInput, "git lfs pull"),
         ({"model.safetensors": LFS, "config.json": {}}, "", BadInput, "git lfs pull"),
