@@ -1,0 +1,124 @@
+"""One layer's attention as dispatches: rearrange, the fused kernel or the staged pipeline, and merge."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from edgeattn.gpu.device import Buffer, Command, Dispatch, ceil_div, round_up
+from edgeattn.gpu.gpu import Gpu
+from edgeattn.gpu.pages import Segment
+from edgeattn.gpu.plan import Args, Grain, Launch, Outline
+from edgeattn.gpu.tiling import (
+    KEY_GRAIN,
+    STAGED_ROWS,
+    Role,
+    Shape,
+    Tiling,
+    plain_threads,
+    role_of,
+    splits_of,
+    variant,
+)
+from edgeattn.op import AttentionSpec
+
+SUBMIT_WORK = 2**32
+"""Multiply-adds. A slow phone does them in a tenth of the second or two that watchdogs allow."""
+SLICE_BYTES = 2**24
+
+_STAGED = ("rearrange_mask", "qk", "softmax", "qkv")
+_STAGED_STRIDE = 512
+_MOST_GROUPS = 2**15  # along one axis of a grid; Vulkan promises twice that
+
+
+class Buffers(NamedTuple):
+    plan: Buffer
+    qkv: Buffer
+    result: Buffer
+    queries: Buffer
+    partials: Buffer
+    scores: Buffer
+
+
+class Attention:
+    """Every kernel that a shape can need is built here, so that no length compiles anything later."""
+
+    def __init__(self, gpu: Gpu, shape: Shape, tilings: Mapping[Role, Tiling] | None) -> None:
+        """Without `tilings`, it is the staged pipeline."""
+        self._fused = tilings is not None
+        self._slice_bytes = min(SLICE_BYTES, gpu.description.buffer_bytes // 4)
+        plain = ("rearrange", "merge", *(() if self._fused else _STAGED))
+        threads = plain_threads(gpu.description)
+        self._kernels = {name: gpu.kernel(variant(name, shape, threads)) for name in plain}
+        if tilings is None:
+            rows: dict[Role, int] = {"decode": STAGED_ROWS, "prefill": STAGED_ROWS}
+            stride = _STAGED_STRIDE
+        else:
+            self._kernels |= {role: gpu.kernel(tiling.variant(shape)) for role, tiling in tilings.items()}
+            rows = {role: tiling.rows for role, tiling in tilings.items()}
+            stride = round_up(2**20 // max(shape.head_dim + shape.value_dim, 128), KEY_GRAIN)
+        self.grain = Grain(shape.page_size, rows, stride)
+
+    def load(self, spec: AttentionSpec, tokens: int, queries: int, keys: int) -> float:
+        """The share of a slice that one sequence takes, by whichever limit it comes closest to."""
+        width, rows = spec.head_dim + spec.value_dim, self.grain.rows[role_of(queries)]
+        blocks = ceil_div(queries * spec.group, rows)
+        splits = splits_of(blocks)
+        row_bytes = 4 * (spec.value_dim + 3 + (0 if self._fused else self.grain.stride))
+        nbytes = 4 * width * (tokens * spec.kv_heads + 2 * queries * spec.heads)
+        nbytes += blocks * splits * rows * spec.kv_heads * row_bytes
+        if spec.mask is not None:
+            nbytes += 4 * keys * spec.mask.shape[1] * min(queries, spec.mask.shape[2])
+        work = queries * spec.heads * width * min(keys, splits * self.grain.stride)
+        return max(
+            nbytes / self._slice_bytes, work / SUBMIT_WORK, (tokens + queries * spec.group) / _MOST_GROUPS
+        )
+
+    def scratch_bytes(self, outline: Outline) -> tuple[int, int, int]:
+        """Of `queries`, `partials` and `scores`."""
+        args = outline.args
+        return (
+            16 * args.kv_heads * (ceil_div(args.head_dim, 4) + 1) * args.query_rows,
+            4 * outline.partial_rows * (args.value_dim + 3),
+            0 if self._fused else 4 * outline.partial_rows * self.grain.stride,
+        )
+
+    def submits(self, outline: Outline, buffers: Buffers, segments: Sequence[Segment]) -> list[list[Command]]:
+        """One list, unless a block has more keys than one dispatch takes."""
+        submits: list[list[Command]] = [self._rearrange(outline.args, buffers, segments)]
+        for launch in outline.launches:
+            args = outline.args._replace(tasks_at=launch.tasks_at, stride=self.grain.stride)
+            for done in range(launch.passes):
+                if done:
+                    submits.append([])
+                for pages, first, end in segments:
+                    own = args._replace(
+                        skip=done * args.stride, first_page=first, end_page=end, resume=bool(done or first)
+                    )
+                    submits[-1] += self._attend(launch, own, buffers, pages)
+            grid = (launch.blocks, args.kv_heads, self.grain.rows[launch.role])
+            bound = (buffers.plan, buffers.partials, buffers.result)
+            submits[-1].append(Dispatch(self._kernels["merge"], bound, args.pack(), grid))
+        return submits
+
+    def _rearrange(self, args: Args, buffers: Buffers, segments: Sequence[Segment]) -> list[Command]:
+        commands: list[Command] = []
+        for pages, first, end in segments:
+            if groups := args.tasks + (0 if first else ceil_div(args.query_rows, 4)):
+                bound = (buffers.plan, buffers.qkv, pages, buffers.queries)
+                packed = args._replace(first_page=first, end_page=end).pack()
+                commands.append(
+                    Dispatch(self._kernels["rearrange"], bound, packed, (groups, args.kv_heads, 1))
+                )
+        return commands
+
+    def _attend(self, launch: Launch, args: Args, buffers: Buffers, pages: Buffer) -> list[Command]:
+        plan, _, _, queries, partials, scores = buffers
+        stages: dict[str, tuple[Buffer, ...]] = {launch.role: (plan, queries, pages, partials)}
+        if not self._fused:
+            stages = {
+                "rearrange_mask": (plan, scores),
+                "qk": (plan, queries, pages, scores),
+                "softmax": (plan, scores, partials),
+                "qkv": (plan, scores, pages, partials),
+            }
+        grid = (launch.blocks, args.kv_heads, launch.splits)
+        return [Dispatch(self._kernels[name], bound, args.pack(), grid) for name, bound in stages.items()]

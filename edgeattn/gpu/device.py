@@ -1,0 +1,114 @@
+"""What a GPU API provides. A device only allocates, compiles and launches; all else is written once, here."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from edgeattn.op import Array
+
+Feature: TypeAlias = Literal["fp16", "subgroups", "integer_dot"]
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    driver: str
+    software: bool
+    unified: bool
+    """The host can map the memory that kernels read fastest."""
+    memory_bytes: int
+    buffer_bytes: int
+    """The largest buffer that can be both allocated and bound."""
+    local_bytes: int
+    threads: int
+    """The most in one group."""
+    features: tuple[Feature, ...]
+    problem: str | None = None
+    """Why the kernels cannot run here."""
+
+
+class Variant(NamedTuple):
+    """One build of a kernel file."""
+
+    name: str
+    switches: tuple[tuple[str, int], ...]
+    """For the preprocessor. An API that ships binaries has one for each combination."""
+    constants: tuple[tuple[str, int], ...]
+    """Each CONSTANT of the file."""
+
+
+class Buffer(Protocol):
+    nbytes: int
+
+    def mapped(self, offset: int, nbytes: int, *, write: bool) -> AbstractContextManager[Array]:
+        """Those bytes as uint8, to be overwritten or read. No view of them may outlive the block."""
+
+    def free(self) -> None: ...
+
+
+class Kernel(Protocol):
+    variant: Variant
+
+    def binary(self) -> bytes:
+        """What lets `Device.build` skip the compiler next time."""
+
+
+class Dispatch(NamedTuple):
+    kernel: Kernel
+    buffers: tuple[Buffer, ...]
+    args: bytes
+    groups: tuple[int, int, int]
+
+
+class Copy(NamedTuple):
+    source: Buffer
+    source_offset: int
+    target: Buffer
+    target_offset: int
+    nbytes: int
+
+
+Command: TypeAlias = Dispatch | Copy
+
+
+class Recording(Protocol):
+    """Commands with everything bound. Each sees what those before it wrote."""
+
+    def run(self) -> Sequence[float]:
+        """One submit and one wait. If the recording is timed, returns each command's seconds."""
+
+    def free(self) -> None: ...
+
+
+class Device(Protocol):
+    """One thread calls it at a time. A failed call raises OutOfMemory, Unsupported or DeviceLost."""
+
+    description: Description
+
+    def allocate(self, nbytes: int, *, mappable: bool) -> Buffer: ...
+
+    def source(self, variant: Variant) -> bytes:
+        """What the compiler gets."""
+
+    def build(self, variant: Variant, binary: bytes | None) -> Kernel:
+        """Raises Unsupported, with the compiler's log."""
+
+    def record(self, commands: Sequence[Command], *, timed: bool) -> Recording: ...
+
+
+class Driver(Protocol):
+    """A module. Importing it may load the API's libraries, and raises Unsupported if they are missing."""
+
+    def describe(self) -> list[Description]:
+        """Every device. If there is none, raises Unsupported, saying what to install."""
+
+    def open_device(self, index: int) -> Device: ...
+
+
+def ceil_div(a: Any, b: int) -> int:
+    return int(-(-a // b))
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b

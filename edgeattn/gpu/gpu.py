@@ -1,0 +1,89 @@
+"""An open device, shared by every pool of a process: its kernels, its lock, and counts of what it did."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from edgeattn.errors import DeviceLost, Unsupported
+from edgeattn.gpu.device import Command, Device, Dispatch, Kernel, Recording, Variant
+from edgeattn.plugin import stash
+
+
+class Gpu:
+    def __init__(self, device: Device, counts: Counter[str] | None = None) -> None:
+        self.device = device
+        self.description = device.description
+        self.lock = threading.RLock()
+        """Held around every use of the device."""
+        self.counts: Counter[str] = Counter() if counts is None else counts
+        """Of builds, allocations, recordings, submits and dispatches."""
+        self.failed = False
+        self.times: dict[str, float] | None = None
+        self._kernels: dict[Variant, Kernel] = {}
+
+    def kernel(self, variant: Variant) -> Kernel:
+        with self.lock:
+            if variant not in self._kernels:
+                self._kernels[variant] = self._build(variant)
+                self.counts["builds"] += 1
+            return self._kernels[variant]
+
+    def run(self, commands: Sequence[Command]) -> None:
+        """For commands that are not worth keeping."""
+        program = Program(self, commands)
+        try:
+            program.run()
+        finally:
+            program.free()
+
+    @contextmanager
+    def profile(self) -> Iterator[dict[str, float]]:
+        """The device's seconds in each kernel, and in copies, for all that runs inside the block."""
+        self.times = defaultdict(float)
+        try:
+            yield self.times
+        finally:
+            self.times = None
+
+    def _build(self, variant: Variant) -> Kernel:
+        key = stash.digest(self.description, variant, self.device.source(variant))
+        if (binary := stash.load("kernels", key)) is not None:
+            with suppress(Unsupported):  # a driver may change without a new version number
+                return self.device.build(variant, binary)
+        kernel = self.device.build(variant, None)
+        stash.save("kernels", key, kernel.binary())
+        return kernel
+
+
+class Program:
+    """Commands that are recorded once and then replayed."""
+
+    def __init__(self, gpu: Gpu, commands: Sequence[Command]) -> None:
+        self._gpu = gpu
+        self._commands = commands
+        self._dispatches = sum(isinstance(command, Dispatch) for command in commands)
+        self._recordings: dict[bool, Recording] = {}
+
+    def run(self) -> None:
+        gpu, times = self._gpu, self._gpu.times
+        timed = times is not None
+        with gpu.lock:
+            try:
+                if timed not in self._recordings:
+                    self._recordings[timed] = gpu.device.record(self._commands, timed=timed)
+                    gpu.counts["recordings"] += 1
+                seconds = self._recordings[timed].run()
+            except DeviceLost:
+                gpu.failed = True
+                raise
+            gpu.counts["submits"] += 1
+            gpu.counts["dispatches"] += self._dispatches
+            if times is not None:
+                for command, took in zip(self._commands, seconds, strict=True):
+                    times[command.kernel.variant.name if isinstance(command, Dispatch) else "copy"] += took
+
+    def free(self) -> None:
+        with self._gpu.lock:
+            while self._recordings:
+                self._recordings.popitem()[1].free()

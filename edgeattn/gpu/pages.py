@@ -1,0 +1,164 @@
+"""A pool's pages on the device: their layout, and the buffers that hold each layer's."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from edgeattn.errors import OutOfMemory
+from edgeattn.gpu.device import Buffer, Copy, ceil_div, round_up
+from edgeattn.gpu.memory import Memory
+from edgeattn.op import Array
+from edgeattn.plugin import PageLayout
+
+_TRANSFER_BYTES = 2**20  # bounds a staging buffer
+_PER_TOKEN = ("key_scales", "key_weights", "value_scales")
+
+
+class Segment(NamedTuple):
+    """A buffer, and the pages in it."""
+
+    buffer: Buffer
+    first: int
+    end: int
+
+
+class Pages:
+    """Each layer has one buffer, or several where one would pass the device's limit."""
+
+    def __init__(self, memory: Memory, layout: PageLayout) -> None:
+        self._memory = memory
+        self._layout = layout
+        self._record = _device_record(layout)
+        self.nbytes = layout.kv_heads * self._record.itemsize
+        """Of one page of one layer."""
+        self._segment_pages = max(memory.buffer_bytes // self.nbytes, 1)
+        self.layers: list[list[Segment]] = [[] for _ in range(layout.layers)]
+        self.count = 0
+
+    @property
+    def capacity(self) -> int:
+        return min(map(_capacity, self.layers))
+
+    def resize(self, count: int) -> None:
+        """Growing copies every page, so it leaves room for an eighth more if it may."""
+        before = self.capacity
+        if count < self.count:
+            self.count = count
+            self._hold(count)
+        elif count > before:
+            self._memory.require(count * self.nbytes * len(self.layers))
+            roomy = before + before // 8 // self._layout.chunk_pages * self._layout.chunk_pages
+            try:
+                self._grow(count, roomy)
+            except BaseException:
+                with suppress(OutOfMemory):  # then some layers keep room that the next attempt will use
+                    self._hold(before)
+                raise
+        self.count = count
+
+    def read(self, layer: int, pages: Array) -> Array:
+        records = np.empty((len(pages), self._layout.kv_heads), self._layout.record)
+        for rows, where in self._runs(layer, pages):
+            with self._memory.mapped(*where, write=False) as view:
+                _unpack(view.view(self._record).reshape(records[rows].shape), records[rows])
+        return records
+
+    def write(self, layer: int, pages: Array, records: Array) -> None:
+        for rows, where in self._runs(layer, pages):
+            with self._memory.mapped(*where, write=True) as view:
+                _pack(records[rows], view.view(self._record).reshape(records[rows].shape))
+
+    def copy(self, source: int, target: int) -> None:
+        if source != target:
+            layers = range(len(self.layers))
+            self._memory.gpu.run(
+                [Copy(*self._find(each, source), *self._find(each, target), self.nbytes) for each in layers]
+            )
+
+    def _grow(self, count: int, roomy: int) -> None:
+        if roomy > count:
+            with suppress(OutOfMemory):
+                self._hold(roomy)
+                return
+        self._hold(count)
+
+    def _hold(self, capacity: int) -> None:
+        """A buffer at a time, so the peak is one more at most. Each layer keeps its pages if this fails."""
+        for segments in self.layers:
+            while segments and segments[-1].first >= capacity:
+                self._memory.free(segments.pop().buffer)
+            for index in range(max(len(segments) - 1, 0), ceil_div(capacity, self._segment_pages)):
+                first = index * self._segment_pages
+                self._place(segments, index, first, min(first + self._segment_pages, capacity))
+
+    def _place(self, segments: list[Segment], index: int, first: int, end: int) -> None:
+        old = segments[index] if index < len(segments) else None
+        if old is not None and old.end == end:
+            return
+        new = self._memory.allocate((end - first) * self.nbytes)
+        try:
+            if old is not None and (kept := min(old.end, end, self.count) - first) > 0:
+                self._memory.gpu.run([Copy(old.buffer, 0, new, 0, kept * self.nbytes)])
+        except BaseException:
+            self._memory.free(new)
+            raise
+        segments[index : index + 1] = [Segment(new, first, end)]
+        if old is not None:
+            self._memory.free(old.buffer)
+
+    def _find(self, layer: int, page: int) -> tuple[Buffer, int]:
+        segment, index = divmod(page, self._segment_pages)
+        return self.layers[layer][segment].buffer, index * self.nbytes
+
+    def _runs(self, layer: int, pages: Array) -> Iterator[tuple[slice, tuple[Buffer, int, int]]]:
+        """Each run of neighbouring pages: its place in `pages`, and its buffer, offset and size."""
+        listed, most, start = [int(page) for page in pages], max(_TRANSFER_BYTES // self.nbytes, 1), 0
+        for end in range(1, len(listed) + 1):
+            follows = end < len(listed) and listed[end] == listed[end - 1] + 1
+            if follows and listed[end] % self._segment_pages and end - start < most:
+                continue
+            yield slice(start, end), (*self._find(layer, listed[start]), (end - start) * self.nbytes)
+            start = end
+
+
+def _capacity(segments: list[Segment]) -> int:
+    return segments[-1].end if segments else 0
+
+
+@functools.cache
+def _device_record(layout: PageLayout) -> np.dtype[np.void]:
+    """One kv head of one page, as kernels_cl/attention.h draws it."""
+    size, dim = layout.page_size, round_up(layout.head_dim, 4)
+    fields: list[tuple[str, str, tuple[int, ...]]] = [
+        ("keys", layout.kv, (dim // 4, size, 4)),
+        ("values", layout.kv, (size // 4, layout.value_dim, 4)),
+    ]
+    if layout.kv == "int8":
+        fields += [(name, "float32", (size,)) for name in _PER_TOKEN] + [("key_offset", "float32", (dim,))]
+    return np.dtype(fields)
+
+
+def _pack(records: Array, stored: Array) -> None:
+    def padded(x: Array) -> Array:
+        return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % 4)])
+
+    *leading, size, value_dim = records["values"].shape
+    stored["keys"] = padded(records["keys"]).reshape(*leading, size, -1, 4).swapaxes(2, 3)
+    stored["values"] = records["values"].reshape(*leading, -1, 4, value_dim).swapaxes(3, 4)
+    if records["keys"].dtype == np.int8:
+        stored["key_offset"] = padded(records["key_offset"])
+        for name in _PER_TOKEN:
+            stored[name] = records[name]
+
+
+def _unpack(stored: Array, records: Array) -> None:
+    *leading, size, dim = records["keys"].shape
+    records["keys"] = stored["keys"].swapaxes(2, 3).reshape(*leading, size, -1)[..., :dim]
+    records["values"] = stored["values"].swapaxes(3, 4).reshape(*leading, size, -1)
+    if records["keys"].dtype == np.int8:
+        records["key_offset"] = stored["key_offset"][..., :dim]
+        for name in _PER_TOKEN:
+            records[name] = stored[name]

@@ -1,0 +1,251 @@
+"""What kernels are told about a slice. All that changes from one token to the next is in one buffer of words,
+the plan, so that the dispatches stay the same and can be replayed.
+"""
+
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from edgeattn.gpu.device import ceil_div, round_up
+from edgeattn.gpu.slices import Part
+from edgeattn.gpu.tiling import KEY_GRAIN, Role, role_of, splits_of
+from edgeattn.op import Array, AttentionSpec
+from edgeattn.op.spec import MAX_TOKENS
+from edgeattn.plugin import records
+
+
+class Args(NamedTuple):
+    """As in kernels_cl/attention.h."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    scale: float
+    softcap: float
+    output_scale: float
+    window: int
+    masked: int
+    pairs: int
+    interleaved: int
+    query_rows: int
+    q_at: int
+    k_at: int
+    v_at: int
+    alibi_at: int
+    sinks_at: int
+    q_angles_at: int
+    k_angles_at: int
+    padding_at: int
+    tasks_at: int = 0
+    tasks: int = 0
+    first_page: int = 0
+    end_page: int = 0
+    skip: int = 0
+    stride: int = 0
+    resume: int = 0
+
+    def pack(self) -> bytes:
+        return struct.pack("<4i3f20i", *self)
+
+
+class Append(NamedTuple):
+    """A Task of kernels_cl/rearrange.cl."""
+
+    page: int
+    first: int
+    end: int
+    slot: int
+    token: int
+
+
+class Block(NamedTuple):
+    """As in kernels_cl/attention.h."""
+
+    table_at: int
+    first_row: int
+    rows: int
+    first_query: int
+    position: int
+    begin: int
+    end: int
+    span: int
+    first_partial: int
+    mask_at: int
+    mask_head: int
+    mask_query: int
+
+
+class Launch(NamedTuple):
+    """The blocks of one role."""
+
+    role: Role
+    tasks_at: int
+    blocks: int
+    splits: int
+    passes: int
+
+
+class Outline(NamedTuple):
+    """All that a slice's dispatches depend on."""
+
+    args: Args
+    """With the tasks of rearrange.cl."""
+    launches: tuple[Launch, ...]
+    partial_rows: int
+
+
+class Grain(NamedTuple):
+    """How the kernels take their work."""
+
+    page_size: int
+    rows: Mapping[Role, int]
+    stride: int
+
+
+@dataclass
+class Plan:
+    outline: Outline
+    words: Array
+    """int32."""
+    room: int
+    """The words that it can come to while the pool does not grow."""
+
+
+def make(parts: Sequence[Part], spec: AttentionSpec, grain: Grain, capacity: int) -> Plan:
+    """`capacity` is the pool's, in pages. `qkv` has the parts' queries, then keys, then values."""
+    words = _Words()
+    queries, tokens = sum(len(part.queries) for part in parts), sum(len(part.appended) for part in parts)
+    k_at = queries * spec.heads * spec.head_dim
+    args = Args(
+        *(spec.heads, spec.kv_heads, spec.head_dim, spec.value_dim),
+        *(spec.scale, spec.softcap or 0.0, spec.output_scale),
+        window=(spec.window or MAX_TOKENS) if spec.causal else 0,
+        masked=spec.mask is not None,
+        pairs=0 if spec.rotation is None else spec.rotation.cos.shape[1],
+        interleaved=spec.rotation is not None and spec.rotation.interleaved,
+        query_rows=queries * spec.group,
+        q_at=0,
+        k_at=k_at,
+        v_at=k_at + tokens * spec.kv_heads * spec.head_dim,
+        alibi_at=words.add_floats(spec.alibi),
+        sinks_at=words.add_floats(spec.sinks),
+        q_angles_at=words.add_floats(_angles(spec, [part.query_rows for part in parts])),
+        k_angles_at=words.add_floats(_angles(spec, [part.key_rows for part in parts])),
+        padding_at=words.add(_padding(parts, spec)),
+    )
+    appends = _appends(parts, grain.page_size)
+    args = args._replace(tasks_at=words.add(np.array(appends, np.int32)), tasks=len(appends))
+
+    # The blocks go before the tables and masks that they point to, whose sizes change with every token.
+    asking = [part for part in parts if part.queries]
+    counts = [
+        ceil_div(len(part.queries) * spec.group, grain.rows[role_of(len(part.queries))]) for part in asking
+    ]
+    table = np.zeros((sum(counts), len(Block._fields)), np.int32)
+    table_at = words.add(table)
+    room = words.count
+
+    blocks: dict[Role, list[Block]] = {"decode": [], "prefill": []}
+    splits: dict[Role, int] = {"decode": 1, "prefill": 1}
+    first_query = partial_rows = 0
+    for part, count in zip(asking, counts, strict=True):
+        role, most_splits = role_of(len(part.queries)), splits_of(count)
+        rows, sequence = grain.rows[role], part.sequence
+        pages_at = words.add(sequence.pages) - sequence.start // grain.page_size
+        position = sequence.length - sequence.queries + part.queries.start
+        mask, mask_rows = _add_mask(words, part, spec)
+        room += max(capacity, len(sequence.pages)) * (1 + mask_rows * grain.page_size)
+        all_rows = len(part.queries) * spec.group
+        for first in range(0, all_rows, rows):
+            last = min(first + rows, all_rows) - 1
+            begin, end = sequence.start, sequence.length
+            if spec.causal:
+                oldest = position + first // spec.group - args.window + 1
+                begin = max(begin, oldest // grain.page_size * grain.page_size)
+                end = max(begin, position + last // spec.group + 1)
+            span = round_up(max(ceil_div(end - begin, most_splits), 1), KEY_GRAIN)
+            rest = (first_query, position, begin, end, span, partial_rows, *mask)
+            blocks[role].append(Block(pages_at, first, last + 1 - first, *rest))
+            partial_rows += most_splits * spec.kv_heads * rows
+        splits[role] = max(splits[role], most_splits)
+        first_query += len(part.queries)
+
+    launches, done = [], 0
+    for role, listed in blocks.items():
+        if listed:
+            table[done : done + len(listed)] = listed
+            passes = ceil_div(max(block.span for block in listed), grain.stride)
+            launches.append(Launch(role, table_at + done * table.shape[1], len(listed), splits[role], passes))
+            done += len(listed)
+    return Plan(Outline(args, tuple(launches), partial_rows), np.concatenate(words.arrays), room)
+
+
+@dataclass
+class _Words:
+    arrays: list[Array] = field(default_factory=lambda: [np.zeros(1, np.int32)])  # so that 0 can mean none
+    count: int = 1
+
+    def add(self, words: Array | None) -> int:
+        if words is None:
+            return 0
+        self.arrays.append(words.astype(np.int32, copy=False).reshape(-1))
+        self.count += words.size
+        return self.count - int(words.size)
+
+    def add_floats(self, floats: Array | None) -> int:
+        return 0 if floats is None else self.add(np.ascontiguousarray(floats, np.float32).view(np.int32))
+
+
+def _angles(spec: AttentionSpec, rows: Sequence[slice]) -> Array | None:
+    """For each token, its cosines and then its sines."""
+    if (rotation := spec.rotation) is None:
+        return None
+    return np.concatenate([np.concatenate([rotation.cos[each], rotation.sin[each]], axis=1) for each in rows])
+
+
+def _padding(parts: Sequence[Part], spec: AttentionSpec) -> Array | None:
+    """bool (appended tokens, kv_heads): the keys that may not become a page's offset."""
+    if spec.mask is None or spec.kv != "int8":
+        return None
+    found = []
+    for part in parts:
+        sequence, new = part.sequence, part.appended
+        mask = spec.mask_of(part.number, sequence.queries, sequence.length)
+        assert mask is not None
+        past = sequence.length - sequence.appended
+        hidden = records.padding(mask[..., past + new.start : past + new.stop], spec.kv_heads)
+        found.append(np.zeros((len(new), spec.kv_heads), bool) if hidden is None else hidden.T)
+    return np.concatenate(found)
+
+
+def _appends(parts: Sequence[Part], page_size: int) -> list[Append]:
+    tasks, token = [], 0
+    for part in parts:
+        sequence = part.sequence
+        place = sequence.length - sequence.appended + part.appended.start - sequence.start
+        stop = place + len(part.appended)
+        while place < stop:
+            index, first = divmod(place, page_size)
+            page, end = int(sequence.pages[index]), min(page_size, first + stop - place)
+            tasks += [Append(page, first, end, slot, token - first) for slot in range(first // 4 * 4, end, 4)]
+            place, token = place + end - first, token + end - first
+    return tasks
+
+
+def _add_mask(words: _Words, part: Part, spec: AttentionSpec) -> tuple[tuple[int, int, int], int]:
+    """Adds the part's rows of the mask, as biases. Returns the Block's fields for it, and how many rows."""
+    sequence = part.sequence
+    mask = spec.mask_of(part.number, sequence.queries, sequence.length)
+    if mask is None:
+        return (0, 0, 0), 0
+    mask = mask[:, part.queries.start : part.queries.stop, sequence.start :]
+    if mask.strides[1] == 0:
+        mask = mask[:, :1]
+    heads, queries, keys = mask.shape
+    at = words.add_floats(np.where(mask, np.float32(0), np.float32(-np.inf)) if mask.dtype == bool else mask)
+    strides = (queries * keys if heads > 1 else 0, keys if queries > 1 else 0)
+    return (at - sequence.start, *strides), heads * queries

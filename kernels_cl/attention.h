@@ -1,0 +1,126 @@
+// What the attention kernels share: their arguments, the page, and the block of query rows.
+
+CONSTANT(0, THREADS)
+CONSTANT(1, PAGE)  // tokens
+
+// Mirrors edgeattn.gpu.plan.Args. A name that ends in _at is an index into `plan` or `qkv`; 0 in `plan` is none.
+STRUCT(Args) {
+    int heads, kv_heads, head_dim, value_dim;
+    float scale, softcap, output_scale;
+    int window;  // 0 unless causal
+    int masked, pairs, interleaved;
+    int query_rows;  // of one kv head, over all sequences
+    int q_at, k_at, v_at;
+    int alibi_at, sinks_at, q_angles_at, k_angles_at, padding_at;
+    int tasks_at, tasks;
+    int first_page, end_page;  // those that `pages` holds
+    int skip, stride;          // this dispatch takes `stride` keys of each split, after the first `skip`
+    int resume;                // from the partial results that an earlier dispatch left
+};
+
+#define GROUP_SIZE (args.heads / args.kv_heads)
+#define LOWEST (-3.402823466e38f)
+#define HIDDEN (-INFINITY)
+
+// Four elements of the cache, which one thread loads at once.
+#if KV_BITS == 8
+#define Quad uint
+#define widen(quad) unpack_bytes(quad)
+#define narrow(x) pack_bytes(convert_int4(rint(clamp(x, -127.0f, 127.0f))))
+#elif KV_BITS == 16
+#define Quad uint2
+#define widen(quad) unpack_halves(quad)
+#define narrow(x) pack_halves(x)
+#else
+#define Quad uint4
+#define widen(quad) as_float4(quad)
+#define narrow(x) as_uint4(x)
+#endif
+
+// One kv head of one page, in Quads. Neighbouring threads take neighbouring tokens of the keys and
+// neighbouring channels of the values, so both loads coalesce. edgeattn/gpu/pages.py has the same layout.
+//
+//     keys    [DIM_QUADS][PAGE]        four channels of one token
+//     values  [PAGE / 4][value_dim]    four tokens of one channel
+//     int8 only, as float bits: key scales [PAGE], key weights [PAGE], value scales [PAGE], key offset
+#define DIM_QUADS ((args.head_dim + 3) / 4)
+#define VALUES (DIM_QUADS * PAGE)
+#define KEY_SCALES (VALUES + PAGE / 4 * args.value_dim)
+#define KEY_WEIGHTS (KEY_SCALES + PAGE)
+#define VALUE_SCALES (KEY_WEIGHTS + PAGE)
+#define KEY_OFFSET (VALUE_SCALES + PAGE)
+#define HEAD_QUADS (KV_BITS == 8 ? KEY_OFFSET + 4 * DIM_QUADS : KEY_SCALES)
+
+// Where a page's head starts in `pages`, or -1 if another buffer holds the page.
+INLINE int head_start(Args args, int page, int kv_head) {
+    bool here = page >= args.first_page && page < args.end_page;
+    return here ? ((page - args.first_page) * args.kv_heads + kv_head) * HEAD_QUADS : -1;
+}
+
+#define FLOATS_AT(array, at) make_float4(array[at], array[(at) + 1], array[(at) + 2], array[(at) + 3])
+#define INTS_AT(array, at) make_int4(array[at], array[(at) + 1], array[(at) + 2], array[(at) + 3])
+#define BITS_AT(array, at) make_uint4(array[at], array[(at) + 1], array[(at) + 2], array[(at) + 3])
+#define OFFSET_QUAD(start, quad) as_float4(BITS_AT(pages, (start) + KEY_OFFSET + 4 * (quad)))
+
+// The rows of a sequence and kv head go query by query, each with all heads of the group, so that those
+// share every load. A block is some consecutive rows, and its keys are dealt out in splits.
+// Mirrors edgeattn.gpu.plan.Block.
+#define BLOCK_WORDS 12
+STRUCT(Block) {
+    int table_at;  // key k lies in page plan[table_at + k / PAGE]
+    int first_row, rows;
+    int first_query, position;  // of the sequence's row 0: its token in `qkv`, and where it stands
+    int begin, end, span;       // the keys that some row may see, and those of one split
+    int first_partial;
+    int mask_at, mask_head, mask_query;
+};
+
+INLINE Block block_from(int4 a, int4 b, int4 c) {
+    Block block = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w, c.x, c.y, c.z, c.w};
+    return block;
+}
+#define BLOCK_AT(array, at) block_from(INTS_AT(array, at), INTS_AT(array, (at) + 4), INTS_AT(array, (at) + 8))
+
+// The grid is (blocks, kv heads, splits).
+#define TASK_AT (args.tasks_at + GROUP(0) * BLOCK_WORDS)
+#define KV_HEAD GROUP(1)
+#define SPLIT GROUP(2)
+
+INLINE int splits_of(Block block) { return (block.end - block.begin + block.span - 1) / block.span; }
+INLINE int first_key(Args args, Block block) { return block.begin + SPLIT * block.span + args.skip; }
+INLINE int end_key(Args args, Block block) {
+    int split_end = min(block.end, block.begin + (SPLIT + 1) * block.span);
+    return min(split_end, first_key(args, block) + args.stride);
+}
+
+// A block that is not full repeats its last row.
+INLINE int row_of(Block block, int r) { return block.first_row + min(r, block.rows - 1); }
+INLINE int query_of(Args args, Block block, int r) { return row_of(block, r) / GROUP_SIZE; }
+INLINE int head_of(Args args, Block block, int r) {
+    return KV_HEAD * GROUP_SIZE + row_of(block, r) % GROUP_SIZE;
+}
+
+// `queries` is [kv_heads][DIM_QUADS + 1][query_rows], turned and scaled. The last quad has the row's peak.
+INLINE int query_index(Args args, int quad, int row) {
+    return (KV_HEAD * (DIM_QUADS + 1) + quad) * args.query_rows + row;
+}
+#define QUERY(block, r, quad) queries[query_index(args, quad, block.first_query * GROUP_SIZE + row_of(block, r))]
+
+// What one split knows of one row: its weighted sum of values, then these.
+#define PEAK args.value_dim
+#define TOTAL (PEAK + 1)
+#define DECAY (PEAK + 2)
+INLINE int partial_index(Args args, Block block, int split, int r) {
+    return (block.first_partial + (split * args.kv_heads + KV_HEAD) * block.rows + r) * (DECAY + 1);
+}
+
+INLINE float dot_onto(float sum, float4 a, float4 b) {
+    return sum + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+}
+INLINE float largest(float4 x) { return fmax(fmax(x.x, x.y), fmax(x.z, x.w)); }
+
+// x where the factor is not 0. Multiplying alone would let a NaN in an unused slot through.
+INLINE float4 times_or_zero(float4 x, float4 factor) {
+    return make_float4(factor.x == 0.0f ? 0.0f : x.x * factor.x, factor.y == 0.0f ? 0.0f : x.y * factor.y,
+                       factor.z == 0.0f ? 0.0f : x.z * factor.z, factor.w == 0.0f ? 0.0f : x.w * factor.w);
+}

@@ -1,0 +1,166 @@
+"""A Device on pyopencl."""
+
+import functools
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, cast
+
+import numpy as np
+import pyopencl as cl
+
+from edgeattn.errors import DeviceLost, OutOfMemory, Unsupported
+from edgeattn.files import installed_file
+from edgeattn.gpu.device import Command, Copy, Description, Variant
+from edgeattn.op import Array
+
+_BYTE = np.dtype(np.uint8)
+_NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+
+
+@contextmanager
+def checked(doing: str, *, allocating: bool = False) -> Iterator[None]:
+    """pyopencl checks every return code. This turns its errors into ours."""
+    try:
+        yield
+    except cl.Error as error:
+        code = getattr(error, "code", None)
+        if code in _NO_MEMORY or (allocating and code == cl.status_code.OUT_OF_RESOURCES):
+            raise OutOfMemory(f"OpenCL ran out of memory while {doing}: {error}") from error
+        raise DeviceLost(f"OpenCL failed while {doing}: {error}") from error
+
+
+class OpenClDevice:
+    def __init__(self, device: Any, description: Description) -> None:
+        self.description = description
+        self._device = device
+        self._context = cl.Context([device])
+        self._queue = cl.CommandQueue(self._context)
+
+    def allocate(self, nbytes: int, *, mappable: bool) -> "Buffer":
+        flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if mappable else 0)
+        with checked(f"allocating {nbytes} bytes", allocating=True):
+            handle = cl.Buffer(self._context, flags, nbytes)
+            try:  # Drivers allocate on first use. It must fail now if it will.
+                cl.enqueue_fill_buffer(self._queue, handle, np.zeros(1, np.uint32), 0, nbytes).wait()
+            except BaseException:
+                handle.release()
+                raise
+        return Buffer(self._queue, handle, nbytes)
+
+    def source(self, variant: Variant) -> bytes:
+        return (_expanded("dialect.h") + _expanded(f"{variant.name}.cl")).encode()
+
+    def build(self, variant: Variant, binary: bytes | None) -> "Kernel":
+        defined = dict(variant.switches + variant.constants)
+        options = [f"-D{name}={value}" for name, value in ({"FP16": 0, "INTEGER_DOT": 0} | defined).items()]
+        if "SUBGROUPS" in defined or "INTEGER_DOT" in defined:  # the default language is 1.2 at most
+            major = self._device.version.split()[1][0]
+            options += [f"-cl-std=CL{major}.0"] if major in "23" else []
+        try:
+            if binary is None:
+                program = cl.Program(self._context, self.source(variant).decode())
+            else:
+                program = cl.Program(self._context, [self._device], [binary])
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", cl.CompilerWarning)
+                program.build(options, cache_dir=False)  # type: ignore[arg-type]
+            info = cl.kernel_work_group_info.WORK_GROUP_SIZE
+            most: Any = cl.Kernel(program, "run").get_work_group_info(info, self._device)
+        except cl.Error as error:
+            log = " ".join(str(error).split())
+            raise Unsupported(
+                f"kernel {variant.name} does not build on {self.description.name}: {log}"
+            ) from error
+        if most < defined["THREADS"]:
+            raise Unsupported(
+                f"{self.description.name} runs {variant.name} with {most} threads a group at most"
+            )
+        return Kernel(variant, program, defined["THREADS"])
+
+    def record(self, commands: Sequence[Command], *, timed: bool) -> "Recording":
+        with checked("binding a kernel"):
+            queue = self._timed_queue if timed else self._queue
+            return Recording(queue, [_bind(queue, command) for command in commands], timed)
+
+    @functools.cached_property
+    def _timed_queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+
+
+class Buffer:
+    def __init__(self, queue: cl.CommandQueue, handle: cl.Buffer, nbytes: int) -> None:
+        self._queue = queue
+        self.handle = handle
+        self.nbytes = nbytes
+
+    @contextmanager
+    def mapped(self, offset: int, nbytes: int, *, write: bool) -> Iterator[Array]:
+        flags = cl.map_flags.WRITE_INVALIDATE_REGION if write else cl.map_flags.READ
+        with checked("mapping a buffer"):
+            view: Any = cl.enqueue_map_buffer(self._queue, self.handle, flags, offset, (nbytes,), _BYTE)[0]
+            try:
+                yield view
+            finally:
+                view.base.release(self._queue).wait()
+
+    def free(self) -> None:
+        with suppress(cl.Error):  # a lost device has freed it already
+            self.handle.release()
+
+
+class Kernel:
+    def __init__(self, variant: Variant, program: cl.Program, threads: int) -> None:
+        self.variant = variant
+        self.program = program
+        self.threads = threads
+
+    def binary(self) -> bytes:
+        with checked("reading a kernel's binary"):
+            return bytes(cast(list[bytes], self.program.get_info(cl.program_info.BINARIES))[0])
+
+
+class Recording:
+    """OpenCL has no command buffers, but enqueueing a kernel that is already bound takes microseconds."""
+
+    def __init__(self, queue: cl.CommandQueue, enqueues: list[Callable[[], cl.Event]], timed: bool) -> None:
+        self._queue = queue
+        self._enqueues = enqueues
+        self._timed = timed
+
+    def run(self) -> list[float]:
+        with checked("running kernels"):
+            try:
+                events = [enqueue() for enqueue in self._enqueues]
+                cl.wait_for_events(events)  # unlike finish, it reports a command that failed
+            except BaseException:
+                with suppress(cl.Error):
+                    self._queue.finish()
+                raise
+            return [(event.profile.end - event.profile.start) * 1e-9 for event in events if self._timed]
+
+    def free(self) -> None:
+        self._enqueues = []
+
+
+def _bind(queue: cl.CommandQueue, command: Command) -> Callable[[], cl.Event]:
+    if isinstance(command, Copy):
+        source, target = cast(Buffer, command.source).handle, cast(Buffer, command.target).handle
+        where = {"src_offset": command.source_offset, "dst_offset": command.target_offset}
+        return functools.partial(cl.enqueue_copy, queue, target, source, byte_count=command.nbytes, **where)
+    built = cast(Kernel, command.kernel)
+    kernel = cl.Kernel(built.program, "run")
+    for index, buffer in enumerate(command.buffers):
+        kernel.set_arg(index, cast(Buffer, buffer).handle)
+    kernel.set_arg(len(command.buffers), command.args)
+    x, y, z = command.groups
+    sizes = (x * built.threads, y, z), (built.threads, 1, 1)
+    return functools.partial(cl.enqueue_nd_range_kernel, queue, kernel, *sizes)
+
+
+@functools.cache
+def _expanded(name: str) -> str:
+    """With its includes in place, so that a cached binary's key covers them and no driver needs a path."""
+    text = installed_file("edgeattn_opencl", f"kernels/{name}").read_text(encoding="utf-8")
+    return re.sub(r'^#include "(.+)"$', lambda match: _expanded(match[1]), text, flags=re.MULTILINE)
