@@ -1,7 +1,7 @@
 """The owner of a model's KV memory."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from edgeattn.cache.budget import Budget, parse_bytes
@@ -133,6 +133,21 @@ class CacheManager:
         if len({request.key for request in requests}) < len(requests):
             raise BadInput("a cache can be in a step only once: add its token counts, or fork it")
         return stepping(self._store, requests)
+
+    @contextmanager
+    def atomically(self, caches: Sequence[KVCache]) -> Iterator[None]:
+        """For the runtime: several steps that these caches keep all of, or none."""
+        store = self._store
+        with store.lock, ExitStack() as stack:
+            before = [(cache, stack.enter_context(cache.fork())) for cache in caches]
+            try:
+                yield
+            except BaseException:
+                alive = [
+                    pair for pair in before if pair[0]._store is store and pair[0]._key in store.sequences
+                ]
+                store.commit({cache._key: store.tables(fork._key) for cache, fork in alive})
+                raise
 
     def pool(self, layer: int) -> tuple[Pool, int]:
         """For the runtime: the pool that holds `layer`, and the layer's number there."""
