@@ -1,0 +1,20 @@
+"""ONNX in, ONNX out: put `edgeattn.FusedAttention` where attention was, and describe it in a manifest.
+
+Only `manifest` is needed to run the result, and importing it or this package does not import onnx.
+"""
+
+from pathlib import Path
+
+from edgeattn.graph.manifest import VERSION
+
+__all__ = ["VERSION", "fuse_decoder"]
+
+
+def fuse_decoder(source: Path, target: Path) -> None:
+    """Write the fused graph and manifest of the ONNX decoder `source` into the empty folder `target`.
+
+    The weights stay where they are, and the manifest says where that is.
+    """
+    from edgeattn.graph.decoder import fuse
+
+    fuse(Path(source)).write(Path(target))

@@ -1,0 +1,40 @@
+"""How many tokens a graph can take: the rows of the shortest constant table that positions look up."""
+
+import onnx_ir as ir
+
+from edgeattn.graph.facts import PAST, Facts
+from edgeattn.graph.manifest import POSITION_IDS, POSITIONS
+from edgeattn.graph.nodes import RESHAPES, attribute, kind, made_by, optional
+from edgeattn.graph.ports import Ports
+from edgeattn.graph.sizes import Size, symbol
+
+# Where each op has its table and the positions.
+_LOOKUPS = {"Gather": (0, 1), "RotaryEmbedding": (1, 3), "ms.RotaryEmbedding": (2, 1)}
+
+
+def context_length(facts: Facts, ports: Ports) -> int | None:
+    ids = facts[ports.ids].shape or ()
+    ends: list[Size] = [ids[1], ids[1] + symbol(PAST)] if len(ids) > 1 else []
+    limits = [limit for size, limit in facts.limits.items() if size in ends]
+    for node in facts.source.model.graph.all_nodes():
+        if kind(node) in _LOOKUPS and not attribute(node, "axis"):
+            table, index = (optional(node, each) for each in _LOOKUPS[kind(node)])
+            rows = (facts[table].shape or (None,))[0]
+            if isinstance(rows, int) and (offset := _offset(facts, index, ends)) is not None:
+                limits.append(rows - offset)
+    return min(limits, default=None)
+
+
+def _offset(facts: Facts, index: ir.Value | None, ends: list[Size]) -> int | None:
+    """What is added to the positions to give `index`, if it is made of them."""
+    offset = 0
+    while node := made_by(index, "Add", "Cast", "Expand", *RESHAPES):
+        if kind(node) == "Add":
+            if (added := facts.number(node.inputs[1])) is None:
+                return None
+            offset += int(added)
+        index = node.inputs[0]
+    if counter := made_by(index, "Range"):
+        end = facts[counter.inputs[1]].contents
+        return offset if end is not None and end.flat[0] in ends else None
+    return offset if index is not None and index.name in (POSITION_IDS, POSITIONS) else None

@@ -1,0 +1,214 @@
+"""What a fused graph needs from the runtime. With the graph, it is all that the runtime reads.
+
+    FusedAttention(ticket, q, k?, v?, mask?, bias?, cos?, sin?) -> out        attribute: index
+
+    ticket    int64 scalar, by which the node finds the run that it is part of
+    q, k, v   float32 (batch, tokens, heads * dim) or (batch, tokens, heads, dim); the step's tokens only
+    mask      bool, or `bias` float32: (batch, heads, queries, keys), where any size may be 1
+    cos, sin  float32 (..., pairs), a row for each token
+    out       float32 (batch, tokens, heads * value_dim)
+
+Everything else about the node is `Manifest.attentions[index]`.
+"""
+
+import dataclasses
+import json
+import types
+import typing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from edgeattn.errors import BadInput, Unsupported
+from edgeattn.op import KV, AttentionSpec, checks
+
+VERSION = 1
+DOMAIN, OP = "edgeattn", "FusedAttention"
+GRAPH_FILE, MANIFEST_FILE = "fused.onnx", "manifest.json"
+
+# The inputs that fusing may add to a graph. All are int64.
+TICKET = "edgeattn.ticket"
+POSITIONS = "edgeattn.positions"  # (batch, tokens): where each stands in its sequence
+ROWS = "edgeattn.rows"  # (rows,): the tokens whose logits are wanted
+LENGTH = "edgeattn.length"  # (): the sequence's length once the whole prompt is in
+SHAPE_OF = "edgeattn.shape_of."  # and the name of a past that the graph no longer takes
+
+# The inputs that exporters agree on.
+INPUT_IDS, ATTENTION_MASK, POSITION_IDS = "input_ids", "attention_mask", "position_ids"
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One fused node. The fields that `AttentionSpec` also has mean the same."""
+
+    name: str
+    form: str
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    scale: float
+    dtype: str = "float32"
+    """What the source graph kept keys and values in."""
+    causal: bool = False
+    window: int | None = None
+    softcap: float | None = None
+    sinks: tuple[float, ...] | None = None
+    rope_dim: int = 0
+    """The channels that the node itself turns."""
+    interleaved: bool = False
+    packed: bool = False
+    """Each token of q holds its queries, then its keys, then its values."""
+    mask: Literal["none", "padding", "tensor"] = "none"
+    cache: int = 0
+    """An index into `Manifest.caches`."""
+    layer: int = 0
+    past: tuple[str, str] | None = None
+    """The source's inputs for keys and values, which the cache now stands for."""
+    present: tuple[str, str] | None = None
+    evicts: bool = False
+    """Past and present are a buffer of fixed size that holds the latest tokens."""
+
+    def spec(self, kv: KV) -> AttentionSpec:
+        sizes = (self.heads, self.kv_heads, self.head_dim, self.value_dim)
+        if not 0 <= self.rope_dim <= self.head_dim:
+            raise BadInput(f"RoPE turns {self.rope_dim} channels of a head of {self.head_dim}")
+        options = {name: getattr(self, name) for name in ("causal", "scale", "window", "softcap", "sinks")}
+        return checks.spec(*sizes, kv=kv, **options)
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Attentions that run together, over the same tokens."""
+
+    kind: Literal["scratch", "fresh", "growing", "fixed", "packed"]
+    """
+    scratch  nothing outlives the node
+    fresh    present is the step's tokens
+    growing  present is past and the step's tokens, padding included
+    fixed    past is read and nothing is added
+    packed   as growing, but padding takes no slot, and `lengths` tells which tokens are real
+    """
+    lengths: str | None = None
+    """An input: each row's last position (batch,), or with `from_mask` a mask (batch, tokens)."""
+    from_mask: bool = False
+    tokens: tuple[str, int] | None = None
+    """With `lengths`: the input and axis that count the step's tokens."""
+
+
+@dataclass(frozen=True)
+class Left:
+    """An attention that stays in onnxruntime."""
+
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of the source."""
+
+    name: str
+    type: str
+    """As onnxruntime spells it: "tensor(float)"."""
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """A size, as (input, axis), that the rewrite took to be the sum of others."""
+
+    size: tuple[str, int]
+    parts: tuple[tuple[str, int], ...]
+    when: tuple[str, bool] | None = None
+    """Only while this input has this value."""
+
+
+@dataclass(frozen=True)
+class Unfused:
+    """A layer of a decoder whose attention was left, so that its past and present stay tensors."""
+
+    past: tuple[str, str]
+    present: tuple[str, str]
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class Generation:
+    """Set for a graph from `fuse_decoder`, which takes one row of tokens and has the logits of ROWS."""
+
+    logits: str
+    vocab_size: int
+    mixes_sequences: bool
+    """Whether that row may hold the tokens of several sequences."""
+    unfused: tuple[Unfused, ...] = ()
+
+
+@dataclass(frozen=True)
+class Manifest:
+    attentions: tuple[Attention, ...]
+    caches: tuple[Cache, ...]
+    left: tuple[Left, ...]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    weights_folder: str = "."
+    """Absolute, or relative to the manifest."""
+    weights: dict[str, int] = field(default_factory=dict)
+    """The files there that the graph reads, with their sizes."""
+    context_length: int | None = None
+    """The rows of the shortest table that positions look up."""
+    agreements: tuple[Agreement, ...] = ()
+    binary_inputs: tuple[str, ...] = ()
+    """Masks that the rewrite took to hold only 0 and 1."""
+    generation: Generation | None = None
+    version: int = VERSION
+
+
+@dataclass(frozen=True)
+class Fused:
+    graph: bytes
+    manifest: Manifest
+
+    def write(self, folder: Path) -> None:
+        (folder / GRAPH_FILE).write_bytes(self.graph)
+        (folder / MANIFEST_FILE).write_text(json.dumps(dataclasses.asdict(self.manifest)), "utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Fused":
+        path = folder / MANIFEST_FILE
+        try:
+            graph, data = (folder / GRAPH_FILE).read_bytes(), json.loads(path.read_bytes())
+            if data["version"] != VERSION:
+                raise Unsupported(
+                    f"{path} has version {data['version']!r}, and this edgeattn reads version {VERSION}: "
+                    "prepare the model again"
+                )
+            manifest: Manifest = _parse(Manifest, data)
+        except OSError as error:
+            raise BadInput(
+                f"cannot read {error.filename} ({error.strerror}): prepare the model again"
+            ) from None
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise BadInput(f"{path} is damaged ({error}): prepare the model again") from None
+        weights_folder = str((folder / manifest.weights_folder).absolute())
+        return cls(graph, dataclasses.replace(manifest, weights_folder=weights_folder))
+
+
+def _parse(kind: Any, data: Any) -> Any:
+    """JSON `data` as the annotation `kind`, or ValueError."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(data, dict):
+        kinds = {each.name: each.type for each in dataclasses.fields(kind)}
+        return kind(**{name: _parse(kinds[name], value) for name, value in data.items()})
+    if origin in (types.UnionType, typing.Union):
+        return _parse(type(data) if type(data) in parts else parts[0], data)
+    if origin is tuple and isinstance(data, list):
+        parts = parts[:1] * len(data) if parts[-1] is ... else parts
+        return tuple(_parse(*pair) for pair in zip(parts, data, strict=True))
+    if origin is dict and isinstance(data, dict):
+        return {name: _parse(parts[1], value) for name, value in data.items()}
+    if type(data) is kind or (kind is float and type(data) is int) or (origin is Literal and data in parts):
+        return data
+    raise ValueError(f"{data!r:.40} is out of place")

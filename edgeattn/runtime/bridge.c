@@ -1,0 +1,290 @@
+// edgeattn.FusedAttention as a custom op of onnxruntime. graph/manifest.py describes the node.
+//
+// A graph is untrusted, and kernels check nothing. So all that a node says is checked here, against
+// what bridge.py set up from the manifest and against the step that the backend was given.
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <string.h>
+
+#include "native.h"
+#include "ort.h"
+
+// The sizes of a node's inputs. `queries` and `appended` count the tokens of one row of the batch.
+typedef struct {
+    int64_t batch, queries, appended;
+} ea_sizes;
+
+// What the backend expects of the nodes that share a cache. Python sets it when it plans a step.
+typedef struct {
+    ea_sizes sizes;
+    int64_t keys;   // of the longest sequence
+    int64_t native; // whether the nodes may go through their bindings
+} ea_planned;
+
+typedef struct {
+    ea_attend *attend;
+    const void *binding;
+    const ea_planned *planned;
+    int64_t heads, kv_heads, head_dim, value_dim, pairs, interleaved, packed;
+} ea_node;
+
+// One session. A callback sets `done` last, because ctypes hides its exceptions.
+typedef struct {
+    const ea_node *nodes;
+    int64_t count;
+    void (*plan)(int64_t index, const ea_sizes *sizes);
+    void (*attend)(int64_t index, const ea_call *call);
+    int64_t done;
+    int64_t running;
+    const char *failure; // what the bridge or a native backend objected to
+    int64_t failed_node;
+} ea_session;
+
+// ---- Sessions: a ticket is a random number, whose low bits are a place in this table.
+
+enum { PLACES = 1 << 12 };
+static struct {
+    _Atomic int64_t ticket;
+    ea_session *session;
+} places[PLACES];
+
+EA_EXPORT bool ea_open(ea_session *session, int64_t ticket) {
+    int64_t vacant = 0;
+    if (ticket <= 0 || !atomic_compare_exchange_strong(&places[ticket % PLACES].ticket, &vacant, -1))
+        return false;
+    places[ticket % PLACES].session = session;
+    places[ticket % PLACES].ticket = ticket;
+    return true;
+}
+
+EA_EXPORT void ea_close(int64_t ticket) {
+    if (ticket > 0) atomic_compare_exchange_strong(&places[ticket % PLACES].ticket, &ticket, 0);
+}
+
+static ea_session *session_of(int64_t ticket) {
+    if (ticket <= 0 || places[ticket % PLACES].ticket != ticket) return NULL;
+    ea_session *session = places[ticket % PLACES].session;
+    return session->running ? session : NULL;
+}
+
+// ---- A node's inputs.
+
+static struct {
+#define DECLARE(slot, name, result, parameters) result(*name) parameters;
+    ORT_FUNCTIONS(DECLARE)
+} ort;
+
+enum { TICKET, Q, K, V, MASK, BIAS, COS, SIN, INPUTS };
+enum { MAX_RANK = 4 };
+static const int64_t MAX_ROWS = 1 << 30;
+
+typedef struct {
+    bool given;
+    const char *data;
+    size_t rank;
+    int64_t sizes[MAX_RANK], count;
+} tensor;
+
+static ort_status read_input(const void *context, size_t index, tensor *x) {
+    const void *value = NULL;
+    void *shape = NULL, *data = NULL;
+    ort_status status = ort.KernelContext_GetInput(context, index, &value);
+    if (status || !value || (status = ort.GetTensorTypeAndShape(value, &shape))) return status;
+    status = ort.GetDimensionsCount(shape, &x->rank);
+    if (!status)
+        status = x->rank > MAX_RANK ? ort.CreateStatus(ORT_CODE_FAIL, "an input has more than four axes")
+                                    : ort.GetDimensions(shape, x->sizes, x->rank);
+    ort.ReleaseTensorTypeAndShapeInfo(shape);
+    if (status || (status = ort.GetTensorMutableData(value, &data))) return status;
+    uint64_t count = 1; // may wrap before it meets a 0
+    for (size_t axis = 0; axis < x->rank; axis++) count *= (uint64_t)x->sizes[axis];
+    x->given = true, x->data = data, x->count = (int64_t)count;
+    return NULL;
+}
+
+// Whether x is (batch, tokens, heads * dim) or (batch, tokens, heads, dim).
+static bool has_shape(const tensor *x, int64_t batch, int64_t tokens, int64_t heads, int64_t dim) {
+    if (x->rank < 3 || x->sizes[0] != batch || x->sizes[1] != tokens) return false;
+    return x->rank == 3 ? x->sizes[2] == heads * dim : x->sizes[2] == heads && x->sizes[3] == dim;
+}
+
+static ea_rows rows(const char *data, int64_t heads, int64_t dim) {
+    return (ea_rows){data, heads * dim * (int64_t)sizeof(float), dim * (int64_t)sizeof(float)};
+}
+
+static const char *describe_rows(const ea_node *node, const tensor *in, ea_sizes *sizes, ea_call *call) {
+    int64_t batch = in[Q].sizes[0], queries = in[Q].sizes[1];
+    int64_t appended = node->packed ? queries : in[K].given ? in[K].sizes[1] : 0;
+    int64_t heads = node->heads + (node->packed ? 2 * node->kv_heads : 0);
+    if (!has_shape(&in[Q], batch, queries, heads, node->head_dim))
+        return "the queries do not have the heads that the manifest gives";
+    if (batch > MAX_ROWS || queries > MAX_ROWS || appended > MAX_ROWS || batch * queries > MAX_ROWS ||
+        batch * appended > MAX_ROWS)
+        return "there are more than 2^30 tokens";
+    call->q = call->k = call->v = rows(in[Q].data, heads, node->head_dim);
+    if (node->packed && in[Q].count) {
+        call->k.data = in[Q].data + node->heads * call->q.head;
+        call->v.data = in[Q].data + (node->heads + node->kv_heads) * call->q.head;
+    } else if (!node->packed && (in[K].given || in[V].given)) {
+        if (!has_shape(&in[K], batch, appended, node->kv_heads, node->head_dim) ||
+            !has_shape(&in[V], batch, appended, node->kv_heads, node->value_dim))
+            return "the keys and values do not match the queries in batch or heads, or each other in length";
+        call->k = rows(in[K].data, node->kv_heads, node->head_dim);
+        call->v = rows(in[V].data, node->kv_heads, node->value_dim);
+    }
+    *sizes = (ea_sizes){batch, queries, appended};
+    call->queries = batch * queries, call->appended = batch * appended;
+    return NULL;
+}
+
+static const char *describe_rotation(const ea_node *node, const tensor *in, ea_call *call) {
+    if (!node->pairs) return NULL;
+    if (call->queries != call->appended || in[COS].count != call->queries * node->pairs ||
+        in[SIN].count != in[COS].count)
+        return "RoPE does not have one row of angles for each token";
+    call->rotation = (ea_rotation){(const float *)in[COS].data, (const float *)in[SIN].data, node->pairs,
+                                   node->interleaved};
+    return NULL;
+}
+
+static const char *describe_mask(const ea_node *node, const tensor *in, ea_call *call) {
+    const tensor *x = in[BIAS].given ? &in[BIAS] : &in[MASK];
+    if (!x->given) return NULL;
+    const ea_planned *planned = node->planned;
+    int64_t full[MAX_RANK] = {planned->sizes.batch, node->heads, planned->sizes.queries, planned->keys};
+    int64_t strides[MAX_RANK], stride = in[BIAS].given ? sizeof(float) : 1;
+    for (int axis = MAX_RANK - 1; axis >= 0; axis--) {
+        if (x->rank != MAX_RANK || (x->sizes[axis] != 1 && x->sizes[axis] != full[axis]))
+            return "the mask does not broadcast to (batch, heads, queries, keys)";
+        strides[axis] = x->sizes[axis] == 1 ? 0 : stride;
+        stride *= x->sizes[axis];
+    }
+    // Most batches have no padding, and kernels are faster with no mask.
+    if (x->count && (in[BIAS].given || memchr(x->data, 0, (size_t)x->count)))
+        call->mask = (ea_mask){x->data, in[BIAS].given, strides[0], strides[1], strides[2], strides[3]};
+    return NULL;
+}
+
+// ---- Running a node.
+
+static void parallel(void *context, ea_work *work, void *data, size_t workers) {
+    ort_status status = ort.KernelContext_ParallelFor(context, work, workers, 0, data);
+    if (status) // only for want of a context, before any work
+        ort.ReleaseStatus(status);
+}
+
+static bool is_planned(const ea_node *node, const ea_sizes *sizes) {
+    return !memcmp(&node->planned->sizes, sizes, sizeof *sizes);
+}
+
+static const char RAISED[] = "an exception was raised in Python";
+
+static const char *prepare(ea_session *session, int64_t index, const tensor *in, ea_call *call) {
+    if (index < 0 || index >= session->count) return "the manifest has no such node";
+    const ea_node *node = &session->nodes[index];
+    ea_sizes sizes;
+    const char *failure = describe_rows(node, in, &sizes, call);
+    if (failure || (failure = describe_rotation(node, in, call))) return failure;
+    if (!is_planned(node, &sizes)) {
+        session->done = false;
+        session->plan(index, &sizes);
+        if (!session->done) return RAISED;
+        if (!is_planned(node, &sizes)) return "its tokens are not those of the step";
+    }
+    return describe_mask(node, in, call);
+}
+
+static const char *attend(ea_session *session, int64_t index, const ea_call *call) {
+    const ea_node *node = &session->nodes[index];
+    if (node->attend && node->planned->native) return node->attend(node->binding, call);
+    session->done = false;
+    session->attend(index, call);
+    return session->done ? NULL : RAISED;
+}
+
+static ort_status compute(void *kernel, void *context) {
+    int64_t index = (intptr_t)kernel - 1;
+    tensor in[INPUTS] = {0};
+    size_t count;
+    ort_status status = ort.KernelContext_GetInputCount(context, &count);
+    for (size_t input = 0; !status && input < count && input < INPUTS; input++)
+        status = read_input(context, input, &in[input]);
+    if (status) return status;
+    ea_session *session = in[TICKET].count == 1 ? session_of(*(const int64_t *)in[TICKET].data) : NULL;
+    if (!session)
+        return ort.CreateStatus(ORT_CODE_FAIL, "FusedAttention runs only in the session that edgeattn made");
+
+    ea_call call = {.parallel = parallel, .parallel_context = context};
+    const char *failure = prepare(session, index, in, &call);
+    if (!failure) {
+        const ea_node *node = &session->nodes[index];
+        int64_t sizes[] = {in[Q].sizes[0], in[Q].sizes[1], node->heads * node->value_dim};
+        void *value, *out;
+        if ((status = ort.KernelContext_GetOutput(context, 0, sizes, 3, &value)) ||
+            (status = ort.GetTensorMutableData(value, &out)))
+            return status;
+        call.out = out;
+        failure = attend(session, index, &call);
+    }
+    if (!failure) return NULL;
+    session->failure = failure, session->failed_node = index;
+    return ort.CreateStatus(ORT_CODE_FAIL, failure);
+}
+
+// ---- The op. A kernel is only its node's index, plus one so that it is not NULL.
+
+static ort_status create(const void *op, const void *api, const void *info, void **kernel) {
+    (void)op, (void)api;
+    int64_t index = -1;
+    ort_status status = ort.KernelInfoGetAttribute_int64(info, "index", &index);
+    *kernel = (void *)(intptr_t)(index >= 0 && index < INT32_MAX ? index + 1 : -1);
+    return status;
+}
+
+static void destroy(void *kernel) { (void)kernel; }
+static const char *name(const void *op) { return (void)op, "FusedAttention"; }
+static const char *provider(const void *op) { return (void)op, NULL; }
+static size_t input_count(const void *op) { return (void)op, INPUTS; }
+static size_t output_count(const void *op) { return (void)op, 1; }
+static int output_type(const void *op, size_t index) { return (void)op, (void)index, ORT_TYPE_FLOAT; }
+static int memory(const void *op, size_t index) { return (void)op, (void)index, ORT_MEMORY_DEFAULT; }
+static int output_need(const void *op, size_t index) { return (void)op, (void)index, ORT_PORT_REQUIRED; }
+
+static int input_need(const void *op, size_t index) {
+    return (void)op, index <= Q ? ORT_PORT_REQUIRED : ORT_PORT_OPTIONAL;
+}
+
+static int input_type(const void *op, size_t index) {
+    return (void)op, index == TICKET ? ORT_TYPE_INT64 : index == MASK ? ORT_TYPE_BOOL : ORT_TYPE_FLOAT;
+}
+
+static const ort_op fused_attention = {
+    .version = ORT_OP_VERSION,
+    .GetName = name,
+    .GetExecutionProviderType = provider,
+    .GetInputType = input_type,
+    .GetInputTypeCount = input_count,
+    .GetOutputType = output_type,
+    .GetOutputTypeCount = output_count,
+    .KernelDestroy = destroy,
+    .GetInputCharacteristic = input_need,
+    .GetOutputCharacteristic = output_need,
+    .GetInputMemoryType = memory,
+    .CreateKernelV2 = create,
+    .KernelComputeV2 = compute,
+};
+
+// onnxruntime calls this for each SessionOptions, and bridge.py lets one thread in at a time.
+EA_EXPORT ort_status RegisterCustomOps(void *options, const ort_base *base) {
+    static void *domain; // must outlive every session
+    if (!domain) {
+        const ort_function *table = base->GetApi(ORT_TABLE_VERSION);
+#define LOOK_UP(slot, name, result, parameters) ort.name = (result(*) parameters)table[slot];
+        ORT_FUNCTIONS(LOOK_UP)
+        void *made;
+        ort_status status = ort.CreateCustomOpDomain("edgeattn", &made);
+        if (status || (status = ort.CustomOpDomain_Add(made, &fused_attention))) return status;
+        domain = made;
+    }
+    return ort.AddCustomOpDomain(options, domain);
+}

@@ -1,0 +1,218 @@
+"""Tokens in, logits out: a fused decoder and the cache that feeds it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from edgeattn.cache import CacheManager, KVCache, Step
+from edgeattn.errors import BadInput, OutOfMemory, Unsupported
+from edgeattn.graph import manifest as names
+from edgeattn.graph.manifest import Attention, Fused
+from edgeattn.op import Array, AttentionSpec, checks
+from edgeattn.plugin import Allocator
+from edgeattn.plugin.choice import choose
+from edgeattn.plugin.native import NativePool
+from edgeattn.runtime.bridge import Bridge, Sizes
+from edgeattn.runtime.engine import Engine
+from edgeattn.runtime.report import Report
+
+PREFILL_SIZE = 256
+_INTEGERS = {"tensor(int32)": np.int32, "tensor(bool)": np.bool_, "tensor(float)": np.float32}
+
+
+class _Piece(NamedTuple):
+    """A sequence's part in one run of the graph."""
+
+    cache: KVCache
+    tokens: Array
+    later: int
+    """Its tokens that are still to come."""
+
+
+class Decoder:
+    """Runs what `edgeattn.graph.fuse_decoder` wrote into `folder`. It needs no onnx package.
+
+    `prefill_size` bounds the tokens of one run of the graph, and with them the memory for activations.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        backend: str = "auto",
+        kv: str = "int8",
+        threads: int | None = None,
+        budget: int | str | None = None,
+        prefill_size: int | None = None,
+        allocator: Allocator | None = None,
+    ) -> None:
+        fused = Fused.read(Path(folder))
+        self.manifest = manifest = fused.manifest
+        if manifest.generation is None or not manifest.attentions:
+            raise BadInput(f"{folder} does not hold a decoder: prepare the model again")
+        self._generation = manifest.generation
+        self.vocab_size = manifest.generation.vocab_size
+        self.context_length = manifest.context_length
+        self.prefill_size = (
+            PREFILL_SIZE if prefill_size is None else checks.count("prefill_size", prefill_size)
+        )
+
+        layers = manifest.attentions
+        specs = [each.spec(checks.kv_type(kv)) for each in layers]
+        if len({(each.kv_heads, each.head_dim, each.value_dim) for each in layers}) > 1:
+            raise Unsupported(
+                "this model's layers differ in their kv heads or head size: use InferenceSession"
+            )
+        choice = choose(backend, threads, specs)
+        self.manager = CacheManager(
+            layers=len(layers),
+            kv_heads=layers[0].kv_heads,
+            head_dim=layers[0].head_dim,
+            value_dim=layers[0].value_dim,
+            windows=[each.window for each in layers],
+            kv=kv,
+            backend=choice.name,
+            threads=choice.target.threads,
+            budget=budget,
+            allocator=allocator,
+        )
+        self.report = Report(len(layers), manifest.left, choice.name)
+        try:
+            self._engine: Engine | None = Engine(fused, _options(), choice.target.threads)
+            self._bridge = Bridge(layers, specs, 1)
+            bound = [self._bridge.bind(layer, *self.manager.pool(layer)) for layer in range(len(layers))]
+        except BaseException:
+            self.manager.close()
+            raise
+        self._native = all(bound)
+        pools = {self.manager.pool(layer)[0]: layer for layer in range(len(layers))}
+        self._entrances = [(pool, layer) for pool, layer in pools.items() if isinstance(pool, NativePool)]
+        self._types = {name: _INTEGERS.get(each.type, np.int64) for name, each in self._engine.inputs.items()}
+
+    def forward(
+        self,
+        batch: Sequence[tuple[KVCache, Sequence[int]]],
+        *,
+        all_logits: bool = False,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> Array:
+        """Add each sequence's tokens to its cache, all or nothing.
+
+        Returns float32 (sequences, vocab), the logits after each sequence's last token, or with `all_logits`
+        (tokens, vocab). `progress(done, total)` counts tokens, and is called after each slice.
+        """
+        pieces = [_Piece(cache, self._checked(cache, tokens), 0) for cache, tokens in batch]
+        if len(pieces) > 1 and len({id(each.cache) for each in pieces}) < len(pieces):
+            raise BadInput("a cache can be in a batch only once: join its tokens, or fork it")
+        total = sum(len(each.tokens) for each in pieces)
+        slices = list(self._slices(pieces))
+        try:
+            if len(slices) == 1 and progress is None:
+                return self._run(pieces, all_logits)
+            logits = np.empty((total if all_logits else len(pieces), self.vocab_size), np.float32)
+            with self.manager.atomically([each.cache for each in pieces]) if slices else nullcontext():
+                done = filled = 0
+                for some in slices:
+                    rows = self._run(some, all_logits)
+                    logits[filled : filled + len(rows)] = rows
+                    done, filled = done + sum(len(each.tokens) for each in some), filled + len(rows)
+                    if progress is not None:
+                        progress(done, total)
+            return logits
+        except MemoryError as error:
+            if isinstance(error, OutOfMemory):
+                raise
+            raise OutOfMemory(f"the system refused memory for a step of {total} tokens: {error}") from error
+
+    def close(self) -> None:
+        self.manager.close()
+        self._engine = None
+
+    def _checked(self, cache: KVCache, tokens: Sequence[int]) -> Array:
+        ids = checks.integers("the list of token ids", tokens, ("tokens",))
+        if not len(ids):
+            raise BadInput("there are no tokens to feed: give at least one")
+        if (wide := ids.astype(np.int64)).view(np.uint64).max() >= self.vocab_size:
+            outside = ids[wide.view(np.uint64) >= self.vocab_size][0]
+            raise BadInput(f"token id {outside} is outside the model's vocabulary of {self.vocab_size}")
+        if self.context_length is not None and len(cache) + len(ids) > self.context_length:
+            raise BadInput(
+                f"the context is full at {self.context_length} tokens: it holds {len(cache)}, and {len(ids)} "
+                "more do not fit. Shorten the text or start again"
+            )
+        return wide
+
+    def _slices(self, pieces: Sequence[_Piece]) -> Iterator[list[_Piece]]:
+        some: list[_Piece] = []
+        room = self.prefill_size
+        for cache, tokens, _ in pieces:
+            while len(tokens):
+                now, tokens = tokens[:room], tokens[room:]
+                some.append(_Piece(cache, now, len(tokens)))
+                room -= len(now)
+                if not room or not self._generation.mixes_sequences:
+                    yield some
+                    some, room = [], self.prefill_size
+        if some:
+            yield some
+
+    def _run(self, pieces: Sequence[_Piece], all_logits: bool) -> Array:
+        with self.manager.uneven_step(
+            [(cache, len(tokens), len(tokens)) for cache, tokens, _ in pieces]
+        ) as step:
+            engine = self._engine
+            assert engine is not None, "a closed manager gives no step"
+            for pool, layer in self._entrances:
+                pool.enter(step.plan(layer))
+            sequences, planned = step.plan(0).sequences, self._bridge.planned[0]
+            feeds = self._feeds(step, pieces, all_logits)
+            planned.batch, planned.native = 1, True
+            planned.queries = planned.appended = len(step.positions)
+            planned.keys = sequences[0].length if len(sequences) == 1 else 1
+            (logits,) = self._bridge.run(
+                lambda: engine.run((self._generation.logits,), feeds),
+                _Host(step),
+                calls_back=not self._native,
+            )
+            step.ran_natively()
+            return logits[0].astype(np.float32, copy=False)  # type: ignore[no-any-return]
+
+    def _feeds(self, step: Step, pieces: Sequence[_Piece], all_logits: bool) -> dict[str, Array]:
+        rows, end = [], 0
+        for piece in pieces:
+            end += len(piece.tokens)
+            if not piece.later:
+                rows.append(end - 1)
+        known: dict[str, Any] = {
+            names.TICKET: self._bridge.ticket,
+            names.INPUT_IDS: np.concatenate([each.tokens for each in pieces])[None],
+            names.POSITIONS: step.positions[None],
+            names.POSITION_IDS: step.positions[None],
+            names.ROWS: np.arange(end) if all_logits else rows,
+        }
+        if not self._generation.mixes_sequences:
+            length, layer = step.plan(0).sequences[0].length, self.manifest.attentions[0]
+            known[names.ATTENTION_MASK] = np.ones((1, length), np.int64)
+            known[names.LENGTH] = length + pieces[0].later
+            past = (1, layer.kv_heads, length - end, layer.head_dim)
+            known.update({name: past for name in self._types if name.startswith(names.SHAPE_OF)})
+        return {name: np.asarray(known[name], dtype) for name, dtype in self._types.items() if name in known}
+
+
+class _Host(NamedTuple):
+    step: Step
+
+    def plan(self, attention: Attention, sizes: Sizes) -> None:
+        """The step was planned before the run, and the bridge refuses a node that has other sizes."""
+
+    def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
+        return self.step.run(attention.layer, spec, q, k, v)
+
+
+def _options() -> Any:
+    import onnxruntime
+
+    return onnxruntime.SessionOptions()
