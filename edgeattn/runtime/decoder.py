@@ -94,7 +94,7 @@ class Decoder:
 
     def forward(
         self,
-        batch: Sequence[tuple[KVCache, Sequence[int]]],
+        batch: Sequence[tuple[KVCache, Sequence[int] | Array]],
         *,
         all_logits: bool = False,
         progress: Callable[[int, int], None] | None = None,
@@ -131,7 +131,7 @@ class Decoder:
         self.manager.close()
         self._engine = None
 
-    def _checked(self, cache: KVCache, tokens: Sequence[int]) -> Array:
+    def _checked(self, cache: KVCache, tokens: Sequence[int] | Array) -> Array:
         ids = checks.integers("the list of token ids", tokens, ("tokens",))
         if not len(ids):
             raise BadInput("there are no tokens to feed: give at least one")
