@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from edgeattn.op import Rope
     from edgeattn.plugin.registry import backends, register
     from edgeattn.runtime.functional import attention, paged_attention
+    from edgeattn.text.model import load
 
 __all__ = [
     "CacheManager",
@@ -21,6 +22,7 @@ __all__ = [
     "Unsupported",
     "attention",
     "backends",
+    "load",
     "paged_attention",
     "register",
 ]
@@ -32,6 +34,7 @@ _HOMES = {
     "Rope": "edgeattn.op",
     "attention": "edgeattn.runtime.functional",
     "backends": "edgeattn.plugin.registry",
+    "load": "edgeattn.text.model",
     "paged_attention": "edgeattn.runtime.functional",
     "register": "edgeattn.plugin.registry",
 }

@@ -1,0 +1,1 @@
+"""Tokens in, sampled text out: tokenizer, chat template, sampling and conversations."""

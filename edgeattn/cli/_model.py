@@ -1,0 +1,122 @@
+"""What `run` and `chat` share: the options of a model and of an answer, progress, and the figures."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from edgeattn.cli import _options
+from edgeattn.cli._output import note, say
+
+if TYPE_CHECKING:
+    from edgeattn.text.answer import Stats, Stream
+    from edgeattn.text.model import Model
+
+_LOADING = ("backend", "kv", "weights", "threads", "budget", "on_full", "prefill_size")
+_WORTH_SHOWING = 0.5  # seconds
+
+options = _options.together(
+    click.option("--system", metavar="TEXT", help="A system prompt."),
+    click.option("--max-tokens", type=int, metavar="N", help="End an answer after this many tokens."),
+    click.option("--temperature", type=float, metavar="T", help="0 takes the likeliest token."),
+    click.option("--top-k", type=int, metavar="K", help="Sample from the K likeliest tokens."),
+    click.option("--top-p", type=float, metavar="P", help="Sample from the likeliest that add up to P."),
+    click.option("--repetition-penalty", type=float, metavar="R", help="Above 1, repeats get less likely."),
+    click.option("--seed", type=int, metavar="N", help="Make sampling repeatable."),
+    click.option("--stop", multiple=True, metavar="TEXT", help="End an answer before this. Repeatable."),
+    click.option(
+        "--stop-token", "stop_tokens", type=int, multiple=True, metavar="ID", help="Or at this token."
+    ),
+    _options.backend,
+    _options.kv(),
+    _options.weights,
+    _options.threads,
+    _options.budget,
+    click.option(
+        "--on-full",
+        type=_options.words("error", "slide"),
+        default="error",
+        show_default=True,
+        help="slide keeps the first tokens and the latest.",
+    ),
+    click.option("--prefill-size", type=int, metavar="N", help="How many tokens of a prompt a step reads."),
+)
+
+
+@contextmanager
+def loaded(name: str, flags: dict[str, Any]) -> Iterator[tuple[Model, dict[str, Any]]]:
+    """The model, and the flags that are left for its answers."""
+    from edgeattn.text.model import load
+    from edgeattn.text.options import settle
+
+    answering = {key: value for key, value in flags.items() if key not in _LOADING}
+    settle(answering, {}, ())  # a wrong one should not wait for a download
+    bar = ProgressBar()
+    try:
+        with load(name, progress=bar, **{key: flags[key] for key in _LOADING}) as model:
+            yield model, answering
+    finally:
+        bar.clear()
+
+
+def stream(answer: Stream) -> None:
+    """Print an answer as it comes, and end its last line whatever happens."""
+    try:
+        for piece in answer:
+            say(piece, end="")
+    finally:
+        answer.close()
+        if answer.text[-1:] not in ("", "\n"):
+            say()
+
+
+def figures(model: Model, stats: Stats) -> str:
+    from edgeattn.plugin.memory import format_bytes
+
+    def part(name: str, tokens: int, rate: float | None) -> str:
+        return f"{name} {tokens} token{'s' * (tokens != 1)}" + (f" at {rate:.1f} tokens/s" if rate else "")
+
+    parts = [
+        f"backend {model.report.backend}",
+        part("prompt", stats.prefilled_tokens, stats.prefill_rate),
+        part("answer", stats.answer_tokens, stats.decode_rate),
+        f"cache {format_bytes(model.cache_nbytes)}",
+    ]
+    return " | ".join(parts + ["the model's context is full"] * (stats.finish == "context"))
+
+
+class ProgressBar:
+    """One line on stderr for work that takes a while: redrawn in a terminal, else written once."""
+
+    def __init__(self) -> None:
+        self._label, self._done, self._since, self._shown = "", 0, 0.0, ""
+
+    def __call__(self, label: str, done: int, total: int) -> None:
+        if label != self._label or done < self._done:
+            self.clear()
+            self._label, self._since = label, time.monotonic()
+        self._done = done
+        if done >= total:
+            self.clear()
+        elif sys.stderr and sys.stderr.isatty():
+            line = f"{label} [{'#' * (20 * done // total):20}] {100 * done // total}%"
+            if line != self._shown:
+                self._draw(line)
+        elif not self._shown and time.monotonic() - self._since > _WORTH_SHOWING:
+            self._shown = f"{label} ..."
+            note(self._shown)
+
+    def clear(self) -> None:
+        if self._shown and sys.stderr.isatty():
+            self._draw("")
+        self._label = self._shown = ""
+
+    def _draw(self, line: str) -> None:
+        sys.stderr.write(f"\r{' ' * len(self._shown)}\r{line}")
+        sys.stderr.flush()
+        self._shown = line

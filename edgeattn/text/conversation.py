@@ -1,0 +1,137 @@
+"""A chat with a model."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from edgeattn.errors import BadInput
+from edgeattn.op import Array, checks
+from edgeattn.text.answer import Answer, Stream
+from edgeattn.text.chat import message
+from edgeattn.text.engine import Engine
+from edgeattn.text.history import History, joined
+from edgeattn.text.prompts import Prompts
+from edgeattn.text.slots import NO_TOKENS, drop
+from edgeattn.text.template import Message
+from edgeattn.text.writer import write
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from edgeattn.text.options import Options
+
+
+class Conversation:
+    """Made by `Model.conversation`. A call that fails leaves it as it was."""
+
+    def __init__(self, engine: Engine, prompts: Prompts, history: History) -> None:
+        self._engine, self._prompts, self._history = engine, prompts, history
+        self._slot = engine.slots.new()
+
+    def __len__(self) -> int:
+        """In tokens."""
+        return len(self._history.tokens)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def system(self) -> str | None:
+        return self._history.system
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return [dict(each) for each in self._history.messages]
+
+    @property
+    def tokens(self) -> list[int]:
+        """All of them, also those that a slide has left out."""
+        tokens: list[int] = self._history.tokens.tolist()
+        return tokens
+
+    def send(self, text: str, **options: Unpack[Options]) -> Stream:
+        """The answer to a user's message. If you stop reading, or press Ctrl-C, it stays as far as it got."""
+        self._prompts.check(text)
+        return self._ask(self._history, message("user", text), options)
+
+    def retry(self, **options: Unpack[Options]) -> Stream:
+        """Another answer to the last message. If it fails, the old one stays."""
+        turns = self._history.turns
+        if not turns or not turns[-1].messages:
+            raise BadInput("there is no answer to retry: send a message first")
+        return self._ask(self._history.undone(), turns[-1].messages[0], options)
+
+    def feed(self, token_ids: Any, *, all_logits: bool = False) -> Array:
+        """Add tokens as they are. Gives float32 logits: (vocab,) after the last, or (tokens, vocab)."""
+        new, size = (
+            checks.integers("token_ids", token_ids, ["tokens"]),
+            self._engine.runner.decoder.vocab_size,
+        )
+        if not len(new):
+            raise BadInput("token_ids is empty: feed at least one token")
+        if len(wrong := new[(new < 0) | (new >= size)]):
+            raise BadInput(f"token_ids holds {wrong[0]}, but the model's tokens are 0 to {size - 1}")
+        after = self._history.then(joined(self._history.tokens, new))
+        logits = self._engine.logits(self._slot, after.tokens, len(new) if all_logits else 1)
+        self._history = after
+        return logits if all_logits else logits[0]
+
+    def undo(self) -> None:
+        """Take back the last `send` or `feed`."""
+        if not self._history.turns:
+            raise BadInput("there is nothing to undo: the conversation is empty")
+        self._history = self._history.undone()
+        self._engine.rewind(self._slot, self._history.tokens)
+
+    def close(self) -> None:
+        """Free its cache. If it is used again, the cache is rebuilt."""
+        with self._engine.lock:
+            drop(self._slot)
+
+    def _ask(self, history: History, asked: Message, options: Mapping[str, Any]) -> Stream:
+        answer = self._prompts.answer(self._prompt(history, asked), options)
+        self._slot.head = self._prompts.head(history.messages)
+        return Stream(self._reply(self._history, history, asked, answer), answer)
+
+    def _prompt(self, history: History, asked: Message) -> Array:
+        """Earlier answers stay as the model wrote them, though their text might tokenise otherwise."""
+        chat, messages = self._prompts.files.chat, history.messages
+        if not any(turn.messages for turn in history.turns):
+            return joined(history.tokens, chat.encode([*messages, asked]))
+        tokens, rest_stands = chat.next_turn(messages, asked)
+        if rest_stands or not all(turn.messages for turn in history.turns):
+            return joined(history.tokens, tokens)
+        return joined(NO_TOKENS, chat.encode([*messages, asked]))
+
+    def _reply(
+        self, before: History, base: History, asked: Message, answer: Answer
+    ) -> Generator[str, None, None]:
+        """Add a turn to `base`, as far as it has been read. An error goes back to `before`."""
+        ours = before
+
+        def keep() -> None:
+            nonlocal ours
+            tokens, rest = answer.shown()
+            if rest:
+                tokens = joined(tokens, self._prompts.files.chat.words(rest))
+            self._history = ours = base.then(tokens, [asked, message("assistant", answer.text)])
+
+        def require_unchanged() -> None:
+            if self._history is not ours:
+                raise BadInput(
+                    "the conversation has moved on since this answer began: send the message again"
+                )
+
+        try:
+            require_unchanged()
+            for piece in write(self._engine, self._slot, answer):
+                keep()
+                yield piece
+                require_unchanged()
+            keep()
+        except Exception:
+            if self._history is ours:
+                self._history = before
+                self._engine.rewind(self._slot, before.tokens)
+            raise

@@ -1,0 +1,183 @@
+"""The logits that follow some tokens, whatever it takes: reuse, smaller slices, another backend, a slide."""
+
+import logging
+import threading
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from edgeattn.cache import KVCache
+from edgeattn.errors import BadInput, DeviceLost, OutOfMemory
+from edgeattn.op import Array
+from edgeattn.op.spec import MAX_TOKENS
+from edgeattn.plugin.memory import format_bytes
+from edgeattn.text import slide
+from edgeattn.text.runner import Runner
+from edgeattn.text.slots import Slot, Slots
+
+Progress: TypeAlias = Callable[[str, int, int], None]
+"""Called with what is being done, how much of it is, and how much there is."""
+
+_log = logging.getLogger("edgeattn")
+_SPARE_TOKENS = 8192
+_SMALL_SLICE = 128
+
+
+class _Work(NamedTuple):
+    cache: KVCache
+    tokens: Array
+    """What the cache lacks."""
+    unwanted: int
+    """How many of them come before the first whose logits are wanted."""
+
+
+class Engine:
+    def __init__(
+        self, runner: Runner, context: int | None, budget: int | None, slides: bool, progress: Progress | None
+    ) -> None:
+        self.runner = runner
+        self.slots = Slots(_SPARE_TOKENS)
+        self.lock = threading.RLock()
+        self.context, self.slides = context, slides
+        self._budget = budget
+        self._progress = progress and partial(progress, "Reading the prompt")
+        self._told_of_slide = False
+        self._limit = context if slides else None
+        if slides and budget is not None:
+            lengths = range(1, (context or MAX_TOKENS) + 1)
+            self._limit = bisect_right(lengths, budget, key=runner.decoder.manager.nbytes_for)
+
+    def require_room(self, tokens: int) -> None:
+        """Refuse at once what can never fit."""
+        manager = self.runner.decoder.manager
+        if self.slides:
+            return
+        if self.context is not None and tokens > self.context:
+            raise BadInput(
+                f"{tokens} tokens are beyond the model's context of {self.context}: "
+                "shorten the prompt, or set on_full to slide"
+            )
+        if self._budget is not None and manager.nbytes_for(tokens) > self._budget:
+            raise self._full(tokens, f"which passes the budget of {format_bytes(self._budget)}")
+
+    def logits(self, slot: Slot, tokens: Array, rows: int = 1) -> Array:
+        """float32 (rows, vocab): what follows each of the last `rows` tokens."""
+        with self.lock:
+            self.require_room(len(tokens))
+            limit = slot.limit
+            try:
+                return self._persist(slot, tokens, rows)
+            except BaseException:
+                slot.limit = limit
+                raise
+
+    def step(self, wanted: Sequence[tuple[Slot, Array]], room: int) -> list[Array | None]:
+        """One step for many sequences: a token for each, and up to `room` more, first come first served.
+
+        Gives the logits of those that reached their end. It raises OutOfMemory so that some can wait.
+        """
+        with self.lock:
+            tidied = False
+            while True:
+                try:
+                    return self._step(wanted, room)
+                except DeviceLost as error:
+                    if not self.runner.move(error, self.slots.drop_all):
+                        raise
+                except MemoryError:
+                    if tidied:
+                        raise
+                    tidied = self.tidy()
+
+    def rewind(self, slot: Slot, tokens: Array) -> None:
+        """Let go of the pages that these tokens do not need, so that other sequences can have them."""
+        with self.lock:
+            if slot.held:
+                window = self._window(slot, tokens, len(tokens) - 1).tokens
+                self.slots.align(slot, window, len(window), self.runner.decoder.manager)
+
+    def tidy(self) -> bool:
+        """Free all that no one holds."""
+        self.slots.drop_spare()
+        with suppress(MemoryError, DeviceLost):  # a device needs room even to shrink
+            self.runner.decoder.manager.trim()
+        return True
+
+    def close(self) -> None:
+        with self.lock:
+            self.slots.drop_all()
+            self.runner.close()
+
+    def _persist(self, slot: Slot, tokens: Array, rows: int) -> Array:
+        parts: list[Array] = []
+        position, size, tidied, start = len(tokens) - rows, MAX_TOKENS, False, None
+        while position < len(tokens):
+            work = self._work(slot, tokens, position)
+            start = position - work.unwanted if start is None else start
+            every = rows > 1 and not work.unwanted
+            piece = work.tokens[: min(size, work.unwanted) if rows > 1 and work.unwanted else size]
+            try:
+                progress = self._progress if len(piece) > _SMALL_SLICE else None
+                out = self.runner.decoder.forward([(work.cache, piece)], all_logits=every, progress=progress)
+            except DeviceLost as error:
+                if not self.runner.move(error, self.slots.drop_all):
+                    raise
+                continue
+            except MemoryError as error:
+                if not tidied:
+                    tidied = self.tidy()
+                elif len(piece) > 1:
+                    size = min(len(piece) // 2, _SMALL_SLICE)
+                elif self.runner.move(error, self.slots.drop_all) or self._shorten(slot, len(work.cache)):
+                    size, tidied = MAX_TOKENS, False
+                else:
+                    self.rewind(slot, tokens[:start])
+                    self.tidy()
+                    raise self._full(len(tokens), f"but {str(error).partition(': ')[0]}") from error
+                continue
+            slot.computed += len(piece)
+            if len(piece) > work.unwanted:
+                parts.append(out)
+                position += len(out)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _step(self, wanted: Sequence[tuple[Slot, Array]], room: int) -> list[Array | None]:
+        pieces, ended = [], []
+        for slot, tokens in wanted:
+            work = self._work(slot, tokens, len(tokens) - 1)
+            extra = min(work.unwanted, room)
+            room -= extra
+            pieces.append((work.cache, work.tokens[: extra + 1]))
+            ended.append(extra == work.unwanted)
+        out = self.runner.decoder.forward(pieces)
+        return [row if end else None for row, end in zip(out, ended, strict=True)]
+
+    def _work(self, slot: Slot, tokens: Array, position: int) -> _Work:
+        window = self._window(slot, tokens, position)
+        if window.skipped and not self._told_of_slide:
+            self._told_of_slide = True
+            _log.warning("the cache is full: the model now sees only the first tokens and the latest")
+        first = position - window.skipped
+        cache = self.slots.align(slot, window.tokens, first, self.runner.decoder.manager)
+        held = len(cache)
+        return _Work(cache, window.tokens[held:], first - held)
+
+    def _window(self, slot: Slot, tokens: Array, position: int) -> slide.Window:
+        return slide.window(tokens, position, slot.head, slot.limit or self._limit)
+
+    def _shorten(self, slot: Slot, held: int) -> bool:
+        """Slide from now on at the length that memory did hold."""
+        if not self.slides or held < slide.LEAST_LIMIT:
+            return False
+        slot.limit = held
+        return True
+
+    def _full(self, tokens: int, why: str) -> OutOfMemory:
+        needed = format_bytes(self.runner.decoder.manager.nbytes_for(tokens))
+        first = "free some memory" if self._budget is None else "raise the budget"
+        second = "close a conversation" if self.slides else "set on_full to slide"
+        return OutOfMemory(f"{tokens} tokens need {needed} of cache, {why}: {first}, or {second}")

@@ -1,0 +1,106 @@
+"""What a model's folder says about text: its context, stop tokens, sampling defaults and chat template."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from edgeattn.errors import Unsupported
+from edgeattn.text.chat import Chat
+from edgeattn.text.reading import read_text
+from edgeattn.text.template import Template
+from edgeattn.text.tokenizer import Tokenizer
+from edgeattn_models import read_json
+
+_SAMPLING = ("temperature", "top_k", "top_p")
+
+
+class TextFiles:
+    """Each file is read when it is first needed: token ids need no tokenizer, and raw text no template."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        config, genai = self._json("config.json"), self._json("genai_config.json")
+        self._generation = self._json("generation_config.json") or _section(genai, "search")
+        self._configs = (_section(genai, "model"), _section(config, "text_config"), config)
+
+    @property
+    def context_length(self) -> int | None:
+        keys = ("context_length", "max_position_embeddings", "n_positions")
+        values = (config.get(key) for config in self._configs for key in keys)
+        return next((value for value in values if type(value) is int and value > 0), None)
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """What the model's makers suggest."""
+        given = {key: value for key, value in self._generation.items() if value is not None}
+        if given.get("do_sample"):
+            return {"temperature": 1.0} | _only(given, *_SAMPLING, "repetition_penalty")
+        return _only(given, "repetition_penalty")
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._folder / "tokenizer.json")
+
+    @property
+    def has_template(self) -> bool:
+        return self._template is not None
+
+    @cached_property
+    def chat(self) -> Chat:
+        tokenizer = self.tokenizer
+        if self._template is None:
+            raise Unsupported(
+                f"{self._folder} has no chat template, which messages need: "
+                "use an instruction-tuned model, or give one string to continue"
+            )
+        return Chat(tokenizer, Template(self._template, self._named_tokens))
+
+    def stop_tokens(self, *, raw: bool) -> set[int]:
+        found = [self.tokenizer.token(self._named_tokens.get("eos_token", ""))]
+        for config in (self._generation, *self._configs):
+            ends = config.get("eos_token_id")
+            found += ends if isinstance(ends, list) else [ends]
+        if not raw:
+            found.append(self.chat.end_of_turn)
+        return {token for token in found if type(token) is int}
+
+    @cached_property
+    def _tokenizer_config(self) -> dict[str, Any]:
+        given = {
+            key: value for key, value in self._json("tokenizer_config.json").items() if value is not None
+        }
+        return self._json("special_tokens_map.json") | given
+
+    @cached_property
+    def _named_tokens(self) -> dict[str, str]:
+        entries = self._tokenizer_config | _section(self._tokenizer_config, "extra_special_tokens")
+        texts = {
+            key: each.get("content") if isinstance(each, dict) else each for key, each in entries.items()
+        }
+        return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
+
+    @cached_property
+    def _template(self) -> str | None:
+        if (path := self._folder / "chat_template.jinja").exists():
+            return read_text(path) or None
+        found = self._tokenizer_config.get("chat_template") or self._json("chat_template.json").get(
+            "chat_template"
+        )
+        if isinstance(found, list):
+            found = {each.get("name"): each.get("template") for each in found if isinstance(each, dict)}
+        if isinstance(found, dict):
+            found = found.get("default")
+        return found if isinstance(found, str) else None
+
+    def _json(self, name: str) -> dict[str, Any]:
+        path = self._folder / name
+        return read_json(path) if path.exists() else {}
+
+
+def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
+    section = config.get(key)
+    return section if isinstance(section, dict) else {}
+
+
+def _only(values: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: values[key] for key in keys if key in values}

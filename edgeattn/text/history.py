@@ -1,0 +1,44 @@
+"""What a conversation has been through. It never changes: a conversation moves on by one assignment."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from edgeattn.op import Array
+from edgeattn.text.slots import NO_TOKENS, common_prefix
+from edgeattn.text.template import Message
+
+
+class Turn(NamedTuple):
+    messages: tuple[Message, ...]
+    """A user's and its answer. None for tokens that were fed."""
+    start: int
+    """How many tokens it left as they were."""
+    replaced: tuple[int, ...]
+    """Those that stood after them, where the template rewrote earlier turns."""
+
+
+class History(NamedTuple):
+    system: str | None
+    tokens: Array = NO_TOKENS
+    turns: tuple[Turn, ...] = ()
+
+    @property
+    def messages(self) -> list[Message]:
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return [*system, *(message for turn in self.turns for message in turn.messages)]
+
+    def then(self, tokens: Array, messages: Sequence[Message] = ()) -> "History":
+        """With one more turn, after which the tokens are these."""
+        start = common_prefix(self.tokens, tokens)
+        turn = Turn(tuple(messages), start, tuple(self.tokens[start:].tolist()))
+        return History(self.system, tokens, (*self.turns, turn))
+
+    def undone(self) -> "History":
+        *turns, last = self.turns
+        return History(self.system, joined(self.tokens[: last.start], last.replaced), tuple(turns))
+
+
+def joined(tokens: Array, more: Sequence[int] | Array) -> Array:
+    return np.concatenate([tokens, np.asarray(more, np.int32)])

@@ -1,0 +1,135 @@
+"""`edgeattn.load`, and the model that it gives."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import edgeattn_models
+from edgeattn.cache.budget import parse_bytes
+from edgeattn.errors import BadInput
+from edgeattn.op import checks
+from edgeattn.plugin import Allocator
+from edgeattn.plugin.choice import choose
+from edgeattn.runtime.report import Report
+from edgeattn.text.answer import Stream
+from edgeattn.text.conversation import Conversation
+from edgeattn.text.engine import Engine, Progress
+from edgeattn.text.folder import TextFiles
+from edgeattn.text.history import History
+from edgeattn.text.prepared import prepared
+from edgeattn.text.prompts import Prompts
+from edgeattn.text.reading import checked_text
+from edgeattn.text.runner import Runner
+from edgeattn.text.template import Message
+from edgeattn.text.writer import write_alone, write_together
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from edgeattn.text.options import Options
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    backend: str = "auto",
+    kv: str = "int8",
+    weights: str | None = None,
+    threads: int | None = None,
+    budget: int | str | None = None,
+    on_full: str = "error",
+    prefill_size: int | None = None,
+    allocator: Allocator | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    """A language model from a hub name, a folder or an .onnx file.
+
+    `weights` is what safetensors are converted to, int8 by default. `on_full` is "error" or "slide".
+    `progress` is called with a label, how much is done and how much there is.
+    """
+    # A wrong option should not wait for a download.
+    if not isinstance(model, str | os.PathLike):
+        raise BadInput(f"the model is a hub name, a folder or an .onnx file, not {model!r}")
+    kv = checks.kv_type(kv)
+    slides = checks.one_of("on_full", on_full, ("error", "slide")) == "slide"
+    weights = None if weights is None else checks.one_of("weights", weights, edgeattn_models.WEIGHTS)
+    budget = None if budget is None else parse_bytes(budget)
+    prefill_size = None if prefill_size is None else checks.count("prefill_size", prefill_size)
+    choose(backend, threads, [])
+
+    source = edgeattn_models.locate(model, progress=progress is not None)
+    files = TextFiles(source.folder)
+    folder = prepared(source, weights, progress)
+    runner = Runner(
+        folder, backend, allocator, kv=kv, threads=threads, budget=budget, prefill_size=prefill_size
+    )
+    context = min(filter(None, (runner.decoder.context_length, files.context_length)), default=None)
+    return Model(Engine(runner, context, budget, slides, progress), files)
+
+
+class Model:
+    """Made by `edgeattn.load`. Its answers and conversations share one cache manager."""
+
+    def __init__(self, engine: Engine, files: TextFiles) -> None:
+        self._engine = engine
+        self._prompts = Prompts(files, engine)
+
+    @property
+    def report(self) -> Report:
+        """What was fused, and where it runs."""
+        return self._engine.runner.decoder.report
+
+    @property
+    def context_length(self) -> int | None:
+        return self._engine.context
+
+    @property
+    def cache_nbytes(self) -> int:
+        """What the cache's pages take."""
+        return self._engine.runner.decoder.manager.nbytes
+
+    def generate(
+        self, prompt: str | Sequence[Message], *, raw: bool = False, **options: Unpack[Options]
+    ) -> Stream:
+        """The answer to a user's message, or to a list of messages.
+
+        With `raw`, or if the model has no chat template, a string is continued as it stands.
+        """
+        answer, head = self._prompts.open(prompt, raw, options)
+        return Stream(write_alone(self._engine, answer, head), answer)
+
+    def generate_batch(
+        self, prompts: Iterable[str | Sequence[Message]], *, raw: bool = False, **options: Unpack[Options]
+    ) -> list[str]:
+        """What `generate` gives for each prompt, computed together."""
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise BadInput(f"prompts must be a list of prompts, not {type(prompts).__name__}")
+        answers = []
+        for number, prompt in enumerate(prompts, 1):
+            try:
+                answers.append(self._prompts.open(prompt, raw, options))
+            except BadInput as error:
+                raise BadInput(f"prompt {number}: {error}") from None
+        with self._engine.lock:
+            write_together(self._engine, answers)
+        return [answer.text for answer, _ in answers]
+
+    def conversation(self, *, system: str | None = None) -> Conversation:
+        system = None if system is None else checked_text("the system prompt", system)
+        return Conversation(self._engine, self._prompts, History(system))
+
+    def trim(self) -> None:
+        """Drop the prefixes that are kept for reuse, and give back the memory that no conversation holds."""
+        with self._engine.lock:
+            self._engine.tidy()
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,84 @@
+"""A model's converted and fused forms, made on first use and kept in the cache folder.
+
+Each is `models/NAME-KIND-PLACE-STATE`. PLACE stands for where its source lies, and STATE for the sizes and
+times of the source's files: a new state replaces the old.
+"""
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import edgeattn_models
+from edgeattn import graph
+from edgeattn.errors import BadInput, Error
+from edgeattn.files import cache_folder, writing_folder
+from edgeattn.text.engine import Progress
+from edgeattn_models import Source
+
+_SIZES = "sizes.json"
+
+
+def prepared(source: Source, weights: str | None, progress: Progress | None) -> Path:
+    """The folder of the fused graph."""
+    title, onnx, files = _title(source.folder), source.onnx, source.files
+    if onnx is None:
+        weights = weights or "int8"
+        converting = progress and partial(progress, "Converting the model")
+        convert = partial(edgeattn_models.convert, source.folder, weights=weights, progress=converting)
+        folder = _kept(f"{title}-{weights}", source.folder, files, edgeattn_models.VERSION, convert)
+        onnx, files = folder / "model.onnx", tuple(sorted(folder.iterdir()))
+        place = source.folder / weights
+    elif weights is not None:
+        raise BadInput(f"{onnx} keeps its own weights: leave weights out, or name a safetensors model")
+    else:
+        place = onnx
+    return _kept(f"{title}-fused", place, files, graph.VERSION, partial(graph.fuse_decoder, onnx))
+
+
+def _kept(
+    name: str, place: Path, files: Sequence[Path], version: int, make: Callable[[Path], object]
+) -> Path:
+    state = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    prefix = f"{name}-{_digest(str(place.parent.resolve() / place.name))}-"
+    folder = cache_folder().absolute() / "models" / f"{prefix}{_digest(state, version)}"
+    if _is_whole(folder):
+        return folder
+    try:
+        for stale in folder.parent.glob(f"{prefix}*"):
+            if stale != folder or not _is_whole(stale):
+                shutil.rmtree(stale)
+        with writing_folder(folder) as draft:
+            make(draft)
+            (draft / _SIZES).write_text(json.dumps(_sizes(draft)))
+    except OSError as error:
+        raise Error(
+            f"cannot write the model to {folder.parent} ({error.strerror or error}): "
+            "make room there, or set EDGEATTN_CACHE to another folder"
+        ) from None
+    return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    """Cleaners of caches remove single files, and a power cut leaves them short."""
+    with suppress(OSError, ValueError):
+        return bool(json.loads((folder / _SIZES).read_bytes()) == _sizes(folder))
+    return False
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != _SIZES}
+
+
+def _title(folder: Path) -> str:
+    """For whoever looks into the cache folder. The hub keeps a model in models--OWNER--NAME/snapshots/."""
+    name = next((part for part in folder.parts if part.startswith("models--")), folder.name)
+    return re.sub(r"[^\w.]+", "_", name.rpartition("--")[2], flags=re.ASCII).strip("._")[:48] or "model"
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:12]

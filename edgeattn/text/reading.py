@@ -1,0 +1,53 @@
+"""Text as people save it: UTF-8, UTF-16 or UTF-32, with or without a byte order mark, with any line ends."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from edgeattn.errors import BadInput
+
+MAX_TEXT_BYTES = 16 * 2**20
+
+
+def as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
+        raise BadInput(f"{path!r} is not a file name")
+    return Path(os.path.expanduser(os.fsdecode(path)))  # noqa: PTH111  (Path's raises for an unknown ~user)
+
+
+def read_text(path: Path, *, limit: int = MAX_TEXT_BYTES) -> str:
+    try:
+        with path.open("rb") as stream:
+            return read_stream(stream, str(path), limit=limit)
+    except OSError as error:
+        raise BadInput(f"cannot read {path} ({error.strerror}): check its name and permissions") from None
+
+
+def read_stream(stream: BinaryIO, name: str, *, limit: int = MAX_TEXT_BYTES) -> str:
+    data = stream.read(limit + 1)
+    if len(data) > limit:
+        raise BadInput(f"{name} is larger than the limit of {limit // 2**20} MiB: shorten it")
+    encoding = json.detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "ignore").count("\n") + 1
+        raise BadInput(
+            f"{name} is not UTF-8 or UTF-16 (byte {data[error.start]:#x} on line {line}): save it as UTF-8"
+        ) from None
+    if "\0" in text:
+        raise BadInput(f"{name} holds binary data, not text: save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def checked_text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise BadInput(f"{name} must be a string, not {type(value).__name__}")
+    try:
+        size = len(value.encode())
+    except UnicodeEncodeError as error:
+        raise BadInput(f"{name} is not valid Unicode at character {error.start}: pass it as UTF-8") from None
+    if size > MAX_TEXT_BYTES:
+        raise BadInput(f"{name} is larger than the limit of {MAX_TEXT_BYTES // 2**20} MiB: shorten it")
+    return value

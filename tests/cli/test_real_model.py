@@ -1,0 +1,39 @@
+"""SmolLM2 from the hub, through the whole product."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+import edgeattn
+from commands import edgeattn_process
+from edgeattn_models import locate
+from support import SMOLLM2, missing, need_backend
+
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def checkpoint():
+    try:
+        return locate(SMOLLM2, progress=False).folder
+    except edgeattn.Error as error:
+        missing(str(error))
+
+
+@pytest.mark.parametrize("backend", [None, "opencl", "example"])
+def test_it_answers_paris(backend):
+    flags = ["--backend", need_backend(backend)] if backend else []
+    result = edgeattn_process("run", SMOLLM2, QUESTION, *flags)
+    assert (result.returncode, "Paris" in result.stdout) == (0, True), result
+    assert result.stderr.splitlines()[-1].startswith(f"backend {backend or ''}")
+
+
+def test_a_folder_from_onnxruntime_genai_s_builder_answers_paris(checkpoint, tmp_path):
+    if not all(map(importlib.util.find_spec, ("onnxruntime_genai", "torch", "transformers"))):
+        missing("onnxruntime-genai's builder is not installed: it is in the `compare` extra")
+    flags = ["-i", checkpoint, "-o", tmp_path / "built", "-c", tmp_path / "cache", "-p", "int4", "-e", "cpu"]
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
+    subprocess.run([*builder, *flags, "--extra_options", "hf_token=false"], check=True, capture_output=True)
+    assert "Paris" in edgeattn_process("run", tmp_path / "built", QUESTION).stdout

@@ -1,0 +1,235 @@
+"""Budgets, memory that runs out, and devices that get lost."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import edgeattn
+from chatmodels import write_chat_model
+from edgeattn.plugin import HostAllocator, registry
+from edgeattn.plugin.reference import edgeattn_backends
+from edgeattn.plugin.simple import HostPool
+from support import missing
+
+TOKENS = np.random.default_rng(0).integers(0, 256, 700).tolist()
+PAGE = 64 * 2 * 2 * 2 * 16 * 4  # bytes: tokens, layers, keys and values, heads, dim, float32
+
+
+def say(conversation, text, **options):
+    return "".join(conversation.send(text, **({"max_tokens": 12} | options)))
+
+
+class Scarce(HostAllocator):
+    """Refuses what passes `limit` bytes, and everything from allocation number `fails_from` on."""
+
+    def __init__(self, limit=2**40):
+        self.limit, self.fails_from, self.count, self.held = limit, 2**40, 0, 0
+
+    def allocate(self, nbytes, place):
+        self.count += 1
+        if self.count > self.fails_from or self.held + nbytes > self.limit:
+            raise edgeattn.OutOfMemory("there is no more")
+        self.held += nbytes
+        return super().allocate(nbytes, place)
+
+    def free(self, block):
+        self.held -= block.nbytes
+
+
+class Gpu:
+    """A backend that `auto` prefers. Its device takes `room` pages, and is lost after `steps` calls."""
+
+    name, interface, priority = "gpu", 1, 1000
+
+    def __init__(self):
+        (self._host,) = edgeattn_backends()
+        self.probe, self.declines = self._host.probe, self._host.declines
+        self.steps = self.room = self.widest = 10**9
+
+    def pool(self, layout, allocator, target):
+        gpu = self
+
+        class Pool(HostPool):
+            def resize(self, pages):
+                allocator.free(allocator.allocate(1, "device"))
+                if pages > gpu.room:
+                    raise edgeattn.OutOfMemory("the device is full")
+                super().resize(pages)
+
+            def attend(self, plan, *arguments):
+                gpu.steps -= 1
+                if gpu.steps < 0:
+                    raise edgeattn.DeviceLost("the device was reset")
+                if plan.queries > gpu.widest:
+                    raise edgeattn.OutOfMemory("no room for scratch")
+                return super().attend(plan, *arguments)
+
+        return Pool(self._host, layout, allocator)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setitem(registry.registry().backends, "gpu", Gpu())
+    return registry.registry().backends["gpu"]
+
+
+def test_a_full_budget_says_what_was_needed_and_the_conversation_stands(load):
+    model = load(budget=2 * PAGE, backend="reference")
+    conversation = model.conversation()
+    say(conversation, "One")
+    before = conversation.tokens, conversation.messages
+    with pytest.raises(edgeattn.OutOfMemory, match=r"need 96.0 KiB of cache.*budget of 64.0 KiB.*slide"):
+        say(conversation, "x" * 100)
+    with pytest.raises(edgeattn.OutOfMemory, match="129 tokens need"):
+        say(conversation, "Two", max_tokens=200, temperature=0)
+    with pytest.raises(edgeattn.OutOfMemory):
+        list(conversation.retry(max_tokens=200))
+    assert (conversation.tokens, conversation.messages) == before
+    roomy = load().conversation()
+    say(roomy, "One")
+    assert say(conversation, "Two") == say(roomy, "Two")
+
+
+def test_prefixes_that_no_one_holds_make_room_and_conversations_do_not(load):
+    model = load(budget=3 * PAGE, backend="reference")
+    for letter in "xyz":
+        list(model.generate(letter * 150, max_tokens=2))
+    first, second = model.conversation(), model.conversation()
+    first.feed(TOKENS[:100])
+    with pytest.raises(edgeattn.OutOfMemory, match="100 tokens need"):
+        second.feed(TOKENS[100:200])
+    first.feed(TOKENS[100:190])
+    del first
+    second.feed(TOKENS[100:200])
+
+
+def test_a_prompt_is_read_in_smaller_slices_when_scratch_is_short(load, plain, gpu):
+    gpu.widest, model = 20, load()
+    logits = model.conversation().feed(TOKENS[:200], all_logits=True)
+    np.testing.assert_allclose(logits, plain(TOKENS[:200]), atol=1e-3)
+    np.testing.assert_allclose(model.conversation().feed(TOKENS[1:200]), plain(TOKENS[1:200])[-1], atol=1e-3)
+    assert model.report.backend == "gpu"
+
+
+def test_a_turn_survives_memory_running_out_at_every_allocation(load):
+    def chat(fails_after):
+        allocator = Scarce()
+        with load(kv="int8", allocator=allocator) as model:
+            conversation = model.conversation()
+            say(conversation, "One")
+            before, allocator.fails_from = conversation.tokens, allocator.count + fails_after
+            try:
+                return say(conversation, "x" * 150, max_tokens=80), False
+            except edgeattn.OutOfMemory:
+                assert conversation.tokens == before
+                allocator.fails_from = 2**40
+                return say(conversation, "x" * 150, max_tokens=80), True
+            finally:
+                model.close()
+                assert allocator.held == 0
+
+    results = [chat(0)]
+    while results[-1][1]:
+        results.append(chat(len(results)))
+    assert len(results) > 3
+    assert {text for text, _ in results} == {results[-1][0]}
+
+
+@pytest.mark.parametrize("fault", ["steps", "room"])
+def test_auto_finishes_the_answer_on_the_next_backend(load, gpu, caplog, fault):
+    def chat(model, third_turn=lambda: None):
+        conversation, other = model.conversation(), model.conversation()
+        answers = [say(other, "Aside"), say(conversation, "One"), say(conversation, "Two")]
+        third_turn()
+        return [*answers, say(conversation, "Three", max_tokens=99), say(other, "More")]
+
+    model = load()
+    assert model.report.backend == "gpu"
+    assert chat(model, lambda: setattr(gpu, fault, 3)) == chat(load(backend="reference"))
+    assert model.report.backend != "gpu"
+    assert [record.message.startswith("moving from backend gpu") for record in caplog.records] == [True]
+
+
+def test_a_batch_outlives_its_device(load, gpu):
+    prompts = ["one", "two", "three"]
+    expected = load().generate_batch(prompts, max_tokens=9)
+    gpu.steps = 7
+    assert load().generate_batch(prompts, max_tokens=9) == expected
+
+
+def test_a_backend_that_was_named_is_not_left(load, gpu):
+    conversation = load(backend="gpu").conversation()
+    say(conversation, "One")
+    before, gpu.steps = conversation.tokens, 5
+    with pytest.raises(edgeattn.DeviceLost):
+        say(conversation, "Two")
+    assert conversation.tokens == before
+
+
+@pytest.mark.parametrize("bound", ["budget", "context", "system"])
+def test_a_slide_sees_exactly_the_first_tokens_and_the_latest(load, plain, tmp_path, bound):
+    folder = write_chat_model(tmp_path, max_position_embeddings=128 if bound == "context" else 512)
+    options = {"budget": {"budget": 2 * PAGE}, "context": {}, "system": {"allocator": Scarce(2 * PAGE)}}[
+        bound
+    ]
+    model = load(folder, on_full="slide", backend="reference", **options)
+    conversation = model.conversation()
+    logits = np.concatenate(
+        [conversation.feed(TOKENS[at : at + 100], all_logits=True) for at in range(0, 700, 100)]
+    )
+    assert model.cache_nbytes <= 2 * PAGE
+    np.testing.assert_allclose(logits[:128], plain(TOKENS[:128], folder), atol=1e-3)
+    for end in (129, 176, 177, 700):
+        fresh = (plain(TOKENS[:32] + TOKENS[end - latest : end], folder)[-1] for latest in range(96, 47, -1))
+        assert any(np.allclose(logits[end - 1], each, atol=1e-3) for each in fresh)
+    conversation.undo()
+    np.testing.assert_allclose(conversation.feed(TOKENS[600:]), logits[-1], atol=1e-3)
+
+
+def test_a_chat_slides_within_a_budget_that_also_holds_scratch(load, caplog):
+    allocator = Scarce()
+    conversation = load(budget="400k", on_full="SLIDE", allocator=allocator).conversation(system="Be brief.")
+    for number in range(30):
+        say(conversation, f"{number} {'word ' * 15}")
+        assert allocator.held <= 400 * 1024
+    assert len(conversation) > 3000
+    assert len(caplog.records) == 1
+
+
+_EXHAUST = """
+import json, resource, sys
+import edgeattn
+
+conversation = edgeattn.load(sys.argv[1], kv="float32", threads=1).conversation()
+conversation.feed([1, 2, 3])
+expected = conversation.feed([4] * 600).tolist()
+conversation.undo()
+with open("/proc/self/statm") as statm:
+    mapped = int(statm.read().split()[0]) * resource.getpagesize()
+before = resource.getrlimit(resource.RLIMIT_AS)
+resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**20 * int(sys.argv[2]), before[1]))
+try:
+    conversation.feed([5] * 30000)
+    error = None
+except edgeattn.OutOfMemory as refusal:
+    error = str(refusal)
+resource.setrlimit(resource.RLIMIT_AS, before)
+print(json.dumps([error, conversation.tokens, conversation.feed([4] * 600).tolist() == expected]))
+"""
+
+
+@pytest.mark.parametrize("spare_mib", [1, pytest.param(40, marks=pytest.mark.slow)])
+def test_real_exhaustion_is_out_of_memory_and_loses_nothing(tmp_path, spare_mib):
+    if sys.platform != "linux":
+        missing("the address space is measured through /proc")
+    wide = {"head_dim": 256, "num_key_value_heads": 4, "intermediate_size": 8192}
+    folder = write_chat_model(tmp_path, max_position_embeddings=2**15, **wide)
+    child = subprocess.run(
+        [sys.executable, "-c", _EXHAUST, folder, str(spare_mib)], capture_output=True, text=True
+    )
+    assert (child.returncode, child.stderr) == (0, "")
+    error, tokens, same = json.loads(child.stdout)
+    assert ("30003 tokens need" in error, tokens, same) == (True, [1, 2, 3], True)

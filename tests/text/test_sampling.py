@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+
+import edgeattn
+from edgeattn.text.options import settle
+from edgeattn.text.sampling import Sampler
+
+NO_PROMPT = np.empty(0, np.int32)
+
+
+def sampler(prompt=NO_PROMPT, **options):
+    return Sampler(settle(options, {}, ()), prompt)
+
+
+def by_sorting(logits, temperature=1.0, top_k=None, top_p=1.0):
+    order = np.argsort(-logits)[:top_k]
+    chances = np.exp((logits[order].astype(np.float64) - logits.max()) / temperature)
+    chances /= chances.sum()
+    chances[np.cumsum(chances) - chances >= top_p] = 0
+    expected = np.zeros(len(logits))
+    expected[order] = chances / chances.sum()
+    return expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.7},
+        {"top_k": 5},
+        {"top_k": 700},
+        {"top_p": 0.6},
+        {"top_p": 0.01},
+        {"temperature": 1.5, "top_k": 40, "top_p": 0.8},
+    ],
+)
+def test_draws_follow_the_distribution_that_sorting_gives(options):
+    logits = np.random.default_rng(0).normal(0, 3, 2500).astype(np.float32)
+    logits[-1], logits[7] = logits.max() + 0.1, -np.inf
+    draw, draws = sampler(seed=1, **options), 3000
+    counts = np.bincount([draw(logits) for _ in range(draws)], minlength=len(logits))
+    expected = by_sorting(logits, **options) * draws
+    assert not counts[expected == 0].any()
+    assert (np.abs(counts - expected) < 4 * np.sqrt(expected) + 3).all()
+
+
+def test_a_seed_repeats_its_draws():
+    logits = np.zeros(1000, np.float32)
+    first, again, other = ([*map(sampler(temperature=1, seed=seed), [logits] * 9)] for seed in (5, 5, 6))
+    assert first == again != other
+
+
+def test_the_penalty_lowers_tokens_of_the_prompt_and_of_the_answer_once():
+    logits = np.array([4, 3, 2.5, 0], np.float32)
+    draw = sampler(np.array([0, 0], np.int32), repetition_penalty=2)
+    assert [draw(logits) for _ in range(4)] == [1, 2, 0, 0]
+    assert sampler(np.array([0]), repetition_penalty=2)(np.array([-2, -3], np.float32)) == 1
+
+
+@pytest.mark.parametrize("temperature", [1e-30, 1e-5, 1e30])
+def test_extreme_temperatures_give_a_token(temperature):
+    token = sampler(temperature=temperature, top_p=0.5)(np.array([0, 9, -3e38], np.float32))
+    assert token == 1 or (temperature > 1 and token == 0)
+
+
+def test_logits_that_are_not_numbers_are_an_error():
+    with pytest.raises(edgeattn.Error, match="nan"):
+        sampler()(np.array([0, np.nan], np.float32))
+
+
+def test_the_model_s_defaults_yield_to_the_caller():
+    settings = settle({"top_p": 0.5, "top_k": None}, {"temperature": 0.6, "top_p": 0.9, "top_k": 20}, [2])
+    assert (settings.temperature, settings.top_p, settings.top_k) == (0.6, 0.5, 20)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"top_p": 0},
+        {"top_p": 90},
+        {"top_k": 1.5},
+        {"max_tokens": 0},
+        {"repetition_penalty": 0},
+        {"seed": -1},
+        {"stop": ""},
+        {"stop": [3]},
+        {"max_new_tokens": 3},
+    ],
+)
+def test_a_wrong_option_is_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        settle(options, {}, ())
