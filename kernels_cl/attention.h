@@ -12,7 +12,7 @@ STRUCT(Args) {
     int query_rows;  // of one kv head, over all sequences
     int q_at, k_at, v_at;
     int alibi_at, sinks_at, q_angles_at, k_angles_at, padding_at;
-    int tasks_at, tasks;
+    int tasks_at, tasks, block_rows;
     int first_page, end_page;  // those that `pages` holds
     int skip, stride;          // this dispatch takes `stride` keys of each split, after the first `skip`
     int resume;                // from the partial results that an earlier dispatch left
@@ -111,7 +111,7 @@ INLINE int query_index(Args args, int quad, int row) {
 #define TOTAL (PEAK + 1)
 #define DECAY (PEAK + 2)
 INLINE int partial_index(Args args, Block block, int split, int r) {
-    return (block.first_partial + (split * args.kv_heads + KV_HEAD) * block.rows + r) * (DECAY + 1);
+    return (block.first_partial + (split * args.kv_heads + KV_HEAD) * args.block_rows + r) * (DECAY + 1);
 }
 
 INLINE float dot_onto(float sum, float4 a, float4 b) {

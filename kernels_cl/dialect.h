@@ -10,6 +10,7 @@
 //     KERNEL { y[THREAD] = twice(PASS THREAD); }
 
 #define CONSTANT(id, name)  // an int that the host fixes when it builds the kernel
+#define DERIVED(name, value) enum { name = value };  // a size that INOUT can take
 #define STRUCT(name) typedef struct name name; struct name
 #define INOUT(type, name, size) type *name
 #define UNROLL _Pragma("unroll")

@@ -17,6 +17,8 @@ CONSTANT(3, KEYS)
 CONSTANT(4, CHANNELS)
 CONSTANT(5, SLAB)  // the quads of a query that local memory holds at once
 
+DERIVED(SCORE_SUMS, KEYS * ROWS)
+DERIVED(VALUE_SUMS, CHANNELS * ROWS)
 #define TILE (THREADS * KEYS)
 #define PAGES (TILE / PAGE)
 #define PITCH (TILE + 4)  // rows start in different banks
@@ -75,7 +77,7 @@ INLINE void load_queries(BOUND Block block, int first, int count) {
 }
 
 // `at` has each key's first quad, or -1.
-INLINE void multiply_keys(BOUND INOUT(Sum, sums, KEYS * ROWS), INOUT(int, at, KEYS), int first, int count) {
+INLINE void multiply_keys(BOUND INOUT(Sum, sums, SCORE_SUMS), INOUT(int, at, KEYS), int first, int count) {
     for (int quad = 0; quad < count; quad++) {
 #if NARROW
         Quad key[KEYS];
@@ -125,7 +127,7 @@ INLINE void score_tile(BOUND Block block, int tile) {
     bool all_seen = args.masked == 0 && (args.window == 0 || inside);
 
     int at[KEYS];
-    Sum sums[KEYS * ROWS];
+    Sum sums[SCORE_SUMS];
     bool busy = false;
     UNROLL for (int k = 0; k < KEYS; k++) {
         int key = tile + k * THREADS + THREAD, start = start_of(PASS block, key);
@@ -213,7 +215,7 @@ INLINE float exponentiate(BOUND int row, int part, float peak) {
     return total;
 }
 
-INLINE void add_values(BOUND INOUT(float, sums, CHANNELS * ROWS), int count) {
+INLINE void add_values(BOUND INOUT(float, sums, VALUE_SUMS), int count) {
     UNROLL for (int r = 0; r < ROWS; r++) {
         float decay = decays[r];
         UNROLL for (int c = 0; c < CHANNELS; c++) sums[c * ROWS + r] *= decay;
@@ -240,17 +242,13 @@ KERNEL {
     SYNC();
     Block block = BLOCK_AT(words, 0);
     int row = THREAD % ROWS, part = THREAD / ROWS;
-    int live_rows = SPLIT < splits_of(block) ? block.rows : 0, resumed_rows = args.resume != 0 ? live_rows : 0;
+    bool live = SPLIT < splits_of(block), resumes = live && args.resume != 0;
     int partial = partial_index(args, block, SPLIT, 0), pitch = DECAY + 1;
 
-    float peak = row < resumed_rows ? partials[partial + row * pitch + PEAK] : LOWEST;
-    float total = THREAD < resumed_rows ? partials[partial + row * pitch + TOTAL] : 0.0f;
-    float sums[CHANNELS * ROWS];
-    UNROLL for (int i = 0; i < CHANNELS * ROWS; i++) {
-        int r = i % ROWS, channel = i / ROWS * THREADS + THREAD;
-        sums[i] = r < resumed_rows && channel < args.value_dim ? partials[partial + r * pitch + channel] : 0.0f;
-    }
-    if (THREAD < ROWS && live_rows > 0) {
+    float peak = resumes ? partials[partial + row * pitch + PEAK] : LOWEST, earlier_peak = peak;
+    float total = 0.0f, sums[VALUE_SUMS];
+    UNROLL for (int i = 0; i < VALUE_SUMS; i++) sums[i] = 0.0f;
+    if (live && part == 0) {
         int4 described = describe_row(PASS block, row);
 #if NARROW
         described.w = as_int(QUERY(block, row, DIM_QUADS).x / QUERY_PEAK);
@@ -277,14 +275,21 @@ KERNEL {
 
     SYNC_ALL();
     factors[THREAD] = total;
+    if (part == 0) decays[row] = exp(earlier_peak - peak);
     SYNC();
-    if (THREAD < live_rows) {
+    if (!live) return;
+    if (part == 0) {
+        int at = partial + row * pitch;
         for (int other = 1; other < PARTS; other++) total += factors[other * ROWS + row];
-        partials[partial + row * pitch + PEAK] = peak;
-        partials[partial + row * pitch + TOTAL] = total;
+        partials[at + TOTAL] = resumes ? total + partials[at + TOTAL] * decays[row] : total;
+        partials[at + PEAK] = peak;
     }
-    UNROLL for (int i = 0; i < CHANNELS * ROWS; i++) {
-        int r = i % ROWS, channel = i / ROWS * THREADS + THREAD;
-        if (r < live_rows && channel < args.value_dim) partials[partial + r * pitch + channel] = sums[i];
+    // By way of this thread's column of `scores`, so that the loop with the branches need not be unrolled.
+    UNROLL for (int c = 0; c < CHANNELS; c++) {
+        UNROLL for (int r = 0; r < ROWS; r++) scores[r * PITCH + THREAD] = sums[c * ROWS + r];
+        for (int r = 0; r < block.rows && c * THREADS + THREAD < args.value_dim; r++) {
+            int at = partial + r * pitch + c * THREADS + THREAD;
+            partials[at] = scores[r * PITCH + THREAD] + (resumes ? partials[at] * decays[r] : 0.0f);
+        }
     }
 }

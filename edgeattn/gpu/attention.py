@@ -1,21 +1,26 @@
 """One layer's attention as dispatches: rearrange, the fused kernel or the staged pipeline, and merge."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from edgeattn.gpu.device import Buffer, Command, Dispatch, ceil_div, round_up
+from edgeattn.errors import Unsupported
+from edgeattn.gpu.device import Buffer, Command, Dispatch, Feature, ceil_div, round_up
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.pages import Segment
 from edgeattn.gpu.plan import Args, Grain, Launch, Outline
 from edgeattn.gpu.tiling import (
     KEY_GRAIN,
+    ROLES,
     STAGED_ROWS,
+    STAGES,
     Role,
     Shape,
     Tiling,
     plain_threads,
     role_of,
     splits_of,
+    tilings,
     variant,
 )
 from edgeattn.op import AttentionSpec
@@ -24,7 +29,6 @@ SUBMIT_WORK = 2**32
 """Multiply-adds. A slow phone does them in a tenth of the second or two that watchdogs allow."""
 SLICE_BYTES = 2**24
 
-_STAGED = ("rearrange_mask", "qk", "softmax", "qkv")
 _STAGED_STRIDE = 512
 _MOST_GROUPS = 2**15  # along one axis of a grid; Vulkan promises twice that
 
@@ -41,19 +45,19 @@ class Buffers(NamedTuple):
 class Attention:
     """Every kernel that a shape can need is built here, so that no length compiles anything later."""
 
-    def __init__(self, gpu: Gpu, shape: Shape, tilings: Mapping[Role, Tiling] | None) -> None:
-        """Without `tilings`, it is the staged pipeline."""
-        self._fused = tilings is not None
+    def __init__(self, gpu: Gpu, shape: Shape, tiled: Mapping[Role, Tiling] | None) -> None:
+        """Without `tiled`, it is the staged pipeline."""
+        self._fused = tiled is not None
         self._slice_bytes = min(SLICE_BYTES, gpu.description.buffer_bytes // 4)
-        plain = ("rearrange", "merge", *(() if self._fused else _STAGED))
+        plain = ("rearrange", "merge", *(() if self._fused else STAGES))
         threads = plain_threads(gpu.description)
         self._kernels = {name: gpu.kernel(variant(name, shape, threads)) for name in plain}
-        if tilings is None:
+        if tiled is None:
             rows: dict[Role, int] = {"decode": STAGED_ROWS, "prefill": STAGED_ROWS}
             stride = _STAGED_STRIDE
         else:
-            self._kernels |= {role: gpu.kernel(tiling.variant(shape)) for role, tiling in tilings.items()}
-            rows = {role: tiling.rows for role, tiling in tilings.items()}
+            self._kernels |= {role: gpu.kernel(tiling.variant(shape)) for role, tiling in tiled.items()}
+            rows = {role: tiling.rows for role, tiling in tiled.items()}
             stride = round_up(2**20 // max(shape.head_dim + shape.value_dim, 128), KEY_GRAIN)
         self.grain = Grain(shape.page_size, rows, stride)
 
@@ -85,7 +89,8 @@ class Attention:
         """One list, unless a block has more keys than one dispatch takes."""
         submits: list[list[Command]] = [self._rearrange(outline.args, buffers, segments)]
         for launch in outline.launches:
-            args = outline.args._replace(tasks_at=launch.tasks_at, stride=self.grain.stride)
+            rows = self.grain.rows[launch.role]
+            args = outline.args._replace(tasks_at=launch.tasks_at, block_rows=rows, stride=self.grain.stride)
             for done in range(launch.passes):
                 if done:
                     submits.append([])
@@ -94,7 +99,7 @@ class Attention:
                         skip=done * args.stride, first_page=first, end_page=end, resume=bool(done or first)
                     )
                     submits[-1] += self._attend(launch, own, buffers, pages)
-            grid = (launch.blocks, args.kv_heads, self.grain.rows[launch.role])
+            grid = (launch.blocks, args.kv_heads, rows)
             bound = (buffers.plan, buffers.partials, buffers.result)
             submits[-1].append(Dispatch(self._kernels["merge"], bound, args.pack(), grid))
         return submits
@@ -122,3 +127,23 @@ class Attention:
             }
         grid = (launch.blocks, args.kv_heads, launch.splits)
         return [Dispatch(self._kernels[name], bound, args.pack(), grid) for name, bound in stages.items()]
+
+
+def first_that_builds(gpu: Gpu, shape: Shape, features: Sequence[Feature] | None) -> Attention:
+    """The fused kernels with these features, untuned, or for None the staged pipeline."""
+    if features is None:
+        return Attention(gpu, shape, None)
+
+    def first(role: Role) -> Tiling:
+        failure = Unsupported(f"no {role} tile fits {gpu.description.name}")
+        # A group that needs too many registers fails only here. The second tiling has half the threads.
+        for tiling in itertools.islice(tilings(shape, role, gpu.description, features), 2):
+            try:
+                gpu.kernel(tiling.variant(shape))
+            except Unsupported as error:
+                failure = error
+            else:
+                return tiling
+        raise failure
+
+    return Attention(gpu, shape, {role: first(role) for role in ROLES})

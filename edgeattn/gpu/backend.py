@@ -1,15 +1,19 @@
-"""The Backend of every GPU API."""
+"""The Backend of every GPU API. Making one touches no driver, and imports little."""
 
-import importlib
+import functools
 import threading
 from collections import Counter
-from typing import cast
+from typing import TYPE_CHECKING
 
 from edgeattn.errors import Unsupported
-from edgeattn.gpu.device import Driver
-from edgeattn.gpu.gpu import Gpu
+from edgeattn.gpu.device import Description, load_driver
 from edgeattn.op import AttentionSpec
-from edgeattn.plugin import INTERFACE, Allocator, Availability, DeviceInfo, PageLayout, Pool, Target
+from edgeattn.plugin import INTERFACE, Allocator, Availability, DeviceInfo, PageLayout, Pool, Target, stash
+from edgeattn.plugin.memory import format_bytes
+
+if TYPE_CHECKING:
+    from edgeattn.gpu.gpu import Gpu
+    from edgeattn.gpu.selection import Selector
 
 
 class GpuBackend:
@@ -20,51 +24,76 @@ class GpuBackend:
         self.name = name
         self.priority = priority
         self.counts: Counter[str] = Counter()
+        """Over all its devices; see `Gpu.counts`."""
         self._driver = driver
         self._gpus: dict[int, Gpu] = {}
+        self._selectors: dict[int, Selector] = {}
         self._lock = threading.RLock()
 
     @property
     def dispatches(self) -> int:
         return self.counts["dispatches"]
 
+    def hardware(self) -> str:
+        return self._hardware
+
     def probe(self) -> Availability:
         try:
-            found = cast(Driver, importlib.import_module(self._driver)).describe()
+            found = load_driver(self._driver).describe()
         except Unsupported as error:
             return Availability(reason=str(error))
-        return Availability(tuple(DeviceInfo(each.name, each.software, each.problem) for each in found))
+        return Availability(tuple(self._judge(index, each) for index, each in enumerate(found)))
 
     def declines(self, spec: AttentionSpec) -> str | None:
         return None
 
-    def gpu(self, index: int) -> Gpu:
-        with self._lock:
-            if index not in self._gpus or self._gpus[index].failed:
-                driver = cast(Driver, importlib.import_module(self._driver))
-                self._gpus[index] = Gpu(driver.open_device(index), self.counts)
-            return self._gpus[index]
-
     def pool(self, layout: PageLayout, allocator: Allocator, target: Target) -> Pool:
-        import os
-
-        from edgeattn.gpu.attention import Attention
         from edgeattn.gpu.pool import GpuPool
-        from edgeattn.gpu.tiling import Role, Shape, tilings
 
         gpu = self.gpu(target.device)
+        selector = self._selector(target.device, gpu.description)
+        return GpuPool(gpu, layout, allocator, functools.partial(selector.kernels, gpu, layout.layers))
 
-        def kernels(shape: Shape) -> Attention:
-            roles: tuple[Role, ...] = ("decode", "prefill")
-            found = {
-                role: each
-                for role in roles
-                if (each := next(tilings(shape, role, gpu.description, gpu.description.features), None))
-            }
-            return Attention(
-                gpu,
-                shape,
-                found if len(found) == 2 and os.environ.get("EDGEATTN_GPU_KERNELS") != "staged" else None,
-            )
+    def gpu(self, index: int) -> "Gpu":
+        """Opened once, and again after it was lost."""
+        from edgeattn.gpu.gpu import Gpu
 
-        return GpuPool(gpu, layout, allocator, kernels)
+        with self._lock:
+            if index not in self._gpus or self._gpus[index].failed:
+                self._gpus[index] = Gpu(load_driver(self._driver), index, self.counts)
+            return self._gpus[index]
+
+    @functools.cached_property
+    def _hardware(self) -> str:
+        from edgeattn.gpu import child, installed
+
+        if (fingerprint := installed.fingerprint()) is None:
+            return ""
+        survey = functools.partial(child.call, "edgeattn.gpu.jobs:hardware", self._driver)
+        try:
+            return "; ".join(stash.remembered("hardware", stash.digest(self._driver, fingerprint), survey))
+        except Unsupported:
+            return ""
+
+    def _selector(self, index: int, description: Description) -> "Selector":
+        from edgeattn.gpu.selection import Selector
+
+        return self._selectors.setdefault(index, Selector(self._driver, index, description))
+
+    def _judge(self, index: int, description: Description) -> DeviceInfo:
+        problem, verdict = description.problem, "not run"
+        if problem is None:
+            try:
+                verdict = self._selector(index, description).verdict()
+            except Unsupported as error:
+                problem, verdict = str(error), "failed"
+        details = {
+            "driver": description.driver,
+            "memory": format_bytes(description.memory_bytes) + " unified" * description.unified,
+            "largest buffer": format_bytes(description.buffer_bytes),
+            "local memory": format_bytes(description.local_bytes),
+            "threads a group": description.threads,
+            "features": " ".join(description.features) or "none",
+            "self-test": verdict,
+        }
+        return DeviceInfo(description.name, description.software, problem, details)

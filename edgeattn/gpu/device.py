@@ -1,13 +1,17 @@
 """What a GPU API provides. A device only allocates, compiles and launches; all else is written once, here."""
 
+import importlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias, cast
 
 from edgeattn.op import Array
 
 Feature: TypeAlias = Literal["fp16", "subgroups", "integer_dot"]
+
+ARGS_BYTES = 128
+"""The most that a dispatch passes by value."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,11 @@ class Buffer(Protocol):
 
 
 class Kernel(Protocol):
-    variant: Variant
+    @property
+    def variant(self) -> Variant: ...
 
     def binary(self) -> bytes:
-        """What lets `Device.build` skip the compiler next time."""
+        """What lets `Device.build` skip the compiler next time, or nothing."""
 
 
 class Dispatch(NamedTuple):
@@ -88,9 +93,6 @@ class Device(Protocol):
 
     def allocate(self, nbytes: int, *, mappable: bool) -> Buffer: ...
 
-    def source(self, variant: Variant) -> bytes:
-        """What the compiler gets."""
-
     def build(self, variant: Variant, binary: bytes | None) -> Kernel:
         """Raises Unsupported, with the compiler's log."""
 
@@ -105,9 +107,16 @@ class Driver(Protocol):
 
     def open_device(self, index: int) -> Device: ...
 
+    def source(self, variant: Variant) -> bytes:
+        """What the compiler gets."""
 
-def ceil_div(a: Any, b: int) -> int:
-    return int(-(-a // b))
+
+def load_driver(name: str) -> Driver:
+    return cast(Driver, importlib.import_module(name))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def round_up(a: int, b: int) -> int:

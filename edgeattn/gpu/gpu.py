@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from edgeattn.errors import DeviceLost, Unsupported
-from edgeattn.gpu.device import Command, Device, Dispatch, Kernel, Recording, Variant
+from edgeattn.gpu.device import Command, Dispatch, Driver, Kernel, Recording, Variant
 from edgeattn.plugin import stash
 
 
 class Gpu:
-    def __init__(self, device: Device, counts: Counter[str] | None = None) -> None:
-        self.device = device
-        self.description = device.description
+    def __init__(self, driver: Driver, index: int, counts: Counter[str] | None = None) -> None:
+        self.device = driver.open_device(index)
+        self.description = self.device.description
+        self._driver = driver
         self.lock = threading.RLock()
         """Held around every use of the device."""
         self.counts: Counter[str] = Counter() if counts is None else counts
@@ -47,12 +48,13 @@ class Gpu:
             self.times = None
 
     def _build(self, variant: Variant) -> Kernel:
-        key = stash.digest(self.description, variant, self.device.source(variant))
+        key = stash.digest(self.description, variant, self._driver.source(variant))
         if (binary := stash.load("kernels", key)) is not None:
             with suppress(Unsupported):  # a driver may change without a new version number
                 return self.device.build(variant, binary)
         kernel = self.device.build(variant, None)
-        stash.save("kernels", key, kernel.binary())
+        if binary := kernel.binary():
+            stash.save("kernels", key, binary)
         return kernel
 
 

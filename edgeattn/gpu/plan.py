@@ -42,6 +42,7 @@ class Args(NamedTuple):
     padding_at: int
     tasks_at: int = 0
     tasks: int = 0
+    block_rows: int = 0
     first_page: int = 0
     end_page: int = 0
     skip: int = 0
@@ -49,7 +50,7 @@ class Args(NamedTuple):
     resume: int = 0
 
     def pack(self) -> bytes:
-        return struct.pack("<4i3f20i", *self)
+        return struct.pack("<4i3f21i", *self)
 
 
 class Append(NamedTuple):

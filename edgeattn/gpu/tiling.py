@@ -1,14 +1,17 @@
 """How attention is cut into groups and tiles on one device, and which kernels then compute it."""
 
-from collections.abc import Iterator
-from typing import Literal, NamedTuple, TypeAlias
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from edgeattn.gpu.device import Description, Feature, Variant, ceil_div, round_up
-from edgeattn.op import KV
+from edgeattn.op import KV, KV_TYPES
 
 Role: TypeAlias = Literal["decode", "prefill"]
+ROLES: tuple[Role, ...] = ("decode", "prefill")
 
 PREFILL_ROWS = 32
+STAGES = ("rearrange_mask", "qk", "softmax", "qkv")
 STAGED_ROWS = 4
 KEY_GRAIN = 256  # every tile divides it
 
@@ -68,6 +71,17 @@ def variant(name: str, shape: Shape, threads: int) -> Variant:
     )
 
 
+def every_variant() -> Iterator[Variant]:
+    """Each kernel with each combination of switches, for an API that compiles them ahead of time."""
+    for kv in KV_TYPES:
+        shape = Shape(kv, 64, 1, 64, 64)
+        yield from (variant(name, shape, 64) for name in ("rearrange", "merge", *STAGES))
+        features = useful(get_args(Feature), kv, "decode")
+        for count in range(len(features) + 1):
+            for some in itertools.combinations(features, count):
+                yield Tiling(64, 1, 1, 1, 16, some).variant(shape)
+
+
 def role_of(queries: int) -> Role:
     return "decode" if queries == 1 else "prefill"
 
@@ -81,19 +95,22 @@ def plain_threads(device: Description) -> int:
     return min(64, 2 ** (device.threads.bit_length() - 1))
 
 
-def tilings(shape: Shape, role: Role, device: Description, features: tuple[Feature, ...]) -> Iterator[Tiling]:
+def useful(features: Sequence[Feature], kv: KV, role: Role) -> tuple[Feature, ...]:
+    """A subgroup's reductions pay for a few rows. For many, threads that share a row do less in all."""
+    wanted = (_NARROW.get(kv), "subgroups" if role == "decode" else None)
+    return tuple(feature for feature in features if feature in wanted)
+
+
+def tilings(shape: Shape, role: Role, device: Description, features: Sequence[Feature]) -> Iterator[Tiling]:
     """Those that fit the device, the likeliest first. There may be none."""
     rows = PREFILL_ROWS if role == "prefill" else _decode_rows(shape.group)
-    # A subgroup's reductions pay for a few rows. For many, threads that share a row do less in all.
-    useful = (_NARROW.get(shape.kv), "subgroups" if role == "decode" else None)
-    features = tuple(feature for feature in features if feature in useful)
     sizes = ((64, 1), (32, 2), (64, 2), (128, 1), (32, 4), (64, 4), (128, 2), (256, 1), (32, 1))
     for threads, keys in sizes:
         if not rows <= threads <= device.threads or threads * keys % shape.page_size:
             continue
         channels = _power_of_two(ceil_div(shape.value_dim, threads))
         slab = max(_power_of_two(ceil_div(shape.head_dim, 4)), 16)
-        tiling = Tiling(threads, keys, rows, channels, slab, features)
+        tiling = Tiling(threads, keys, rows, channels, slab, useful(features, shape.kv, role))
         while tiling.slab > 4 and tiling.local_bytes(shape) > device.local_bytes:
             tiling = tiling._replace(slab=tiling.slab // 2)
         if tiling.local_bytes(shape) <= device.local_bytes:

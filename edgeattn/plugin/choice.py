@@ -1,13 +1,17 @@
 """From `backend=` and `threads=` to a backend and a device. Only `auto` falls back, and it says so."""
 
+import functools
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from importlib import metadata
 
 from edgeattn.errors import BadInput, Error, Unsupported
 from edgeattn.op import Array, AttentionSpec, checks
+from edgeattn.plugin import stash
 from edgeattn.plugin.cores import MAX_THREADS, performance_cores
-from edgeattn.plugin.interface import Backend, Target
+from edgeattn.plugin.interface import Accelerates, Backend, Target
+from edgeattn.plugin.race import turn_seconds
 from edgeattn.plugin.registry import Registry, registry
 
 _log = logging.getLogger("edgeattn")
@@ -38,9 +42,17 @@ class Choice:
 
 
 def choose(
-    backend: str, threads: int | None, specs: Sequence[AttentionSpec], *, without: Collection[str] = ()
+    backend: str,
+    threads: int | None,
+    specs: Sequence[AttentionSpec],
+    *,
+    without: Collection[str] = (),
+    race: bool = True,
 ) -> Choice:
-    """A backend that can compute all of `specs`. `auto` leaves out the backends named in `without`."""
+    """A backend that can compute all of `specs`. `auto` leaves out the backends named in `without`.
+
+    `auto` goes by priority. With `race`, GPUs and the backend after them go by their speed at attention.
+    """
     if not isinstance(backend, str):
         raise BadInput(f"backend must be a name such as 'cpu', not {backend!r}")
     threads = performance_cores() if threads is None else checks.count("threads", threads, most=MAX_THREADS)
@@ -48,20 +60,72 @@ def choose(
     if name != "auto":
         return _named(known, name, threads, specs)
 
-    passed_over: list[str] = []
     willing = [each for each in known.backends.values() if each.priority is not None]
-    for candidate in sorted(willing, key=lambda each: -(each.priority or 0)):
-        if candidate.name in without:
-            continue
+    willing = sorted(
+        (each for each in willing if each.name not in without), key=lambda each: -(each.priority or 0)
+    )
+    absent = [each for each in willing if isinstance(each, Accelerates) and not each.hardware()]
+    candidates = [each for each in willing if each not in absent]
+    expected = [f"backend {each.name} finds no GPU, or only a software driver" for each in absent]
+    troubles: list[str] = []
+    if race:
+        candidates = _fastest_first(known, candidates, threads, expected, troubles)
+    for candidate in candidates:
         try:
             choice = _named(known, candidate.name, threads, specs, hardware_only=True)
         except Unsupported as error:
-            passed_over.append(str(error))
+            troubles.append(str(error))
             continue
-        if passed_over:
-            _say_once(f"using backend {choice.name}, because {'; '.join(passed_over)}")
-        return Choice(choice.backend, choice.target, tuple(passed_over))
-    raise Unsupported(f"no backend can do this: {'; '.join(passed_over) or 'none is left'}")
+        if reasons := troubles or expected:
+            level = logging.WARNING if troubles else logging.INFO
+            _say_once(level, f"using backend {choice.name}, because {'; '.join(reasons)}")
+        return Choice(choice.backend, choice.target, (*troubles, *expected))
+    raise Unsupported(f"no backend can do this: {'; '.join(troubles + expected) or 'none is left'}")
+
+
+def _fastest_first(
+    known: Registry, candidates: list[Backend], threads: int, expected: list[str], troubles: list[str]
+) -> list[Backend]:
+    """Adds to `expected` the GPUs that lose, and to `troubles` the backends that cannot run."""
+    gpus = [index for index, each in enumerate(candidates) if isinstance(each, Accelerates)]
+    if not gpus:
+        return candidates
+    racing = slice(gpus[0], gpus[-1] + 2)
+    machine = tuple(each.hardware() for each in candidates if isinstance(each, Accelerates))
+    seconds = {}
+    for each in candidates[racing]:
+        found = _turn_seconds(known, each.name, threads, machine)
+        if isinstance(found, str):
+            troubles.append(found)
+        else:
+            seconds[each.name] = found
+    ranked = sorted(seconds, key=seconds.__getitem__)
+    expected += [
+        f"backend {name} takes {seconds[name] / seconds[ranked[0]]:.1f} times as long" for name in ranked[1:]
+    ]
+    return [
+        *candidates[: racing.start],
+        *(known.backends[name] for name in ranked),
+        *candidates[racing.stop :],
+    ]
+
+
+@functools.cache
+def _turn_seconds(known: Registry, name: str, threads: int, machine: tuple[str, ...]) -> float | str:
+    """Or why there are none. It is kept on disk, so a GPU that lost costs later starts nothing."""
+
+    def measure() -> float:
+        choice = _named(known, name, threads, [], hardware_only=True)
+        try:
+            return turn_seconds(choice.backend, choice.target)
+        except Error as error:
+            raise stash.NotNow(f"backend {name} could not be timed: {error}") from error
+
+    try:
+        key = stash.digest(name, threads, machine, metadata.version("edgeattn"))
+        return float(stash.remembered("speeds", key, measure))
+    except Unsupported as error:
+        return str(error)
 
 
 def _named(
@@ -97,7 +161,7 @@ def _named(
     return choice
 
 
-def _say_once(message: str) -> None:
+def _say_once(level: int, message: str) -> None:
     if message not in _said:
         _said.add(message)
-        _log.warning(message)
+        _log.log(level, message)

@@ -88,6 +88,14 @@ class Backend(Protocol):
 
 
 @runtime_checkable
+class Accelerates(Protocol):
+    """Optional for a backend whose probe is slow. `auto` times it once, then probes it only if it wins."""
+
+    def hardware(self) -> str:
+        """Its real devices and their drivers, or "" for none. Cheap, unless the machine has changed."""
+
+
+@runtime_checkable
 class ReadsCallerPages(Protocol):
     """Optional for a backend: attend over the caller's arrays where they lie, instead of through a pool."""
 

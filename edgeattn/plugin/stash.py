@@ -1,17 +1,27 @@
-"""Kernel binaries, tunings and verdicts on disk. Each can be made again, so no trouble here is an error.
+"""What is slow to learn about a machine, on disk: kernel binaries, tunings, verdicts and timings.
 
-A file is named for its key. It holds the SHA-256 of FORMAT, key and content, and then the content.
+Each can be made again, so no trouble with a file is an error. A file is named for its key. It holds the
+SHA-256 of FORMAT, key and content, and then the content.
 """
 
 import hashlib
 import json
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from edgeattn.errors import Unsupported
 from edgeattn.files import cache_folder, writing_file
 
 FORMAT = 1
+
+_REFUSAL_SECONDS = 24 * 3600  # no bad day condemns a device for good
+
+
+class NotNow(Unsupported):
+    """A refusal that says more about the moment than about the device, and so is not remembered."""
 
 
 def digest(*parts: object) -> str:
@@ -36,13 +46,22 @@ def save(kind: str, key: str, content: bytes) -> None:
             stream.write(_seal(key, content) + content)
 
 
-def load_json(kind: str, key: str) -> Any:
+def remembered(kind: str, key: str, find: Callable[[], Any]) -> Any:
+    """What `find` returns, as JSON gives it back, or the Unsupported that it raised within the last day."""
     content = load(kind, key)
-    return None if content is None else json.loads(content)
-
-
-def save_json(kind: str, key: str, value: Any) -> None:
-    save(kind, key, json.dumps(value).encode())
+    entry = {} if content is None else json.loads(content)
+    if "value" not in entry and abs(time.time() - entry.get("time", 0)) > _REFUSAL_SECONDS:
+        try:
+            content = json.dumps({"value": find()}).encode()
+        except NotNow:
+            raise
+        except Unsupported as error:
+            content = json.dumps({"refusal": str(error), "time": time.time()}).encode()
+        save(kind, key, content)
+        entry = json.loads(content)
+    if "refusal" in entry:
+        raise Unsupported(entry["refusal"])
+    return entry["value"]
 
 
 def _path(kind: str, key: str) -> Path:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from edgeattn.gpu.backend import GpuBackend
+from edgeattn.gpu import GpuBackend
 from edgeattn.plugin import Backend, hookimpl
 
 
 @hookimpl
 def edgeattn_backends() -> Iterable[Backend]:
-    return [GpuBackend("opencl", "edgeattn_opencl.driver", priority=40)]
+    return [GpuBackend("opencl", "edgeattn_opencl.driver", priority=60)]

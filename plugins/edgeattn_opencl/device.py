@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyopencl as cl
@@ -35,6 +35,8 @@ class OpenClDevice:
     def __init__(self, device: Any, description: Description) -> None:
         self.description = description
         self._device = device
+        # PoCL has a cache of its own. Asked for a binary, it compiles again, several times as slowly.
+        self.gives_binaries = device.platform.name != "Portable Computing Language"
         self._context = cl.Context([device])
         self._queue = cl.CommandQueue(self._context)
 
@@ -49,9 +51,6 @@ class OpenClDevice:
                 raise
         return Buffer(self._queue, handle, nbytes)
 
-    def source(self, variant: Variant) -> bytes:
-        return (_expanded("dialect.h") + _expanded(f"{variant.name}.cl")).encode()
-
     def build(self, variant: Variant, binary: bytes | None) -> "Kernel":
         defined = dict(variant.switches + variant.constants)
         options = [f"-D{name}={value}" for name, value in ({"FP16": 0, "INTEGER_DOT": 0} | defined).items()]
@@ -60,7 +59,7 @@ class OpenClDevice:
             options += [f"-cl-std=CL{major}.0"] if major in "23" else []
         try:
             if binary is None:
-                program = cl.Program(self._context, self.source(variant).decode())
+                program = cl.Program(self._context, source(variant).decode())
             else:
                 program = cl.Program(self._context, [self._device], [binary])
             with warnings.catch_warnings():
@@ -77,7 +76,7 @@ class OpenClDevice:
             raise Unsupported(
                 f"{self.description.name} runs {variant.name} with {most} threads a group at most"
             )
-        return Kernel(variant, program, defined["THREADS"])
+        return Kernel(variant, program, defined["THREADS"], self.gives_binaries)
 
     def record(self, commands: Sequence[Command], *, timed: bool) -> "Recording":
         with checked("binding a kernel"):
@@ -110,13 +109,15 @@ class Buffer:
             self.handle.release()
 
 
-class Kernel:
-    def __init__(self, variant: Variant, program: cl.Program, threads: int) -> None:
-        self.variant = variant
-        self.program = program
-        self.threads = threads
+class Kernel(NamedTuple):
+    variant: Variant
+    program: cl.Program
+    threads: int
+    gives_binary: bool
 
     def binary(self) -> bytes:
+        if not self.gives_binary:
+            return b""
         with checked("reading a kernel's binary"):
             return bytes(cast(list[bytes], self.program.get_info(cl.program_info.BINARIES))[0])
 
@@ -157,6 +158,10 @@ def _bind(queue: cl.CommandQueue, command: Command) -> Callable[[], cl.Event]:
     x, y, z = command.groups
     sizes = (x * built.threads, y, z), (built.threads, 1, 1)
     return functools.partial(cl.enqueue_nd_range_kernel, queue, kernel, *sizes)
+
+
+def source(variant: Variant) -> bytes:
+    return (_expanded("dialect.h") + _expanded(f"{variant.name}.cl")).encode()
 
 
 @functools.cache

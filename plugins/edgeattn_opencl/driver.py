@@ -12,7 +12,9 @@ try:
 except (ImportError, OSError) as error:
     raise Unsupported(f"pyopencl cannot be loaded ({error}): pip install pyopencl") from error
 
-from edgeattn_opencl.device import OpenClDevice, checked
+from edgeattn_opencl.device import OpenClDevice, checked, source
+
+__all__ = ["describe", "open_device", "source"]
 
 _INSTALL = "install your GPU's OpenCL driver, or pocl-opencl-icd to run on the CPU"
 

@@ -1,0 +1,119 @@
+"""Which kernels a device gets: the best that fit it and have passed its self-test, tuned if that will pay."""
+
+import functools
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from edgeattn.errors import Unsupported
+from edgeattn.gpu import child
+from edgeattn.gpu.attention import Attention, first_that_builds
+from edgeattn.gpu.device import Description, Feature, load_driver
+from edgeattn.gpu.gpu import Gpu
+from edgeattn.gpu.tiling import ROLES, Shape, Tiling, every_variant, tilings, useful
+from edgeattn.op import KV, checks
+from edgeattn.plugin import stash
+
+_log = logging.getLogger("edgeattn")
+
+_TUNE_FROM_LAYERS = 8  # a model repays the search, and one call of the op does not
+
+
+class Way(NamedTuple):
+    name: str
+    features: tuple[Feature, ...] | None
+    """None for the staged pipeline."""
+
+
+class Selector:
+    def __init__(self, driver: str, index: int, description: Description) -> None:
+        self._where = (driver, index)
+        self._description = description
+        self._problem = functools.cache(self._find_problem)
+        self._tuned = functools.cache(self._tune)
+
+    def verdict(self) -> str:
+        """For the default cache type; the others are tested on first use. Raises Unsupported if all fails."""
+        failures: list[str] = []
+        for way in self._ways(_sample("int8")):
+            if (problem := self._problem("int8", way)) is None:
+                return "; ".join([f"passed ({way.name})", *failures])
+            failures.append(f"{way.name} failed: {problem}")
+        raise Unsupported(f"it failed the self-test: {'; '.join(failures)}")
+
+    def kernels(self, gpu: Gpu, layers: int, shape: Shape) -> Attention:
+        failures = []
+        for way in self._ways(shape):
+            try:
+                if problem := self._problem(shape.kv, way):
+                    raise Unsupported(problem)
+                if way.features is not None and _tunes(layers) and (tuned := self._tuned(shape, way)):
+                    return Attention(gpu, shape, tuned)
+                return first_that_builds(gpu, shape, way.features)
+            except Unsupported as error:
+                failures.append(f"{way.name} failed: {error}")
+                _log.info("on %s, %s", self._description.name, failures[-1])
+        raise Unsupported(
+            f"{self._description.name} has no {shape.kv} kernels that work: {'; '.join(failures)}"
+        )
+
+    def _ways(self, shape: Shape) -> list[Way]:
+        """The best first."""
+        wanted = _setting("EDGEATTN_GPU_KERNELS", "fused", "baseline", "staged")
+        fused, staged = list(self._fused(shape)), [Way("staged", None)]
+        ways = {"auto": fused + staged, "fused": fused, "baseline": fused[-1:], "staged": staged}[wanted]
+        if not ways:
+            raise Unsupported(
+                f"the fused kernels do not fit {self._description.name}: unset EDGEATTN_GPU_KERNELS"
+            )
+        return ways
+
+    def _fused(self, shape: Shape) -> Iterator[Way]:
+        for features in dict.fromkeys([useful(self._description.features, shape.kv, "decode"), ()]):
+            if all(any(tilings(shape, role, self._description, features)) for role in ROLES):
+                yield Way(f"fused with {' and '.join(features)}" if features else "fused", features)
+
+    def _find_problem(self, kv: KV, way: Way) -> str | None:
+        try:
+            self._in_child("verdicts", "self_test", _sample(kv), way)
+        except Unsupported as error:
+            return str(error)
+        return None
+
+    def _tune(self, shape: Shape, way: Way) -> dict[Any, Tiling] | None:
+        try:
+            found = self._in_child("tunings", "tune", shape, way)
+        except Unsupported as error:
+            _log.info("%s stays untuned: %s", self._description.name, error)
+            return None
+        return {role: Tiling._make([*sizes, tuple(features)]) for role, (*sizes, features) in found.items()}
+
+    def _in_child(self, kind: str, job: str, shape: Shape, way: Way) -> Any:
+        def run() -> Any:
+            _log.info("%s of %s on %s, once", job.replace("_", "-"), shape.kv, self._description.name)
+            return child.call(f"edgeattn.gpu.jobs:{job}", *self._where, shape, way.features)
+
+        driver = self._where[0]
+        return stash.remembered(
+            kind, stash.digest(driver, self._description, _sources(driver), shape, way), run
+        )
+
+
+def _sample(kv: KV) -> Shape:
+    """Grouped heads and uneven sizes, which yet get the same builds as the commonest heads."""
+    return Shape(kv, 64, 3, 42, 22)
+
+
+def _tunes(layers: int) -> bool:
+    wanted = _setting("EDGEATTN_GPU_TUNE", "0", "1")
+    return layers >= _TUNE_FROM_LAYERS if wanted == "auto" else wanted == "1"
+
+
+def _setting(name: str, *choices: str) -> str:
+    return checks.one_of(name, os.environ.get(name) or "auto", ("auto", *choices))
+
+
+@functools.cache
+def _sources(driver: str) -> str:
+    return stash.digest(*map(load_driver(driver).source, dict.fromkeys(every_variant())))

@@ -1,0 +1,104 @@
+"""A small workload with known answers, on which the self-test and the tuner try a choice of kernels."""
+
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from edgeattn.errors import Unsupported
+from edgeattn.gpu.attention import Attention
+from edgeattn.gpu.device import ceil_div
+from edgeattn.gpu.gpu import Gpu
+from edgeattn.gpu.pool import GpuPool
+from edgeattn.gpu.tiling import Role, Shape
+from edgeattn.op import Array, AttentionSpec, Rope, reference
+from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan
+
+_LIMITS = {"float32": 1e-5, "float16": 2e-3, "int8": 2.5e-2}
+_KV_HEADS = 2
+
+
+class Trial:
+    def __init__(self, gpu: Gpu, shape: Shape, kernels: Attention) -> None:
+        self._gpu = gpu
+        self._shape = shape
+        self._kernels = kernels
+        self._random = np.random.default_rng(0)
+        dims = (shape.head_dim, shape.value_dim)
+        self._spec = AttentionSpec(_KV_HEADS * shape.group, _KV_HEADS, *dims, dims[0] ** -0.5, shape.kv, True)
+
+    def check(self) -> None:
+        """A prefill and then a decode, plain and with every option. Raises Unsupported for a wrong result."""
+        tokens, heads = 300, self._spec.heads
+        options = replace(
+            self._spec,
+            window=200,
+            softcap=4.0,
+            alibi=np.linspace(0, 0.02, heads, dtype=np.float32),
+            sinks=self._normal(heads),
+            output_scale=2.0,
+            mask=self._random.random((1, 1, 1, tokens)) < 0.9,
+        )
+        rope = Rope.from_theta(max(self._shape.head_dim, 2))
+        for spec, turns in ((self._spec, False), (options, self._shape.head_dim > 1)):
+            q, k, v = self._inputs(tokens)
+            with closing(self._pool(tokens)) as pool:
+                start = 0
+                for role, end in ((None, tokens - 16), ("prefill", tokens - 1), ("decode", tokens)):
+                    rows, start = slice(start, end), end
+                    own = replace(spec, rotation=rope.at(np.arange(tokens)[rows])) if turns else spec
+                    asked = q[rows] if role else q[:0]
+                    out = pool.attend(
+                        self._plan(len(asked), len(k[rows]), end), 0, own, asked, k[rows], v[rows]
+                    )
+                    if role:
+                        turn = rope.at(np.arange(end)).apply if turns else np.asarray
+                        self._compare(role, out, spec, turn(q[:end])[rows], turn(k[:end]), v[:end])
+
+    def seconds(self, role: Role) -> float:
+        """The least of a few runs, at a context where the kernel outweighs its launch."""
+        small = self._gpu.description.software
+        keys, queries = (4096, 1) if role == "decode" else (1024, 256)
+        keys, queries = (keys // 2, ceil_div(queries, 4)) if small else (keys, queries)
+        q, k, v = self._inputs(keys)
+        with closing(self._pool(keys)) as pool:
+            pool.attend(self._plan(0, keys, keys), 0, self._spec, q[:0], k, v)
+            plan, times = self._plan(queries, 0, keys), []
+            for _ in range(4):
+                start = time.perf_counter()
+                pool.attend(plan, 0, self._spec, q[:queries], k[:0], v[:0])
+                times.append(time.perf_counter() - start)
+        return min(times)
+
+    def _compare(self, role: str, out: Array, spec: AttentionSpec, *qkv: Array) -> None:
+        q, k, v = (x.transpose(1, 0, 2)[None] for x in qkv)
+        expected = reference.attention(q, k, v, spec)[0].transpose(1, 0, 2)
+        error = np.linalg.norm(out - expected) / np.linalg.norm(expected)
+        if not error <= (limit := _LIMITS[spec.kv]):
+            raise Unsupported(
+                f"{spec.kv} {role} with {spec.heads} heads over {spec.kv_heads} is wrong by {error:.2g}, "
+                f"where {limit:g} is allowed"
+            )
+
+    def _normal(self, *shape: int) -> Array:
+        return self._random.standard_normal(shape, np.float32)
+
+    def _inputs(self, tokens: int) -> tuple[Array, Array, Array]:
+        spec = self._spec
+        return (
+            self._normal(tokens, spec.heads, spec.head_dim),
+            self._normal(tokens, spec.kv_heads, spec.head_dim),
+            self._normal(tokens, spec.kv_heads, spec.value_dim),
+        )
+
+    def _pool(self, tokens: int) -> GpuPool:
+        shape = self._shape
+        layout = PageLayout(1, _KV_HEADS, shape.head_dim, shape.value_dim, shape.kv, shape.page_size)
+        pool = GpuPool(self._gpu, layout, HostAllocator(), lambda _: self._kernels)
+        pool.resize(ceil_div(tokens, shape.page_size))
+        return pool
+
+    def _plan(self, queries: int, appended: int, length: int) -> StepPlan:
+        pages = np.arange(ceil_div(length, self._shape.page_size), dtype=np.int32)
+        return StepPlan((SequencePlan(queries, appended, length, 0, pages),))
