@@ -1,0 +1,97 @@
+"""A Device on Vulkan."""
+
+import struct
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from edgeattn.errors import Unsupported
+from edgeattn.gpu.device import ARGS_BYTES, Command, Description, Variant
+from edgeattn_vulkan import spirv
+from edgeattn_vulkan.api import FAILURES, checked, vk
+from edgeattn_vulkan.buffer import Buffer, memory_types
+from edgeattn_vulkan.recording import Kernel, Queue, Recording
+
+_GROUP_SIZE_ID = 100  # in dialect.glsl
+
+
+class VulkanDevice:
+    def __init__(self, physical: Any, device: Any, family: Any, description: Description) -> None:
+        self.description = description
+        self._device = device
+        self._types = memory_types(physical)
+        self._queue = Queue(
+            device,
+            vk.vkGetDeviceQueue(device, family, 0),
+            vk.vkCreateCommandPool(device, vk.VkCommandPoolCreateInfo(queueFamilyIndex=family), None),
+            vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)[family].timestampValidBits,
+            vk.vkGetPhysicalDeviceProperties(physical).limits.timestampPeriod * 1e-9,
+        )
+
+    def allocate(self, nbytes: int, *, mappable: bool) -> Buffer:
+        return Buffer(self._device, self._types, nbytes, mappable=mappable, unified=self.description.unified)
+
+    def build(self, variant: Variant, binary: bytes | None) -> Kernel:
+        shader = spirv.load(spirv.file_name(variant))
+        try:
+            layouts = self._layouts(shader.buffers)
+            return Kernel(variant, *layouts, *self._pipeline(shader, variant, layouts[1], binary or b""))
+        except FAILURES as error:  # Vulkan has no compiler's log
+            raise Unsupported(
+                f"kernel {variant.name} does not build on {self.description.name}: {error!r}"
+            ) from error
+
+    def record(self, commands: Sequence[Command], *, timed: bool) -> Recording:
+        if timed and not self._queue.timestamp_bits:
+            raise Unsupported(f"{self.description.name} cannot time its kernels")
+        with checked("recording commands"):
+            return Recording(self._queue, commands, timed)
+
+    def _layouts(self, buffers: int) -> tuple[Any, Any]:
+        """Of the descriptor set, and of the pipeline."""
+        compute, storage = vk.VK_SHADER_STAGE_COMPUTE_BIT, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+        bindings = [
+            vk.VkDescriptorSetLayoutBinding(
+                binding=index, descriptorType=storage, descriptorCount=1, stageFlags=compute
+            )
+            for index in range(buffers)
+        ]
+        info = vk.VkDescriptorSetLayoutCreateInfo(pBindings=bindings)
+        set_layout = vk.vkCreateDescriptorSetLayout(self._device, info, None)
+        args = vk.VkPushConstantRange(stageFlags=compute, size=ARGS_BYTES)
+        info = vk.VkPipelineLayoutCreateInfo(pSetLayouts=[set_layout], pPushConstantRanges=[args])
+        return set_layout, vk.vkCreatePipelineLayout(self._device, info, None)
+
+    def _pipeline(
+        self, shader: spirv.Shader, variant: Variant, layout: Any, binary: bytes
+    ) -> tuple[Any, bytes]:
+        """The pipeline, and the content of its cache."""
+        device, constants = self._device, dict(variant.constants)
+        values = {id_: constants[name] for name, id_ in shader.constants.items()}
+        values[_GROUP_SIZE_ID] = constants["THREADS"]
+        packed = vk.ffi.from_buffer(struct.pack(f"{len(values)}i", *values.values()))
+        entries = [vk.VkSpecializationMapEntry(id_, 4 * index, 4) for index, id_ in enumerate(values)]
+        special = vk.VkSpecializationInfo(pMapEntries=entries, dataSize=len(packed), pData=packed)
+        with ExitStack() as undo:
+            info = vk.VkShaderModuleCreateInfo(codeSize=len(shader.code), pCode=shader.code)
+            module = vk.vkCreateShaderModule(device, info, None)
+            undo.callback(vk.vkDestroyShaderModule, device, module, None)
+            info = vk.VkPipelineCacheCreateInfo(
+                initialDataSize=len(binary), pInitialData=vk.ffi.from_buffer(binary)
+            )
+            cache = vk.vkCreatePipelineCache(device, info, None)
+            undo.callback(vk.vkDestroyPipelineCache, device, cache, None)
+            stage = vk.VkPipelineShaderStageCreateInfo(
+                stage=vk.VK_SHADER_STAGE_COMPUTE_BIT, module=module, pName="main", pSpecializationInfo=special
+            )
+            info = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout)
+            return vk.vkCreateComputePipelines(device, cache, 1, [info], None)[0], self._content(cache)
+
+    def _content(self, cache: Any) -> bytes:
+        """The package does not wrap this call. Without the content, the next process compiles again."""
+        size = vk.ffi.new("size_t *")
+        if vk.lib.vkGetPipelineCacheData(self._device, cache, size, vk.ffi.NULL) != vk.VK_SUCCESS:
+            return b""
+        content = vk.ffi.new("char[]", size[0])
+        whole = vk.lib.vkGetPipelineCacheData(self._device, cache, size, content) == vk.VK_SUCCESS
+        return bytes(vk.ffi.buffer(content, size[0])) if whole else b""
