@@ -43,24 +43,23 @@ class Shelf:
         """Each table with room for that many more tokens, in slots that nothing else covers."""
         page_size = self.layout.page_size
         claimed: set[int] = set()
-        must_copy = [count > 0 and not self._claim_tail(table, claimed) for table, count in wanted]
-        needs = [
-            _ceil_div(table.length + count - table.start, page_size) - len(table.pages) + copy
-            for (table, count), copy in zip(wanted, must_copy, strict=True)
-        ]
-        free = self.take(sum(needs))
+        parts, total = [], 0
+        for table, count in wanted:
+            copy = count > 0 and not self._claim_tail(table, claimed)
+            need = _ceil_div(table.length + count - table.start, page_size) - len(table.pages) + copy
+            parts.append((table, count, copy, slice(total, total + need)))
+            total += need
+        free = self.take(total)
 
         extended = []
-        for (table, count), copy, need in zip(wanted, must_copy, needs, strict=True):
-            pages = table.pages
-            if need:
+        for (length, start, pages), count, copy, new in parts:
+            if new.stop > new.start:
                 if copy:
-                    self.pool.copy(int(pages[-1]), int(free[0]))
-                pages = np.concatenate([pages[:-1] if copy else pages, free[:need]])
-                free = free[need:]
-            extended.append(Table(table.length + count, table.start, pages))
+                    self.pool.copy(pages.item(-1), free.item(new.start))
+                pages = np.concatenate([pages[:-1] if copy else pages, free[new]])
+            extended.append(Table(length + count, start, pages))
             if count:
-                self.mark_written(extended[-1], table.length)
+                self.mark_written(extended[-1], length)
         return extended
 
     def take(self, count: int) -> Array:
@@ -75,7 +74,7 @@ class Shelf:
     def mark_written(self, table: Table, since: int) -> None:
         page_size = self.layout.page_size
         for index in range((since - table.start) // page_size, len(table.pages)):
-            self._written[int(table.pages[index])] = min(
+            self._written[table.pages.item(index)] = min(
                 page_size, table.length - table.start - index * page_size
             )
 
@@ -130,18 +129,19 @@ class Shelf:
         slot = table.length % self.layout.page_size
         if slot == 0:
             return True
-        page = int(table.pages[-1])
-        if page in claimed or (self._written[page] != slot and self._covered(page) > slot):
+        page = table.pages.item(-1)
+        if page in claimed or (self._written[page] != slot and self._covered(page, table.length)):
             return False
         claimed.add(page)
         return True
 
-    def _covered(self, page: int) -> int:
-        return max(
-            table.length - table.start - int(index) * self.layout.page_size
-            for table in self._tables()
-            for index in np.flatnonzero(table.pages == page)
-        )
+    def _covered(self, page: int, token: int) -> bool:
+        """Whether some table has `token` in `page`. Tables that share a page have it at the same place."""
+        page_size = self.layout.page_size
+        for length, start, pages in self._tables():
+            if start <= token < length and pages.item((token - start) // page_size) == page:
+                return True
+        return False
 
     def _used(self) -> Array:
         used = np.zeros(self.size, bool)

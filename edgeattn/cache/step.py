@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edgeattn.cache.shelf import Shelf
-from edgeattn.cache.store import Store
+from edgeattn.cache.store import Layer, Store
 from edgeattn.errors import BadInput
 from edgeattn.op import Array, AttentionSpec, Rope, Rotation, checks
 from edgeattn.plugin import PageLayout, SequencePlan, StepPlan
 
 _AXES = ("tokens", "heads", "dim")
+_IMMUTABLE = frozenset({type(None), bool, int, float})
 
 
 class Request(NamedTuple):
@@ -31,6 +32,7 @@ class Step:
         self._plans = plans
         self._waiting = set(range(len(store.layers)))
         self._rotations: dict[int, Rotation] = {}
+        self._passed: dict[object, AttentionSpec] = {}
         self._open = True
 
     @cached_property
@@ -60,46 +62,29 @@ class Step:
         The options are `edgeattn.attention`'s. A mask broadcasts to (sequences, heads, most queries, most
         keys), and each sequence reads its own corner of it.
         """
-        where, layout, plan = self._store.layer(layer), self._store.layout, self._plans[0]
+        where = self._store.layer(layer)
         q, k, v = checks.floats("q", q, _AXES), checks.floats("k", k, _AXES), checks.floats("v", v, _AXES)
-        _require_shape("q", q, (plan.queries, q.shape[1], layout.head_dim))
-        _require_shape("k", k, (plan.appended, layout.kv_heads, layout.head_dim))
-        _require_shape("v", v, (plan.appended, layout.kv_heads, layout.value_dim))
-
-        options = (
-            causal,
-            scale,
-            where.window if window is None else window,
-            softcap,
-            alibi,
-            sinks,
-            output_scale,
-        )
-        plain = all(type(option) in _HASHABLE for option in options)
-        spec = (_cached_spec if plain else _spec)(layout, q.shape[1], *options)
-        if where.window is not None and (spec.window or 0) > where.window:
-            raise BadInput(
-                f"window={window} is wider than the {where.window} tokens that layer {layer} keeps"
-            )
-        if mask is not None:
-            queries = max((each.queries for each in plan.sequences), default=0)
-            keys = max((each.length for each in plan.sequences), default=0)
-            spec = replace(spec, mask=checks.mask(mask, (len(plan.sequences), spec.heads, queries, keys)))
-        if where.rope is not None:
-            spec = replace(spec, rotation=self._rotation(where.rope))
-
-        self._store.choice.require(spec)
+        options = (mask, causal, scale, window, softcap, alibi, sinks, output_scale)
+        # A layer of a decode step takes microseconds, so what an earlier one passed is not checked again.
+        call = (where.window, id(where.rope), q.shape, k.shape, v.shape, options)
+        spec: AttentionSpec | None
+        if not _IMMUTABLE.issuperset(map(type, options)):
+            spec = self._check(where, q, k, v, options)
+        elif (spec := self._passed.get(call)) is None:
+            spec = self._passed[call] = self._check(where, q, k, v, options)
+        if q.itemsize == k.itemsize == v.itemsize == 4:
+            return self.run(layer, spec, q, k, v)
         wide = (x.astype(np.float32, copy=False) for x in (q, k, v))
         return self.run(layer, spec, *wide).astype(checks.output_type(q), copy=False)
 
-    def run(self, layer: int, spec: AttentionSpec, *qkv: Array) -> Array:
+    def run(self, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
         """For the runtime: `attend`, on float32 arrays and a spec that are already checked."""
         if not self._open:
             raise BadInput("this step is over: attend inside its `with` block")
         where = self._store.layers[layer]
         plan = self._plans[where.shelf]
         self._waiting.add(layer)
-        out = self._store.shelves[where.shelf].pool.attend(plan, where.number, spec, *qkv)
+        out = self._store.shelves[where.shelf].pool.attend(plan, where.number, spec, q, k, v)
         out = self._store.choice.check_result(out, plan.queries, spec)
         self._waiting.discard(layer)
         return out
@@ -111,6 +96,23 @@ class Step:
     def ran_natively(self) -> None:
         """For the runtime: every layer has been run through its binding."""
         self._waiting.clear()
+
+    def _check(self, where: Layer, q: Array, k: Array, v: Array, options: tuple[Any, ...]) -> AttentionSpec:
+        layout, plan = self._store.layout, self._plans[0]
+        _require_shape("q", q, (plan.queries, q.shape[1], layout.head_dim))
+        _require_shape("k", k, (plan.appended, layout.kv_heads, layout.head_dim))
+        _require_shape("v", v, (plan.appended, layout.kv_heads, layout.value_dim))
+        mask, *others = options
+        make = _cached_spec if _IMMUTABLE.issuperset(map(type, others)) else _spec
+        spec = make(layout, where.window, q.shape[1], *others)
+        if mask is not None:
+            queries = max((each.queries for each in plan.sequences), default=0)
+            keys = max((each.length for each in plan.sequences), default=0)
+            spec = replace(spec, mask=checks.mask(mask, (len(plan.sequences), spec.heads, queries, keys)))
+        if where.rope is not None:
+            spec = replace(spec, rotation=self._rotation(where.rope))
+        self._store.choice.require(spec)
+        return spec
 
     def _rotation(self, rope: Rope) -> Rotation:
         if id(rope) not in self._rotations:
@@ -166,12 +168,16 @@ def _require_shape(name: str, x: Array, shape: tuple[int, int, int]) -> None:
         raise BadInput(f"{name} has shape {x.shape}, but this step needs (tokens, heads, dim) = {shape}")
 
 
-def _spec(layout: PageLayout, heads: int, *options: Any) -> AttentionSpec:
-    names = ("causal", "scale", "window", "softcap", "alibi", "sinks", "output_scale")
-    sizes = (heads, layout.kv_heads, layout.head_dim, layout.value_dim)
-    return checks.spec(*sizes, kv=layout.kv, **dict(zip(names, options, strict=True)))
+def _spec(layout: PageLayout, kept: int | None, heads: int, *options: Any) -> AttentionSpec:
+    named = dict(
+        zip(("causal", "scale", "window", "softcap", "alibi", "sinks", "output_scale"), options, strict=True)
+    )
+    if named["window"] is None:
+        named["window"] = kept
+    spec = checks.spec(heads, layout.kv_heads, layout.head_dim, layout.value_dim, kv=layout.kv, **named)
+    if kept is not None and (spec.window or 0) > kept:
+        raise BadInput(f"window={spec.window} is wider than the {kept} tokens that this layer keeps")
+    return spec
 
 
-# A decode step takes microseconds a layer. Meeting the same spec again also lets a pool reuse its setup.
 _cached_spec = lru_cache(maxsize=64, typed=True)(_spec)
-_HASHABLE = {type(None), bool, int, float}

@@ -63,7 +63,9 @@ class Store:
             raise
 
     def layer(self, index: int) -> Layer:
-        return self.layers[checks.count("layer", index, least=0, most=len(self.layers) - 1)]
+        if type(index) is not int or not 0 <= index < len(self.layers):
+            index = checks.count("layer", index, least=0, most=len(self.layers) - 1)
+        return self.layers[index]
 
     def add(self, tables: Tables) -> int:
         with self.lock:

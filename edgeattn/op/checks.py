@@ -22,8 +22,6 @@ Word = TypeVar("Word", bound=str)
 
 def array(name: str, value: Any) -> Array:
     """`value` as a NumPy array, without a copy where it has `__dlpack__` or `__array__`."""
-    if type(value) is np.ndarray:
-        return value
     try:
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(value, torch.Tensor):
@@ -48,7 +46,7 @@ def _from_torch(torch: Any, tensor: Any) -> Array:
 
 def floats(name: str, value: Any, axes: Sequence[str]) -> Array:
     """An array of one of FLOAT_TYPES with these axes. float64 becomes float32."""
-    x = array(name, value)
+    x = value if type(value) is np.ndarray else array(name, value)
     if x.ndim != len(axes):
         raise BadInput(f"{name} has shape {x.shape}, but needs {len(axes)} axes: ({', '.join(axes)})")
     if x.dtype == _FLOAT32:

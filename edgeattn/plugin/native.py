@@ -3,7 +3,8 @@
 `native.h` is the C side, and explains the fields.
 """
 
-from ctypes import Structure, c_int64, c_void_p
+import struct
+from ctypes import Structure, addressof, c_char, c_int64, c_void_p
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -43,6 +44,11 @@ class Call(Structure):
     )
 
 
+_CALL = struct.Struct("qq" + "Pqq" * 3 + "P" + "Pqqqqq" + "PPqq" + "PP")
+"""Call again: packing it takes a tenth of the time that ctypes takes to fill it."""
+_NO_MASK, _NO_ROTATION = (0,) * 6, (0,) * 4
+
+
 @dataclass(frozen=True)
 class Binding:
     """One layer of a pool under one spec. It holds until the pool is closed, through any resize."""
@@ -67,7 +73,10 @@ class NativePool(Protocol):
 
 
 def address(x: Array) -> int:
-    return x.ctypes.data
+    try:
+        return addressof(c_char.from_buffer(x))  # type: ignore[arg-type]  # a third of the time of the general way
+    except (TypeError, ValueError):
+        return x.ctypes.data
 
 
 def adjacent(x: Array) -> Array:
@@ -75,13 +84,14 @@ def adjacent(x: Array) -> Array:
     return x if x.strides[-1] == x.itemsize and x.flags.aligned else np.array(x, order="C")
 
 
-def describe_call(spec: AttentionSpec, q: Array, k: Array, v: Array, out: Array) -> Call:
-    """q, k and v are `adjacent`, and the caller keeps every array alive."""
-    rows = ((x.ctypes.data, *x.strides[:2]) for x in (q, k, v))
-    call = Call(len(q), len(k), *rows, out.ctypes.data)
-    if (mask := spec.mask) is not None:
-        strides = (stride if size > 1 else 0 for size, stride in zip(mask.shape, mask.strides, strict=True))
-        call.mask = Mask(address(mask), mask.dtype != bool, *strides)
+def pack_call(spec: AttentionSpec, q: Array, k: Array, v: Array, out: Array) -> bytes:
+    """An `ea_call` on the backend's own threads. q, k and v are `adjacent`, and must outlive it."""
+    mask: tuple[int, ...] = _NO_MASK
+    rotation: tuple[int, ...] = _NO_ROTATION
+    if (x := spec.mask) is not None:
+        strides = (stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides, strict=True))
+        mask = (address(x), x.dtype != bool, *strides)
     if (turn := spec.rotation) is not None:
-        call.rotation = Rotation(address(turn.cos), address(turn.sin), turn.cos.shape[1], turn.interleaved)
-    return call
+        rotation = (address(turn.cos), address(turn.sin), turn.cos.shape[1], turn.interleaved)
+    rows = (address(q), *q.strides[:2], address(k), *k.strides[:2], address(v), *v.strides[:2])
+    return _CALL.pack(len(q), len(k), *rows, address(out), *mask, *rotation, 0, 0)

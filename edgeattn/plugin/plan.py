@@ -58,22 +58,18 @@ class SequencePlan(NamedTuple):
     """int32."""
 
 
-@dataclass(frozen=True, eq=False)
 class StepPlan:
     """Made once a step. Every layer of a pool gets the same object, so identity tells that a step is new.
 
     Sequences may share pages, but never a page that one of them appends to at a slot that another reads.
     """
 
-    sequences: tuple[SequencePlan, ...]
-
-    @cached_property
-    def queries(self) -> int:
-        return sum(sequence.queries for sequence in self.sequences)
-
-    @cached_property
-    def appended(self) -> int:
-        return sum(sequence.appended for sequence in self.sequences)
+    def __init__(self, sequences: tuple[SequencePlan, ...]) -> None:
+        self.sequences = sequences
+        self.queries = self.appended = 0
+        for sequence in sequences:
+            self.queries += sequence.queries
+            self.appended += sequence.appended
 
     def rows(self) -> Iterator[tuple[SequencePlan, slice, slice]]:
         """Each sequence with its rows of q, and of k and v."""

@@ -4,12 +4,14 @@ import ctypes
 import functools
 import itertools
 import os
+import struct
 from ctypes import POINTER, Structure, c_char_p, c_double, c_int, c_int64, c_void_p
 
 from edgeattn.errors import Unsupported
 from edgeattn.files import installed_file
 
 ELEMENT_TYPES = ("int8", "float16", "float32", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+SEQUENCE = struct.Struct("qqqqP")
 
 
 def _fields(kind: type, names: str) -> tuple[tuple[str, type], ...]:
@@ -45,10 +47,6 @@ class Pool(Structure):
         ("scratch_bytes", c_int64),
         *_fields(Foreign, "foreign_keys foreign_values"),
     )
-
-
-class Sequence(Structure):
-    _fields_ = (*_fields(c_int64, "queries appended length start"), ("pages", c_void_p))
 
 
 class Binding(Structure):

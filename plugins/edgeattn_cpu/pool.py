@@ -30,7 +30,9 @@ class CpuPool:
         self._bound: dict[tuple[int, int | None], library.Binding] = {}
         """A binding for each way in which bound layers differ in the scratch that they need."""
         self._entered: tuple[StepPlan, object] | None = None
-        self._last: tuple[StepPlan, AttentionSpec, library.Binding] | None = None
+        self._last: tuple[AttentionSpec, library.Binding] | None = None
+        self._sized_for: StepPlan | None = None
+        """The plan under which the scratch suffices for `_last`."""
 
     def resize(self, pages: int) -> None:
         chunk_pages = self._layout.chunk_pages
@@ -60,16 +62,16 @@ class CpuPool:
         self.resize(0)
 
     def attend(self, plan: StepPlan, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
-        if self._last is None or self._last[0] is not plan or self._last[1] is not spec:
-            binding = self._binding(layer, spec)
+        if self._last is None or self._last[0] is not spec:
+            self._last, self._sized_for = (spec, self._binding(layer, spec)), None
+        binding = self._last[1]
+        if self._sized_for is not plan:
             self._enter(plan, [binding])
-            self._last = (plan, spec, binding)
-        binding = self._last[2]
+            self._sized_for = plan
         binding.layer = layer
         q, k, v = native.adjacent(q), native.adjacent(k), native.adjacent(v)
         out = np.empty((len(q), spec.heads, spec.value_dim), np.float32)
-        call = native.describe_call(spec, q, k, v, out)
-        if failure := self._library.cpu_attend(addressof(binding), addressof(call)):
+        if failure := self._library.cpu_attend(addressof(binding), native.pack_call(spec, q, k, v, out)):
             raise Error(f"the CPU kernel refused a call: {failure.decode()}")
         return out
 
@@ -102,12 +104,13 @@ class CpuPool:
         state = self._state
         if self._entered is None or self._entered[0] is not plan:
             self._leave()
-            rows = [library.Sequence(*each[:4], native.address(each.pages)) for each in plan.sequences]
-            sequences = (library.Sequence * len(rows))(*rows)
+            sequences = array("B")
+            for each in plan.sequences:
+                sequences.frombytes(library.SEQUENCE.pack(*each[:4], native.address(each.pages)))
             self._entered = (plan, sequences)
             state.pages = self._addresses.buffer_info()[0]
-            state.sequences, state.sequence_count = addressof(sequences), len(rows)
-        needed = max((self._library.cpu_scratch_bytes(addressof(each)) for each in bindings), default=0)
+            state.sequences, state.sequence_count = sequences.buffer_info()[0], len(plan.sequences)
+        needed = max([0, *map(self._library.cpu_scratch_bytes, map(addressof, bindings))])
         if needed > state.scratch_bytes:
             self._free_scratch()
             self._scratch = self._allocator.allocate(needed, "host")
@@ -115,10 +118,10 @@ class CpuPool:
 
     def _leave(self) -> None:
         self._state.sequence_count = 0
-        self._entered = self._last = None
+        self._entered = self._sized_for = None
 
     def _free_scratch(self) -> None:
-        self._state.scratch_bytes, self._last = 0, None
+        self._state.scratch_bytes, self._sized_for = 0, None
         scratch, self._scratch = self._scratch, None
         if scratch is not None:
             self._allocator.free(scratch)

@@ -73,7 +73,7 @@ static schedule plan(const cpu_binding *binding) {
     schedule cut = {.workers = (int64_t)fmin((double)pool->threads, 1 + work / THREAD_WORK), .splits = 1};
     // The caller's keys are converted once per task, so those tasks are longer.
     cut.task_rows = min64(most_rows, pool->foreign_keys.data ? 4 * TASK_ROWS : TASK_ROWS);
-    cut.block_keys = most_rows > 2 * TILE_ROWS ? BLOCK_KEYS : MAX_PAGE;
+    cut.block_keys = most_rows > 2 * TILE_ROWS ? BLOCK_KEYS : BLOCK_KEYS / 2;
     for (const cpu_sequence *s = pool->sequences; s < pool->sequences + pool->sequence_count; s++)
         cut.row_tasks += row_tasks_of(binding, s, cut.task_rows);
     if (cut.workers > 1 && cut.row_tasks) {
@@ -192,17 +192,16 @@ static void merge(const task *t, workspace ours, workspace theirs) {
 
 static void write_output(const task *t, workspace w) {
     const cpu_binding *binding = t->binding;
-    const int64_t group = group_of(binding), dim = binding->pool->value_dim;
+    const int64_t dim = binding->pool->value_dim;
     for (int64_t row = 0; row < t->rows; row++) {
-        const int64_t query = t->first_query + (t->first_row + row) / group;
-        const int64_t head = t->kv_head * group + (t->first_row + row) % group;
+        const row_place place = place_of(t, row);
         const softmax_state *state = &w.states[row];
         double total = state->total;
         if (binding->sinks && total)
-            total += exp2(binding->sinks[head] * LOG2_E - state->origin - state->peak);
+            total += exp2(binding->sinks[place.head] * LOG2_E - state->origin - state->peak);
         const float factor = total ? (float)(1 / (total * binding->output_scale)) : 0;
         const float *sums = w.sums + row * padded(dim);
-        float *out = t->call->out + (query * binding->heads + head) * dim;
+        float *out = output_of(t, place);
         for (int64_t i = 0; i < dim; i++) out[i] = total ? sums[i] * factor : 0;
     }
 }

@@ -132,6 +132,20 @@ static inline int64_t group_of(const cpu_binding *binding) {
     return binding->heads / binding->pool->kv_heads;
 }
 
+typedef struct {
+    int64_t query, head; // the query counts within its sequence
+} row_place;
+
+static inline row_place place_of(const task *t, int64_t row) {
+    const int64_t group = group_of(t->binding), index = t->first_row + row;
+    return (row_place){index / group, t->kv_head * group + index % group};
+}
+
+static inline float *output_of(const task *t, row_place place) {
+    const int64_t row = (t->first_query + place.query) * t->binding->heads + place.head;
+    return t->call->out + row * t->binding->pool->value_dim;
+}
+
 // The first key that a query at this position may see, and the one after its last.
 static inline int64_t first_visible(const cpu_binding *binding, const cpu_sequence *sequence,
                                     int64_t position) {

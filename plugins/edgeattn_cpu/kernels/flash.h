@@ -57,6 +57,12 @@ static void start_row(const task *t, workspace at, int64_t query, int64_t head) 
     *at.states = (softmax_state){-FLT_MAX, 0, row.slope * (float)(row.slope_origin - position)};
 }
 
+// Each slab lies on memory pages of its own. Asking for them together lets the table walks overlap.
+INLINE void warm_tlb(const char *slab, int64_t size) {
+    for (int64_t i = 0; i < size; i += 4096) prefetch(slab, i);
+    prefetch(slab, size - 1);
+}
+
 // Points the block at the slabs of `keys`, after converting them if they are the caller's.
 static void load_block(const task *t, char *scratch, block *b, range keys) {
     const cpu_pool *pool = t->binding->pool;
@@ -70,6 +76,8 @@ static void load_block(const task *t, char *scratch, block *b, range keys) {
             convert(t, true, b->slabs[page], part);
         } else {
             b->slabs[page] = slab_of(t, first);
+            if (first + 2 * t->block_keys < t->end_key)
+                warm_tlb(slab_of(t, first + 2 * t->block_keys), pool->slab.bytes);
             if (first + t->block_keys < t->end_key)
                 b->ahead[page] =
                     (int64_t)((uintptr_t)slab_of(t, first + t->block_keys) - (uintptr_t)b->slabs[page]);
@@ -93,10 +101,15 @@ static range seen_by_tile(const task *work, const tile *t, range keys) {
 
 static void attend(const task *t, workspace w) {
     const cpu_pool *pool = t->binding->pool;
-    const int64_t group = group_of(t->binding);
     for (int64_t row = 0; row < t->rows; row++) {
-        const int64_t index = t->first_row + row;
-        start_row(t, from_row(w, pool, row), index / group, t->kv_head * group + index % group);
+        const row_place place = place_of(t, row);
+        for (int64_t i = 0; i < pool->head_dim; i += 16)
+            prefetch(row_at(t->call->q, t->first_query + place.query, place.head) + i, 0);
+    }
+    for (int64_t row = 0; row < t->rows; row++) {
+        const row_place place = place_of(t, row);
+        start_row(t, from_row(w, pool, row), place.query, place.head);
+        for (int64_t i = 0; i < pool->value_dim; i += 16) prefetch(output_of(t, place) + i, 0);
     }
     memset(w.sums, 0, t->rows * padded(pool->value_dim) * sizeof(float));
 
@@ -115,7 +128,7 @@ static void attend(const task *t, workspace w) {
             score(&next);
             softmax(t, &next);
             weigh_values(&next);
-            memset(b.ahead, 0, sizeof b.ahead); // one tile's prefetching is enough
+            if (row == 0 && t->rows > tile_rows) memset(b.ahead, 0, sizeof b.ahead); // once is enough
         }
     }
 }

@@ -7,7 +7,7 @@ INLINE int64_t foreign_bytes(element_type type) { return type == FLOAT32 ? 4 : t
 
 // Both fp8 types are read as float16, of which e5m2 is the top byte, and e4m3 nearly so.
 INLINE floats widen(element_type type, const char *from) {
-    if (type == FLOAT32) return load(from);
+    if (type == FLOAT32) return load_bytes(from);
     if (type == FLOAT16) return load_halves(from);
     shorts x;
     if (type == BFLOAT16) {

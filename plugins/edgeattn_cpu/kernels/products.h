@@ -29,7 +29,7 @@ INLINE void multiply_floats(element_type type, int rows, int panels, product p,
             const char *from =
                 p.b + j / PANEL_VECTORS * p.b_stride + (k * PANEL + j % PANEL_VECTORS * LANES) * size;
             if (j % PANEL_VECTORS == 0) prefetch(from, p.ahead);
-            b[j] = type == FLOAT16 ? load_halves(from) : load(from);
+            b[j] = type == FLOAT16 ? load_halves(from) : load((const float *)from);
         }
         UNROLLED_FOR (int i = 0; i < rows; i++)
             UNROLLED_FOR (int j = 0; j < panels * PANEL_VECTORS; j++)
@@ -59,6 +59,11 @@ INLINE void score_panels(element_type type, int rows, int panels, const tile *t,
     multiply_int8(rows, panels, p, sums);
     settle(rows, sums);
     const slab_floats of = floats_of(slab, &t->pool->slab);
+    UNROLLED_FOR (int j = 0; j < panels * PANEL; j += PANEL) {
+        prefetch(of.key_scales + slot + j, p.ahead);
+        prefetch(of.key_weights + slot + j, p.ahead);
+        prefetch(of.value_scales + slot + j, p.ahead);
+    }
     UNROLLED_FOR (int j = 0; j < panels * PANEL_VECTORS; j++) {
         const floats scale = load(of.key_scales + slot + j * LANES),
                      weight = load(of.key_weights + slot + j * LANES);
@@ -70,20 +75,27 @@ INLINE void score_panels(element_type type, int rows, int panels, const tile *t,
     }
 }
 
+// Each query times a page's key offset, in float.
+INLINE void score_offset(int rows, const tile *t, int64_t page, float scores[TILE_ROWS]) {
+    const int64_t dim = padded(t->pool->head_dim);
+    const float *offset = floats_of(t->block->slabs[page], &t->pool->slab).key_offset;
+    floats sums[TILE_ROWS] = {0};
+    for (int64_t k = 0; k < dim; k += PANEL) {
+        prefetch(offset + k, t->block->ahead[page]);
+        UNROLLED_FOR (int j = 0; j < PANEL; j += LANES)
+            UNROLLED_FOR (int i = 0; i < rows; i++)
+                sums[i] += load(t->at.queries + i * dim + k + j) * load(offset + k + j);
+    }
+    UNROLLED_FOR (int i = 0; i < rows; i++) scores[i] = sum_of_lanes(sums[i]);
+}
+
 INLINE void score_as(element_type type, int rows, const tile *t) {
     const cpu_slab *shape = &t->pool->slab;
-    const int64_t dim = padded(t->pool->head_dim), end = padded(t->keys.end);
+    const int64_t end = padded(t->keys.end);
     int64_t key = t->keys.first & -PANEL;
-    for (int64_t page = key >> __builtin_ctzll(shape->page_size); key < end; page++) {
+    for (int64_t page = page_of(shape, key); key < end; page++) {
         float on_offset[TILE_ROWS] = {0};
-        if (type == INT8) {
-            const slab_floats of = floats_of(t->block->slabs[page], shape);
-            UNROLLED_FOR (int i = 0; i < rows; i++)
-                on_offset[i] = dot(t->at.queries + i * dim, of.key_offset, dim);
-            if (t->block->ahead[page])
-                for (const float *line = of.key_scales; line < of.key_offset + dim; line += 16)
-                    prefetch(line, t->block->ahead[page]);
-        }
+        if (type == INT8) score_offset(rows, t, page, on_offset);
         const int64_t first = page * shape->page_size, stop = min64(end, first + shape->page_size);
         for (; TILE_PANELS > 1 && key + TILE_PANELS * PANEL <= stop; key += TILE_PANELS * PANEL)
             score_panels(type, rows, TILE_PANELS, t, page, key - first, key, on_offset);
@@ -100,7 +112,7 @@ INLINE void weigh_panels(element_type type, int rows, int panels, const tile *t,
     ints whole[TILE_ROWS][TILE_VECTORS] = {0};
     floats real[TILE_ROWS][TILE_VECTORS] = {0};
 
-    for (int64_t key = keys.first, page = key >> __builtin_ctzll(shape->page_size); key < keys.end; page++) {
+    for (int64_t key = keys.first, page = page_of(shape, key); key < keys.end; page++) {
         const int64_t first = page * shape->page_size, stop = min64(keys.end, first + shape->page_size);
         const char *values = t->block->slabs[page] + shape->values_at;
         const product p = {

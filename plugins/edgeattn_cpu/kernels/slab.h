@@ -2,10 +2,14 @@
 
 INLINE int64_t element_bytes(element_type type) { return type == INT8 ? 1 : type == FLOAT16 ? 2 : 4; }
 
+INLINE int64_t page_of(const cpu_slab *shape, int64_t token) {
+    return token >> __builtin_ctzll(shape->page_size);
+}
+
 INLINE char *slab_of(const task *t, int64_t token) {
     const cpu_pool *pool = t->binding->pool;
     const cpu_sequence *sequence = &pool->sequences[t->sequence];
-    const int32_t page = sequence->pages[(token - sequence->start) / pool->slab.page_size];
+    const int32_t page = sequence->pages[page_of(&pool->slab, token - sequence->start)];
     return pool->pages[page] + (t->binding->layer * pool->kv_heads + t->kv_head) * pool->slab.bytes;
 }
 

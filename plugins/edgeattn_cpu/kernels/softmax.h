@@ -54,7 +54,7 @@ INLINE float exponentiate_scaled(const tile *t, float *scores, range panels, flo
     const cpu_slab *shape = &t->pool->slab;
     floats total = {0};
     bits heaviest = {0};
-    for (int64_t i = panels.first, page = i >> __builtin_ctzll(shape->page_size); i < panels.end; page++) {
+    for (int64_t i = panels.first, page = page_of(shape, i); i < panels.end; page++) {
         const int64_t first = page * shape->page_size, stop = min64(panels.end, first + shape->page_size);
         const float *scales = floats_of(t->block->slabs[page], shape).value_scales;
         for (; i < stop; i += PANEL)

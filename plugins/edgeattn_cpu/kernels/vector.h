@@ -50,23 +50,27 @@ INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]);
 
 INLINE floats splat(float x) { return x - (floats){0}; }
 
-INLINE floats load(const void *from) {
+// Typed as floats, so that the compiler knows that a store leaves sizes and pointers alone.
+typedef float unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
+INLINE floats load(const float *from) { return *(const unaligned *)from; }
+INLINE void store(float *to, floats x) { *(unaligned *)to = x; }
+
+INLINE floats load_bytes(const void *from) {
     floats x;
     memcpy(&x, from, sizeof x);
     return x;
 }
 
-INLINE void store(void *to, floats x) { memcpy(to, &x, sizeof x); }
 INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
 INLINE floats keep_where(ints condition, floats x) { return (floats)(condition & (ints)x); }
 
 INLINE void prefetch(const void *address, int64_t ahead) {
-    __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)ahead), 0, 2);
+    __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)ahead));
 }
 
 INLINE ints lane_numbers(void) {
     static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (ints)load(numbers);
+    return (ints)load_bytes(numbers);
 }
 
 // Lane i of the result is lane i ^ distance.

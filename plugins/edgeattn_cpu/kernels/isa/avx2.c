@@ -22,6 +22,13 @@ INLINE void store_operands(operand *to, const ints x[PANEL_VECTORS]) {
     _mm256_storeu_si256((void *)to, _mm256_permute4x64_epi64(by_half, _MM_SHUFFLE(3, 1, 2, 0)));
 }
 
+// As intrinsics, compilers gather the multiplications first, run out of registers and spill.
+INLINE ints multiply_add(ints sum, __m256i a, __m256i b) {
+    __m256i pairs;
+    __asm__("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(a), "x"(b));
+    return sum;
+}
+
 INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]) {
     (void)panels;
     const operand *a = p.a;
@@ -34,10 +41,8 @@ INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][
                 int32_t two;
                 memcpy(&two, a + i * p.a_stride + k, sizeof two);
                 const __m256i pair = _mm256_set1_epi32(two);
-                sums[i][0] += (ints)_mm256_madd_epi16(pair, left);
-                sums[i][1] += (ints)_mm256_madd_epi16(pair, right);
-                // Left alone, compilers reorder the additions, run out of registers and spill.
-                __asm__("" : "+x"(sums[i][0]), "+x"(sums[i][1]));
+                sums[i][0] = multiply_add(sums[i][0], pair, left);
+                sums[i][1] = multiply_add(sums[i][1], pair, right);
             }
         }
     }
