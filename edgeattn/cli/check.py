@@ -1,3 +1,4 @@
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -40,6 +41,9 @@ def command(
     as_json: bool,
 ) -> None:
     """Hold a backend to the float64 reference, feature by feature. Exits 1 if a case fails."""
+    # The reference multiplies small matrices, and BLAS's idle threads would spin on the backend's cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
     from rich.console import Console
     from rich.progress import track
 

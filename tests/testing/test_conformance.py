@@ -1,0 +1,58 @@
+"""The kit on the backends that need no driver, as a plugin's own suite would run it."""
+
+import pytest
+
+import support
+from edgeattn import testing
+from edgeattn_cpu import library
+
+BEST, *OTHER_SETS = library.instruction_sets()
+SLOW = pytest.mark.slow
+
+
+def is_in_the_large_grid(case):
+    return "/vllm-" in case.name and not case.quick
+
+
+def assert_conforms(backend, chosen, may_decline=()):
+    results = list(testing.check(support.need_backend(backend), chosen))
+    unexpected = [
+        f"{each.outcome} {each.case}: {each.reason}"
+        for each in results
+        if each.outcome != "passed"
+        and not (each.outcome == "declined" and any(words in each.reason for words in may_decline))
+    ]
+    assert not unexpected, "\n".join(unexpected)
+
+
+def sample(size):
+    if size == "quick":
+        return testing.cases(quick=True)
+    return [case for case in testing.cases() if is_in_the_large_grid(case) == (size == "large-grid")]
+
+
+@pytest.mark.parametrize(
+    ("isa", "size"),
+    [
+        (BEST, "all-but-the-large-grid"),
+        *((isa, "quick") for isa in OTHER_SETS),
+        *(pytest.param(isa, "all-but-the-large-grid", marks=SLOW) for isa in OTHER_SETS),
+        *(pytest.param(isa, "large-grid", marks=SLOW) for isa in (BEST, *OTHER_SETS)),
+    ],
+)
+def test_the_cpu_conforms(isa, size, monkeypatch):
+    monkeypatch.setenv("EDGEATTN_CPU_ISA", isa)
+    assert_conforms("cpu", sample(size))
+
+
+SIZES = ["quick", *(pytest.param(size, marks=SLOW) for size in ("all-but-the-large-grid", "large-grid"))]
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_the_reference_conforms(size):
+    assert_conforms("reference", sample(size), may_decline=["no native function"])
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_the_example_conforms_but_declines_sinks(size):
+    assert_conforms("example", sample(size), may_decline=["no native function", "no sinks"])
