@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
+# Before NumPy loads. References multiply small matrices, and BLAS's idle threads would spin on a core.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
