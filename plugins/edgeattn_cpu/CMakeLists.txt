@@ -22,6 +22,8 @@ if(TARGET_IS_X86_64)
     add_isa(avx512_vnni ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   endif()
 elseif(TARGET_IS_AARCH64)
+  # GCC hoists loads before it allocates registers, and then has too few left for a tile.
+  target_compile_options(edgeattn_cpu PRIVATE $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
   add_isa(neon)
   add_isa(neon_dotprod -march=armv8.2-a+dotprod)
   add_isa(neon_i8mm -march=armv8.2-a+i8mm)

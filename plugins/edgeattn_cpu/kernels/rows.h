@@ -58,7 +58,7 @@ INLINE quantised quantise(operand *operands, const float *row, int64_t count, fl
         }
         store_operands(operands + i, whole);
     }
-    const bool biased = KEY_BIAS || VALUE_BIAS;
+    const bool biased = KEY_BIAS + VALUE_BIAS > 0;
     const int32_t total = biased && isfinite(largest) ? (int32_t)sum_of_lanes(to_floats((ints)sum)) : 0;
     return (quantised){largest / (float)steps, total};
 }

@@ -12,7 +12,11 @@
 #include "cpu.h"
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__ // given a count, it would unroll before inlining, while the bounds are still unknown
+#define UNROLLED_FOR _Pragma("clang loop unroll(full)") for
+#else
 #define UNROLLED_FOR _Pragma("GCC unroll 16") for
+#endif
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));

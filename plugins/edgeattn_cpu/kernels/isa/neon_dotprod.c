@@ -13,7 +13,7 @@
         UNROLLED_FOR (int i = 0; i < rows; i++)                                                              \
             sums[i][j] = p.weights ? (ints)vdotq_laneq_u32((bits)sums[i][j], (uint8x16_t)columns,            \
                                                            (uint8x16_t)a[i], lane)                           \
-                                   : vdotq_laneq_s32(sums[i][j], columns, a[i], lane);                       \
+                                   : (ints)vdotq_laneq_s32(sums[i][j], columns, a[i], lane);                       \
     }
 
 INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]) {
