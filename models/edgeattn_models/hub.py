@@ -6,13 +6,14 @@ beside it, and a second start needs no network.
 
 import errno
 import json
+import os
 import posixpath
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub as hf
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from edgeattn.errors import BadInput, Error
@@ -137,19 +138,18 @@ def _online(address: Address, snapshot: Path | None, progress: bool) -> _Reposit
 
 
 def _cached_snapshot(address: Address) -> Path | None:
-    try:
-        return Path(
-            hf.snapshot_download(
-                address.repo, revision=address.revision, ignore_patterns="*", local_files_only=True
-            )
-        )
-    except (OSError, ValueError):
-        return None
+    """By the cache's documented layout: importing `snapshot_download` would slow every start."""
+    repository = Path(constants.HF_HUB_CACHE) / f"models--{address.repo.replace('/', '--')}"
+    commit = address.revision or "main"
+    with suppress(OSError, ValueError):
+        commit = (repository / "refs" / commit).read_text().strip()
+    snapshot = repository / "snapshots" / commit
+    return snapshot if commit and os.path.isdir(snapshot) else None  # noqa: PTH112  (Path's can raise)
 
 
 def _list_path(snapshot: Path) -> Path:
     return (
-        Path(hf.cached_assets_path("edgeattn", subfolder="files-1", assets_dir=hf.constants.HF_ASSETS_CACHE))
+        Path(hf.cached_assets_path("edgeattn", subfolder="files-1", assets_dir=constants.HF_ASSETS_CACHE))
         / f"{snapshot.name}.json"
     )
 
@@ -163,7 +163,7 @@ def _can_chat(folder: Path) -> bool:
 
 @contextmanager
 def _progress_bars(show: bool) -> Iterator[None]:
-    hide = not show and not are_progress_bars_disabled() and hf.constants.HF_HUB_DISABLE_PROGRESS_BARS is None
+    hide = not show and not are_progress_bars_disabled() and constants.HF_HUB_DISABLE_PROGRESS_BARS is None
     if hide:
         disable_progress_bars()
     try:
