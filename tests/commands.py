@@ -15,7 +15,7 @@ def edgeattn_here(*arguments, stdin=b""):
     """In this process, which is quick. Returns what `subprocess.run` would."""
     out, err = io.StringIO(), io.StringIO()
     with (
-        mock.patch("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin))),
+        mock.patch("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin)))),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
         pytest.raises(SystemExit) as end,

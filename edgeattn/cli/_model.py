@@ -73,21 +73,21 @@ def stream(answer: Stream) -> None:
         answer.close()
         if answer.text[-1:] not in ("", "\n"):
             say()
+    if answer.stats.finish == "context":
+        note("edgeattn: the answer ends here, where the model's context is full")
 
 
-def figures(model: Model, stats: Stats) -> str:
+def figures(model: Model, stats: Stats | None) -> str:
     from edgeattn.plugin.memory import format_bytes
 
     def part(name: str, tokens: int, rate: float | None) -> str:
         return f"{name} {tokens} token{'s' * (tokens != 1)}" + (f" at {rate:.1f} tokens/s" if rate else "")
 
-    parts = [
-        f"backend {model.report.backend}",
-        part("prompt", stats.prefilled_tokens, stats.prefill_rate),
-        part("answer", stats.answer_tokens, stats.decode_rate),
-        f"cache {format_bytes(model.cache_nbytes)}",
-    ]
-    return " | ".join(parts + ["the model's context is full"] * (stats.finish == "context"))
+    parts = [f"backend {model.report.backend}"]
+    if stats is not None:
+        parts.append(part("prompt", stats.prefilled_tokens, stats.prefill_rate))
+        parts.append(part("answer", stats.answer_tokens, stats.decode_rate))
+    return " | ".join([*parts, f"cache {format_bytes(model.cache_nbytes)}"])
 
 
 class ProgressBar:

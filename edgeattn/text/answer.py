@@ -5,9 +5,8 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-import numpy as np
-
 from edgeattn.op import Array
+from edgeattn.text.history import joined
 from edgeattn.text.options import Settings
 from edgeattn.text.sampling import Sampler
 from edgeattn.text.tokenizer import Detokenizer
@@ -56,7 +55,7 @@ class Answer:
         if token in self._settings.stop_tokens:
             stats.finish = "stop"
             return self._show(self._ended(self._detokenizer.rest()))
-        self.tokens = np.append(self.tokens, np.int32(token))
+        self.tokens = joined(self.tokens, [token])
         stats.answer_tokens += 1
         piece = self._ended(self._detokenizer.add(token))
         if stats.answer_tokens in (self._settings.max_tokens, self._room):

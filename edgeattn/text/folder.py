@@ -1,10 +1,12 @@
 """What a model's folder says about text: its context, stop tokens, sampling defaults and chat template."""
 
+import threading
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from edgeattn.errors import Unsupported
+from edgeattn.errors import Error, Unsupported
 from edgeattn.text.chat import Chat
 from edgeattn.text.reading import read_text
 from edgeattn.text.template import Template
@@ -19,6 +21,8 @@ class TextFiles:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._tokenizer: Tokenizer | None = None
+        self._loading = threading.Lock()
         config, genai = self._json("config.json"), self._json("genai_config.json")
         self._generation = self._json("generation_config.json") or _section(genai, "search")
         self._configs = (_section(genai, "model"), _section(config, "text_config"), config)
@@ -37,9 +41,22 @@ class TextFiles:
             return {"temperature": 1.0} | _only(given, *_SAMPLING, "repetition_penalty")
         return _only(given, "repetition_penalty")
 
-    @cached_property
+    @property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._folder / "tokenizer.json")
+        with self._loading:
+            if self._tokenizer is None:
+                self._tokenizer = Tokenizer(self._folder / "tokenizer.json")
+            return self._tokenizer
+
+    def read_ahead(self) -> None:
+        """Load the tokenizer on another core, while the weights load. A failure shows when it is used."""
+
+        def read() -> None:
+            with suppress(Error, MemoryError):
+                _ = self.tokenizer
+
+        with suppress(RuntimeError):  # no thread to be had
+            threading.Thread(target=read).start()
 
     @property
     def has_template(self) -> bool:

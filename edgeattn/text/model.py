@@ -61,6 +61,7 @@ def load(
 
     source = edgeattn_models.locate(model, progress=progress is not None)
     files = TextFiles(source.folder)
+    files.read_ahead()
     folder = prepared(source, weights, progress)
     runner = Runner(
         folder, backend, allocator, kv=kv, threads=threads, budget=budget, prefill_size=prefill_size

@@ -1,7 +1,9 @@
 """Text as people save it: UTF-8, UTF-16 or UTF-32, with or without a byte order mark, with any line ends."""
 
+import io
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -39,6 +41,13 @@ def read_stream(stream: BinaryIO, name: str, *, limit: int = MAX_TEXT_BYTES) -> 
     if "\0" in text:
         raise BadInput(f"{name} holds binary data, not text: save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_lines(stream: io.BufferedReader) -> Iterator[str]:
+    """Each as soon as it is whole. Bytes that are not text come through, for `checked_text` to refuse."""
+    encoding = json.detect_encoding(stream.peek(4)[:4])
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+    return (line.removesuffix("\n") for line in io.TextIOWrapper(stream, encoding, errors))
 
 
 def checked_text(name: str, value: Any) -> str:

@@ -1,6 +1,7 @@
 """From logits to a token: repetition penalty, temperature, top-k, then top-p, as transformers orders them.
 
-Nothing here sorts, because sorting a vocabulary takes longer than a small model's whole attention.
+Sorting a vocabulary, or just taking its exponentials, costs as much as a small model's attention. Rejection
+sampling gives the exact distribution with no sort, and mostly from the few tokens that are near the best.
 """
 
 import math
@@ -11,14 +12,16 @@ from edgeattn.errors import Error
 from edgeattn.op import Array
 from edgeattn.text.options import Settings
 
-_BLOCK = 256
+_NEAR = -13.0  # a token's weight is exp(exponent), and the best one's exponent is 0
 _LEAST_EXPONENT = -60.0  # far below any chance of being drawn, and above the slow subnormal numbers
 _LEAST_TEMPERATURE = 1e-6
+_BLOCK = 128
 
 
 class Sampler:
     def __init__(self, settings: Settings, prompt: Array) -> None:
         self._settings = settings
+        self._temperature = min(settings.temperature, 1e30)
         self._greedy = settings.temperature < _LEAST_TEMPERATURE or settings.top_k == 1
         if not self._greedy:
             self._random = np.random.default_rng(settings.seed)
@@ -45,34 +48,55 @@ class Sampler:
         return token
 
     def _sample(self, logits: Array, best: float) -> int:
-        """Draw from all, and again from the likelier ones for as long as the draw lies outside top-p."""
-        weights = np.empty(-(-len(logits) // _BLOCK) * _BLOCK, np.float32)
-        used = weights[: len(logits)]
-        weights[len(logits) :] = 0
-        np.subtract(logits, best, out=used)
-        used.clip(_LEAST_EXPONENT * min(self._settings.temperature, 1e30), 0, out=used)
-        used *= 1 / self._settings.temperature
-        np.exp(used, out=used)
+        top_p, is_near = self._settings.top_p, logits >= best + _NEAR * self._temperature
+        near = is_near.nonzero()[0] if np.count_nonzero(is_near) < len(logits) // 3 else None
+        weights = self._weights(logits if near is None else logits.take(near), best)
+        far = 0 if near is None else len(logits) * math.exp(_NEAR)  # no less than the other tokens weigh
+        totals = _running_totals(weights)
+        # A token is within top-p if the likelier ones weigh less than some number between these two.
+        least, most = top_p * totals[-1], top_p * (totals[-1] + far)
 
-        blocks = weights.reshape(-1, _BLOCK)
-        totals = _running_totals(blocks)
-        nucleus = self._settings.top_p * totals[-1]
         while True:
-            block = self._draw(totals)
-            token = block * _BLOCK + self._draw(blocks[block].cumsum(dtype=np.float64))
-            if totals[-1] - weights[token] <= nucleus or weights[token] == 1:
+            point = (1 - self._random.random()) * (totals[-1] + far)
+            if point > totals[-1]:
+                token = int(self._random.integers(len(logits)))
+                chance = math.exp((float(logits[token]) - best) / self._temperature - _NEAR)
+                drawn = not is_near[token] and self._random.random() < chance
+                if drawn and (top_p == 1 or self._within_top_p(logits, best, token)):
+                    return token
+                continue
+            index = self._draw(weights, int(totals.searchsorted(point)))
+            token = index if near is None else int(near[index])
+            if top_p == 1 or weights[index] == 1:
                 return token
-            weights *= weights > weights[token]
-            totals = _running_totals(blocks)
-            if totals[-1] < nucleus:
+            likelier = weights * (weights > weights[index])
+            above = _running_totals(likelier)
+            if above[-1] < least or (above[-1] < most and self._within_top_p(logits, best, token)):
                 return token
+            weights, totals, far = likelier, above, 0
 
-    def _draw(self, totals: Array) -> int:
-        return int(totals.searchsorted((1 - self._random.random()) * totals[-1]))
+    def _within_top_p(self, logits: Array, best: float, token: int) -> bool:
+        weights = self._weights(logits, best)
+        return bool((weights * (weights > weights[token])).sum() < self._settings.top_p * weights.sum())
+
+    def _weights(self, logits: Array, best: float) -> Array:
+        """Padded with zeros to whole blocks."""
+        weights = np.empty(-(-len(logits) // _BLOCK) * _BLOCK, np.float32)
+        weights[len(logits) :] = 0
+        used = np.subtract(logits, best, out=weights[: len(logits)])
+        used.clip(_LEAST_EXPONENT * self._temperature, 0, out=used)
+        used *= 1 / self._temperature
+        np.exp(used, out=used)
+        return weights
+
+    def _draw(self, weights: Array, block: int) -> int:
+        totals = np.add.accumulate(weights[block * _BLOCK : (block + 1) * _BLOCK].astype(np.float64))
+        return block * _BLOCK + int(totals.searchsorted((1 - self._random.random()) * totals[-1]))
 
 
-def _running_totals(blocks: Array) -> Array:
-    totals: Array = np.einsum("ij->i", blocks).cumsum(dtype=np.float64)
+def _running_totals(weights: Array) -> Array:
+    """Block by block, because a running total of every weight is slow."""
+    totals: Array = np.add.accumulate(np.einsum("ij->i", weights.reshape(-1, _BLOCK)).astype(np.float64))
     return totals
 
 
@@ -81,6 +105,6 @@ def _top_k(logits: Array, k: int) -> Array:
     # The k-th largest of some groups' maxima cannot pass the k-th largest of all, and leaves few above it.
     groups = min(max(4 * k, 1024), len(logits))
     maxima = logits[: len(logits) // groups * groups].reshape(-1, groups).max(axis=0)
-    candidates = np.flatnonzero(logits >= np.partition(maxima, -k)[-k])
-    values = logits[candidates]
+    candidates = (logits >= np.partition(maxima, -k)[-k]).nonzero()[0]
+    values = logits.take(candidates)
     return candidates.compress(values >= np.partition(values, -k)[-k])

@@ -99,7 +99,7 @@ def drop(slot: Slot) -> None:
 
 def common_prefix(a: Array, b: Array) -> int:
     length = min(len(a), len(b))
-    differ = np.flatnonzero(a[:length] != b[:length])
+    (differ,) = (a[:length] != b[:length]).nonzero()
     return int(differ[0]) if len(differ) else length
 
 

@@ -24,7 +24,7 @@ def checkpoint():
 
 @pytest.mark.parametrize("backend", [None, "opencl", "example"])
 def test_it_answers_paris(backend):
-    flags = ["--backend", need_backend(backend)] if backend else []
+    flags = ["--backend", need_backend(backend), "--max-tokens", 12] if backend else []
     result = edgeattn_process("run", SMOLLM2, QUESTION, *flags)
     assert (result.returncode, "Paris" in result.stdout) == (0, True), result
     assert result.stderr.splitlines()[-1].startswith(f"backend {backend or ''}")

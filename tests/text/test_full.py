@@ -203,7 +203,9 @@ _EXHAUST = """
 import json, resource, sys
 import edgeattn
 
-conversation = edgeattn.load(sys.argv[1], kv="float32", threads=1).conversation()
+model = edgeattn.load(sys.argv[1], kv="float32", threads=1)
+list(model.generate("a", max_tokens=1))
+conversation = model.conversation()
 conversation.feed([1, 2, 3])
 expected = conversation.feed([4] * 600).tolist()
 conversation.undo()

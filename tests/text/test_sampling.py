@@ -43,6 +43,16 @@ def test_draws_follow_the_distribution_that_sorting_gives(options):
     assert (np.abs(counts - expected) < 4 * np.sqrt(expected) + 3).all()
 
 
+@pytest.mark.parametrize("top_p", [1.0, 0.98, 0.9, 0.585, 0.565])
+def test_many_unlikely_tokens_count_for_what_they_weigh_together(top_p):
+    logits = np.linspace(-13.6, -13.1, 50_000, dtype=np.float32)
+    logits[:2] = 0, -0.4  # the first has 57.1% of all, and 59.9% of these two
+    draw, draws = sampler(temperature=1, top_p=top_p, seed=1), 2000
+    counts = np.bincount(np.minimum([draw(logits) for _ in range(draws)], 2), minlength=3)
+    expected = np.add.reduceat(by_sorting(logits, top_p=top_p), [0, 1, 2]) * draws
+    assert (np.abs(counts - expected) <= 3 * np.sqrt(expected)).all()
+
+
 def test_a_seed_repeats_its_draws():
     logits = np.zeros(1000, np.float32)
     first, again, other = ([*map(sampler(temperature=1, seed=seed), [logits] * 9)] for seed in (5, 5, 6))
