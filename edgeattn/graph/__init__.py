@@ -5,9 +5,16 @@ Only `manifest` is needed to run the result, and importing it or this package do
 
 from pathlib import Path
 
-from edgeattn.graph.manifest import VERSION
+from edgeattn.graph.manifest import VERSION, Fused
 
-__all__ = ["VERSION", "fuse_decoder"]
+__all__ = ["VERSION", "fuse_decoder", "fuse_model"]
+
+
+def fuse_model(source: Path | bytes) -> Fused:
+    """Any model, with its inputs and outputs as they were but for the pasts and presents in the manifest."""
+    from edgeattn.graph.model import fuse
+
+    return fuse(source)
 
 
 def fuse_decoder(source: Path, target: Path) -> None:

@@ -1,19 +1,16 @@
 """Add nodes to a graph, with their facts, in ways that every opset from 11 on accepts."""
 
 import functools
-import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from edgeattn.graph.facts import PAST, Fact, Facts, Shape
+from edgeattn.graph.facts import Fact, Facts, Shape, is_positive
 from edgeattn.graph.inference import learn
 from edgeattn.graph.nodes import NoMatch
-from edgeattn.graph.sizes import Poly, Size, symbols_of, terms_of
-
-_numbers = itertools.count()
+from edgeattn.graph.sizes import Poly, Size, terms_of
 
 
 class Builder:
@@ -65,11 +62,20 @@ class Builder:
     def slice(self, value: ir.Value, axis: int, start: Size, end: Size) -> ir.Value:
         return self.op("Slice", value, self.sizes([start]), self.sizes([end]), self.constant([axis]))
 
-    def reshape(self, value: ir.Value, shape: Sequence[Size]) -> ir.Value:
+    def split(self, value: ir.Value, widths: Sequence[int]) -> Sequence[ir.Value]:
+        """Along the last axis."""
+        inputs, old = [value, self.constant(widths)], self.facts.opset < 13
+        attributes = {"axis": -1, "split": list(widths)} if old else {"axis": -1}
+        node = ir.node("Split", inputs[: 2 - old], attributes, num_outputs=len(widths))  # type: ignore[arg-type]
+        self._add(node, node)
+        return node.outputs
+
+    def reshape(self, value: ir.Value, shape: Sequence[Size], before: Shape | None = None) -> ir.Value:
+        """`before` is the shape of `value`, where the caller has a plainer way to write it."""
         fact = self.facts[value]
-        if fact.shape == tuple(shape):
+        if tuple(shape) in (fact.shape, before):
             return value
-        result = self.op("Reshape", value, self.sizes(target(fact.shape, shape)))
+        result = self.op("Reshape", value, self.sizes(target(before or fact.shape, shape)))
         self.facts.known[result] = Fact(fact.dtype, tuple(shape), self.facts[result].contents)
         return result
 
@@ -80,9 +86,9 @@ class Builder:
         parts = [self._size(size) for size in sizes]
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
 
-    def positions(self, count: Size, start: Size = 0) -> ir.Value:
+    def positions(self, count: Size) -> ir.Value:
         """int64 (count,)."""
-        ends = (self.op("Reshape", self.sizes([each]), self.constant([])) for each in (start, start + count))
+        ends = (self.reshape(self.sizes([each]), ()) for each in (0, count))
         return self.op("Range", *ends, self.constant(1))
 
     def _size(self, size: Size) -> ir.Value:
@@ -96,6 +102,8 @@ class Builder:
 
     def _symbol(self, name: str) -> ir.Value:
         value, axis = self.facts.origins[name]
+        if (node := value.producer()) is not None and node.graph is None:
+            raise NoMatch("one of its sizes is known only inside another attention")
         return self.op("Gather", self.op("Shape", value), self.constant([axis]))
 
     def _find(self, key: Hashable) -> ir.Value | None:
@@ -103,7 +111,9 @@ class Builder:
         return value if value is not None and value.producer().graph is not None else None  # type: ignore[union-attr]
 
     def _add(self, key: Hashable, node: ir.Node) -> ir.Value:
-        node.name = node.outputs[0].name = f"edgeattn/{node.op_type}_{next(_numbers)}"
+        node.name = f"edgeattn/{node.op_type}_{next(self.facts.numbers)}"
+        for index, output in enumerate(node.outputs):
+            output.name = f"{node.name}:{index}"
         self.graph.append(node)
         self.added.append(node)
         learn(self.facts, node)
@@ -112,17 +122,13 @@ class Builder:
 
 
 def target(before: Shape | None, after: Sequence[Size]) -> list[Size]:
-    """Reshape's second input, constant if it can be: 0 copies a size, and one -1 takes what is left.
-
-    The -1 needs the other sizes not to be 0, which is taken for granted only of the sizes of inputs.
-    """
+    """Reshape's second input, constant if it can be: 0 copies a size, and one -1 takes what is left."""
     sizes = list(after)
     unknown = [axis for axis, size in enumerate(after) if isinstance(size, Poly)]
     copied = [axis for axis in unknown if before is not None and before[axis : axis + 1] == (after[axis],)]
     for axis in copied:
         sizes[axis] = 0
     rest = [axis for axis in unknown if axis not in copied]
-    may_be_empty = any(name[0] == "?" or name == PAST for axis in copied for name in symbols_of(after[axis]))
-    if len(rest) == 1 and not may_be_empty and 0 not in after:
+    if len(rest) == 1 and all(is_positive(size) for axis, size in enumerate(after) if axis not in rest):
         sizes[rest[0]] = -1
     return sizes

@@ -15,7 +15,7 @@ from edgeattn.graph.sizes import Size, at_least, divide, product
 from edgeattn.op import Array
 
 
-def _quotient(a: Size, b: Size) -> "Size | None":
+def _quotient(a: Size, b: Size) -> Size | None:
     if isinstance(a, int) and isinstance(b, int):
         return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
     return divide(a, b)
@@ -29,7 +29,7 @@ def _equal(a: Size, b: Size) -> bool | None:
     return True if a == b else False if _less(a, b) or _less(b, a) else None
 
 
-_ON_SIZES: dict[str, Callable[..., Any]] = {
+ON_SIZES: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
@@ -96,6 +96,12 @@ def _compute(facts: Facts, node: ir.Node, shape: Any) -> Any:
     if op == "ConstantOfShape":
         fill = attribute(node, "value")
         return np.full(shape, 0 if fill is None else fill.numpy().item())
+    if op == "Range" and facts[node.inputs[0]].dtype in INTEGERS:
+        return (
+            np.array([facts.sizes(node.inputs[0])[0] + n for n in range(shape[0])], object)
+            if facts.number(node.inputs[2]) == 1
+            else None
+        )
 
     inputs = [_with_gaps(facts[each]) for each in node.inputs]
     if not inputs or inputs[0] is None:
@@ -122,9 +128,9 @@ def _compute(facts: Facts, node: ir.Node, shape: Any) -> Any:
         return np.where(*arrays)
     if first.dtype != object:
         return ON_NUMBERS[op](*arrays) if op in ON_NUMBERS else None
-    if op in _ON_SIZES:
+    if op in ON_SIZES:
         function = np.frompyfunc(
-            lambda *sizes: None if None in sizes else _ON_SIZES[op](*sizes), len(arrays), 1
+            lambda *sizes: None if None in sizes else ON_SIZES[op](*sizes), len(arrays), 1
         )
         return np.array(function(*arrays), object)
     return None

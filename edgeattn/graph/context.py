@@ -28,7 +28,7 @@ def context_length(facts: Facts, ports: Ports) -> int | None:
 def _offset(facts: Facts, index: ir.Value | None, ends: list[Size]) -> int | None:
     """What is added to the positions to give `index`, if it is made of them."""
     offset = 0
-    while node := made_by(index, "Add", "Cast", "Expand", *RESHAPES):
+    while node := made_by(index, "Add", "Cast", "Expand", "Tile", *RESHAPES):
         if kind(node) == "Add":
             if (added := facts.number(node.inputs[1])) is None:
                 return None

@@ -6,65 +6,87 @@ from pathlib import Path
 import onnx_ir as ir
 
 from edgeattn.errors import Unsupported
+from edgeattn.graph import manifest as names
 from edgeattn.graph import source, tidy, tokens
 from edgeattn.graph.facts import PAST
-from edgeattn.graph.manifest import (
-    ATTENTION_MASK,
-    INPUT_IDS,
-    LENGTH,
-    POSITION_IDS,
-    POSITIONS,
-    ROWS,
-    SHAPE_OF,
-    TICKET,
-    Fused,
-    Generation,
-)
-from edgeattn.graph.nodes import COMPARISONS, kind
+from edgeattn.graph.manifest import Fused, Generation, Unfused
+from edgeattn.graph.nodes import COMPARISONS, attribute, kind, made_by
 from edgeattn.graph.ports import TOKENS
 from edgeattn.graph.rewrite import Rewrite
 from edgeattn.graph.sizes import symbol
 
-_PER_TOKEN = {INPUT_IDS, POSITION_IDS, POSITIONS, ROWS, TICKET}
+_PER_TOKEN = {names.INPUT_IDS, names.POSITION_IDS, names.POSITIONS, names.ROWS, names.TICKET}
+_PER_SEQUENCE = {names.ATTENTION_MASK, names.LENGTH}
+_NO_DECODER = "so it is no text decoder: use edgeattn.InferenceSession"
 
 
 def fuse(path: Path) -> Fused:
-    rewrite = Rewrite(source.load(path), generating=True)
+    loaded = source.load(path)
+    _take_cache_branch(loaded.model.graph)
+    rewrite = Rewrite(loaded, generating=True)
     facts, graph = rewrite.facts, rewrite.graph
-    ids = rewrite.ports.inputs.get(INPUT_IDS)
+    ids = rewrite.ports.inputs.get(names.INPUT_IDS)
     if ids is None:
-        raise Unsupported(f"{path} has no input {INPUT_IDS}, so it is no text decoder: use InferenceSession")
+        raise Unsupported(f"{path} has no input {names.INPUT_IDS}, {_NO_DECODER}")
+    if encoded := [name for name in rewrite.ports.inputs if "encoder" in name]:
+        raise Unsupported(f"{path} needs the input {encoded[0]!r}, {_NO_DECODER}")
     if facts[ids].shape != (1, symbol(TOKENS)):
-        raise Unsupported(
-            f"{path} fixes the shape of {INPUT_IDS} at {ids.shape}: export it with dynamic axes"
-        )
+        raise Unsupported(f"{path} fixes the shape of {ids.name} at {ids.shape}: export it with dynamic axes")
     rewrite.analyse()
     logits = next((each for each in graph.outputs if each.name == "logits"), graph.outputs[0])
+    shape = facts[logits].shape or ()
+    if shape[:2] != (1, symbol(TOKENS)) or len(shape) != 3 or not isinstance(shape[2], int):
+        raise Unsupported(f"{path} does not give logits for each token, {_NO_DECODER}")
     _count_whole_prompt(rewrite)
     rewrite.fuse()
 
-    shape = facts[logits].shape or ()
-    if rewrite.left or not rewrite.attentions:
-        why = f"{rewrite.left[0].node}: {rewrite.left[0].reason}" if rewrite.left else "it has none"
-        raise Unsupported(f"{path} has no attention that edgeattn can generate with ({why})")
-    if shape[:2] != (1, symbol(TOKENS)) or len(shape) != 3 or not isinstance(shape[2], int):
-        raise Unsupported(f"{path} does not give logits for each token, so it is no text decoder")
-    graph.outputs[:] = [logits]
+    unfused = _unfused_layers(rewrite)
+    if not unfused and (rewrite.left or not rewrite.attentions):
+        why = (
+            f"{rewrite.left[0].node!r}, because {rewrite.left[0].reason}" if rewrite.left else "any attention"
+        )
+        raise Unsupported(f"{path} cannot generate text: there is no way to keep a cache for {why}")
+    presents = {name for each in unfused for name in each.present}
+    graph.outputs[:] = [logits, *(each for each in graph.outputs if each.name in presents)]
     tidy.remove_dead(graph)
+    cacheless = PAST not in facts.origins
+    if not unfused:
+        _feed_positions(rewrite, 0 if cacheless else symbol(PAST))
     apart = not any(tokens.tokens_meet(facts, node) for node in graph)
     tokens.gather_rows(rewrite.builder, logits)
     _forget_shapes(graph)
 
     fused = rewrite.finish()
     inputs = {str(each.name) for each in graph.inputs if not each.is_initializer()}
-    for name in sorted(inputs - _PER_TOKEN - {ATTENTION_MASK, LENGTH}):
-        if not name.startswith(SHAPE_OF):
-            raise Unsupported(
-                f"{path} needs the input {name!r}, which text does not give: use InferenceSession"
-            )
+    for name in sorted(inputs - _PER_TOKEN - _PER_SEQUENCE - {n for each in unfused for n in each.past}):
+        if not name.startswith(names.SHAPE_OF):
+            raise Unsupported(f"{path} needs the input {name!r}, {_NO_DECODER}")
     mixes = apart and inputs <= _PER_TOKEN and all(each.mask == "none" for each in rewrite.attentions)
-    generation = Generation(str(graph.outputs[0].name), shape[2], mixes)
+    if cacheless and not mixes:
+        raise Unsupported(f"{path} has no past, and none can be added: export it with one")
+    # Activations that are quantised by the range of the whole row would tie each sequence to its neighbours.
+    mixes &= not any(node.op_type.startswith("DynamicQuantize") for node in graph)
+    generation = Generation(str(graph.outputs[0].name), shape[2], mixes, unfused)
     return replace(fused, manifest=replace(fused.manifest, generation=generation))
+
+
+def _take_cache_branch(graph: ir.Graph) -> None:
+    """A merged decoder is an If on an input. Its branch with a past also takes an empty one."""
+    choice = made_by(graph.outputs[0], "If")
+    if choice is None or choice.inputs[0] not in graph.inputs:
+        return
+    branch = attribute(choice, "then_branch")
+    results, nodes, weights = list(branch.outputs), list(branch), list(branch.initializers.values())
+    branch.outputs.clear()
+    branch.initializers.clear()
+    branch.remove(nodes)
+    graph.extend(nodes)
+    for weight in weights:
+        graph.register_initializer(weight)
+    for old, result in zip(choice.outputs, results, strict=True):
+        result.name, old.name = old.name, f"edgeattn/unused/{old.name}"
+        old.replace_all_uses_with(result, replace_graph_outputs=True)
+    tidy.remove_dead(graph)
 
 
 def _count_whole_prompt(rewrite: Rewrite) -> None:
@@ -74,15 +96,43 @@ def _count_whole_prompt(rewrite: Rewrite) -> None:
             for index, value in enumerate(node.inputs):
                 contents = rewrite.facts[value].contents
                 if contents is not None and contents.tolist() == symbol(PAST) + symbol(TOKENS):
-                    node.replace_input_with(index, rewrite.builder.input(LENGTH, ()))
+                    node.replace_input_with(index, rewrite.builder.input(names.LENGTH, ()))
+
+
+def _feed_positions(rewrite: Rewrite, start: object) -> None:
+    """A graph that counts its own positions could not take several sequences in one row."""
+    facts, builder = rewrite.facts, rewrite.builder
+    for node in list(rewrite.graph):
+        counts_tokens = kind(node) == "Range" and facts[node.outputs[0]].shape == (symbol(TOKENS),)
+        if counts_tokens and facts.sizes(node.inputs[0]) == [start]:
+            positions = builder.input(names.POSITIONS, (1, symbol(TOKENS)))
+            node.outputs[0].replace_all_uses_with(builder.reshape(positions, (symbol(TOKENS),)))
+    tidy.remove_dead(rewrite.graph)
+
+
+def _unfused_layers(rewrite: Rewrite) -> tuple[Unfused, ...]:
+    """The pasts that no fused node took, each with the present of the same name."""
+    facts, taken = rewrite.facts, {name for each in rewrite.attentions for name in each.past or ()}
+    pasts = [
+        each for name, each in rewrite.ports.inputs.items() if name.startswith("past") and name not in taken
+    ]
+    outputs = {str(each.name).partition(".")[2]: str(each.name) for each in rewrite.graph.outputs}
+    layers = []
+    for key, value in zip(pasts[::2], pasts[1::2], strict=False):
+        past = (str(key.name), str(value.name))
+        present = [outputs.get(name.partition(".")[2]) for name in past]
+        match facts[key].shape, facts[value].shape, present:
+            case (_, int(heads), _, int(dim)), (_, _, _, int(value_dim)), [str(keys), str(values)]:
+                layers.append(Unfused(past, (keys, values), heads, dim, value_dim))
+    return tuple(layers)
 
 
 def _forget_shapes(graph: ir.Graph) -> None:
     """Declared sizes name a batch and count every token. onnxruntime would plan its buffers by them."""
     for value in graph.inputs:
-        if value.name in (INPUT_IDS, POSITION_IDS, POSITIONS):
+        if value.name in (names.INPUT_IDS, names.POSITION_IDS, names.POSITIONS):
             value.shape = ir.Shape([1, TOKENS])
     for node in graph.all_nodes():
         for value in node.outputs:
-            ours = node.domain == "edgeattn" and value.shape is not None
-            value.shape = ir.Shape([1, TOKENS, value.shape[2]]) if ours else None  # type: ignore[index]
+            width = value.shape[2] if node.domain == names.DOMAIN and value.shape else None
+            value.shape = None if width is None else ir.Shape([1, TOKENS, width])

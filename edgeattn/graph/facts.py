@@ -4,6 +4,7 @@ Exporters compute shapes inside the graph, through long chains of Shape, Gather 
 with symbolic sizes is what lets the rest of this package ask what a node does, not how it was written.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -12,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeattn.graph.nodes import NoMatch, attribute, made_by, optional
-from edgeattn.graph.sizes import Poly, Size, symbol
+from edgeattn.graph.sizes import Poly, Size, symbol, symbols_of
 from edgeattn.graph.source import Source, read
 from edgeattn.op import Array
 
@@ -40,6 +41,8 @@ class Facts:
         self.known: dict[ir.Value, Fact] = {}
         self.origins: dict[str, tuple[ir.Value, int]] = {}
         """For each symbol, a value and the axis of it that has this size."""
+        self.numbers = itertools.count()
+        """For the names of new nodes."""
         self.limits: dict[Size, int] = {}
         """Sizes that were taken to fit a constant table, with its length."""
         self.scores: set[ir.Value] = set()
@@ -119,6 +122,11 @@ class Facts:
         except ValueError:  # its data does not fit its shape, which onnxruntime will report
             return Fact(tensor.dtype, shape)
         return Fact(tensor.dtype, shape, contents.astype(object) if tensor.dtype in INTEGERS else contents)
+
+
+def is_positive(size: Size) -> bool:
+    """For a size with no negative term. A model's inputs are taken not to be empty, but for the past."""
+    return size != 0 and not any(name.startswith("?") or name.endswith(PAST) for name in symbols_of(size))
 
 
 def at_most_small(shape: Shape) -> bool:

@@ -17,7 +17,7 @@ from edgeattn.graph.shapes import RULES, Sizes
 
 MAX_ELEMENTS = 2**31
 _MAX_RANK = 32
-_WRONG_GRAPH = (NoMatch, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+WRONG_GRAPH = (NoMatch, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 _TYPES = {
     **dict.fromkeys([*COMPARISONS, "IsInf", "IsNaN"], ir.DataType.BOOL),
     "Shape": ir.DataType.INT64,
@@ -42,13 +42,13 @@ def learn(facts: Facts, node: ir.Node) -> None:
         return
     outputs: Sequence[tuple[ir.DataType | None, Sizes | None]] = []
     if op in RULES:
-        with suppress(*_WRONG_GRAPH):
+        with suppress(*WRONG_GRAPH):
             outputs = [(_type(facts, node), None)]
             outputs = [(outputs[0][0], shape) for shape in RULES[op](facts, node)]
     if op == "If":
         outputs = _common_to_branches(facts, node)
     elif not node.domain and not subgraphs(node) and (not outputs or outputs[0][1] is None):
-        with suppress(*_WRONG_GRAPH, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        with suppress(*WRONG_GRAPH, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             outputs = _ask_onnx(facts, node)
 
     for index, value in enumerate(node.outputs):
@@ -65,7 +65,7 @@ def learn(facts: Facts, node: ir.Node) -> None:
         if op in ("ConstantOfShape", "Expand", "Range", "Tile") or len(node.inputs) > 1:
             _refuse_if_huge(facts, node, fact)
         if len(node.outputs) == 1 and at_most_small(shape):
-            with suppress(*_WRONG_GRAPH):
+            with suppress(*WRONG_GRAPH):
                 fact = replace(fact, contents=contents.evaluate(facts, node, fact))
         facts.known[value] = fact
 

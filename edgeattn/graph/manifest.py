@@ -94,6 +94,8 @@ class Cache:
     from_mask: bool = False
     tokens: tuple[str, int] | None = None
     """With `lengths`: the input and axis that count the step's tokens."""
+    store: int = 0
+    """Caches that run in the same step differ in this. Others may share their memory."""
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ class Ports:
         if one_row and axis == (rank == 5):
             return 1
         if self._is_past(value) and axis == rank - 2:
-            name = PAST if one_row or value in self._growing else f"{name} of a past"
+            name = PAST if one_row or value in self._growing else f"{name} of {PAST}"
         elif value.name == ATTENTION_MASK and axis == 1 and any(map(self._is_past, self.inputs.values())):
             name = f"{value.name}[{axis}]"
         elif one_row and axis == 1 and (value is self.ids or value.name == POSITION_IDS):
@@ -88,7 +88,7 @@ class Ports:
             return
         if with_past and PAST not in self.facts.origins:
             return
-        parts = [self.facts.origins[PAST]] * with_past + [(self.ids, 1)]
+        parts = [self.facts.origins[PAST], (self.ids, 1)] if with_past else [(self.ids, 1)]
         width = ids[1] + (symbol(PAST) if with_past else 0)
         self.facts.known[mask] = replace(fact, shape=(self.facts.shape(mask)[0], width))
         agreement = Agreement((ATTENTION_MASK, 1), tuple((str(each.name), n) for each, n in parts), when)

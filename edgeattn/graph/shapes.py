@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from edgeattn.graph.facts import Facts, Shape
+from edgeattn.graph.facts import Facts, Shape, is_positive
 from edgeattn.graph.nodes import (
     BROADCASTING,
     NORMS,
@@ -13,12 +13,13 @@ from edgeattn.graph.nodes import (
     UNARY,
     NoMatch,
     attribute,
+    made_by,
     optional,
     required,
 )
 from edgeattn.graph.sizes import Poly, Size, at_least, divide, product
 
-Sizes: TypeAlias = Sequence["Size | None"]
+Sizes: TypeAlias = Sequence[Size | None]
 Rule: TypeAlias = Callable[[Facts, ir.Node], Sequence[Sizes | None]]
 
 RULES: dict[str, Rule] = {}
@@ -39,7 +40,8 @@ def broadcast(shapes: Sequence[Sizes], *, first_wins: bool = False) -> Sizes:
     for axis in range(-max(map(len, shapes)), 0):
         sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1] or [1]
         fixed = [size for size in sizes if isinstance(size, int)]
-        result.append(fixed[0] if fixed else sizes[0] if first_wins or len(set(sizes)) == 1 else None)
+        largest = [a for a in sizes if all(a == b or (_ordered(b, a) and is_positive(b or 0)) for b in sizes)]
+        result.append(next(iter(fixed or (sizes if first_wins else largest)), None))
     return result
 
 
@@ -57,7 +59,7 @@ def cuts(facts: Facts, node: ir.Node) -> dict[int, Cut]:
     starts, ends = facts.sizes(required(node, 1)), facts.sizes(required(node, 2))
     axes = facts.ints(node, 3, "axes") or range(len(starts))
     steps = facts.ints(node, 4, "steps") or [1] * len(starts)
-    table = facts.tensor(node.inputs[0]) is not None
+    table = facts.tensor(node.inputs[0]) is not None or _is_cut_from_table(facts, node.inputs[0])
     result = {}
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = shape[axis]
@@ -76,12 +78,19 @@ def cuts(facts: Facts, node: ir.Node) -> dict[int, Cut]:
     return result
 
 
+def _is_cut_from_table(facts: Facts, value: ir.Value | None) -> bool:
+    node = made_by(value, "Slice", "Cast")
+    return node is not None and facts.tensor(node.inputs[0]) is not None
+
+
 def _ordered(*sizes: Any) -> bool:
     return None not in sizes and all(map(at_least, sizes[1:], sizes))
 
 
 def _clamp(index: Any, size: Size) -> Any:
-    if isinstance(index, int) and index < 0:
+    if isinstance(index, Poly) and _ordered(index, 0) and is_positive(-index):
+        index = size + index
+    elif isinstance(index, int) and index < 0:
         index = 0 if index <= -_END else size + index
     if _ordered(size, index) or _ordered(_END, index):
         return size

@@ -2,12 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_ir as ir
 
 from edgeattn.graph.builder import Builder
+from edgeattn.graph.facts import Shape
 from edgeattn.graph.manifest import Attention, Cache
-from edgeattn.graph.sizes import Size
+
+
+@dataclass
+class Notes:
+    """What the forms want the whole rewrite to know."""
+
+    binary_inputs: set[str] = field(default_factory=set)
+    repaired: bool = False
+    """Whether an attention that was left had to be changed for onnxruntime to get it right."""
 
 
 @dataclass
@@ -19,7 +29,9 @@ class Scope:
     """Those outputs of this graph that are the model's."""
     generating: bool
     """For a Decoder: every attention is causal, and there is no padding."""
-    binary_inputs: set[str] = field(default_factory=set)
+    notes: Notes
+    proofs: dict[tuple[ir.Value, Shape], Any] = field(default_factory=dict)
+    """Layers share their masks."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +40,8 @@ class Site:
 
     attention: Attention
     cache: Cache
-    keys: Size
-    """Attentions share a cache only if they have as many keys."""
+    sizes: Shape
+    """(batch, queries, keys). Attentions share a cache only if they agree in these."""
     result: ir.Value
     """What the fused node replaces."""
     finish: Callable[[ir.Value], ir.Value]
@@ -41,3 +53,5 @@ class Site:
     angles: tuple[ir.Value, ir.Value] | None = None
     presents: tuple[ir.Value, ...] = ()
     """The graph's outputs that the cache stands for."""
+    also_replaced: dict[ir.Value, ir.Value] = field(default_factory=dict)
+    """Other outputs of the matched node, each with what takes its place."""

@@ -8,7 +8,6 @@ from typing import TypeAlias
 
 Term: TypeAlias = tuple[str, ...]
 """A product of symbols, sorted."""
-Size: TypeAlias = "int | Poly"
 
 _MAX_TERMS, _MAX_DEGREE = 32, 8
 
@@ -21,20 +20,20 @@ class Poly:
     def __init__(self, terms: dict[Term, int]) -> None:
         self.terms = terms
 
-    def __add__(self, other: Size) -> Size:
+    def __add__(self, other: "Size") -> "Size":
         return _sum([*self.terms.items(), *terms_of(other).items()])
 
-    def __mul__(self, other: Size) -> Size:
+    def __mul__(self, other: "Size") -> "Size":
         pairs = terms_of(other).items()
         return _sum((tuple(sorted(s + t)), a * b) for s, a in self.terms.items() for t, b in pairs)
 
-    def __neg__(self) -> Size:
+    def __neg__(self) -> "Size":
         return self * -1
 
-    def __sub__(self, other: Size) -> Size:
+    def __sub__(self, other: "Size") -> "Size":
         return self + -other
 
-    def __rsub__(self, other: Size) -> Size:
+    def __rsub__(self, other: "Size") -> "Size":
         return -self + other
 
     __radd__, __rmul__ = __add__, __mul__
@@ -48,6 +47,9 @@ class Poly:
     def __repr__(self) -> str:
         products = ("*".join(term if a == 1 and term else (str(a), *term)) for term, a in self.terms.items())
         return " + ".join(sorted(products))
+
+
+Size: TypeAlias = int | Poly
 
 
 def symbol(name: str) -> Poly:
@@ -69,12 +71,18 @@ def product(sizes: Iterable[Size]) -> Size:
     return result
 
 
+def linear(size: Size, name: str) -> Size:
+    """What the symbol `name` is multiplied by, in the terms that have it once."""
+    terms = terms_of(size).items()
+    return _sum((tuple(n for n in term if n != name), a) for term, a in terms if term.count(name) == 1)
+
+
 def at_least(a: Size, b: Size) -> bool:
     """Whether a >= b for certain."""
     return all(factor >= 0 for factor in terms_of(a - b).values())
 
 
-def divide(a: Size, b: Size) -> "Size | None":
+def divide(a: Size, b: Size) -> Size | None:
     """a / b, if that is whole for certain."""
     if b == 0:
         return None

@@ -34,6 +34,9 @@ class Source:
     folder: Path
     weights: dict[str, int]
 
+    def serialize(self) -> bytes:
+        return ir.serde.serialize_model(self.model).SerializeToString()  # type: ignore[no-any-return]
+
 
 def load(model: Path | bytes) -> Source:
     name = "the model" if isinstance(model, bytes) else str(model)

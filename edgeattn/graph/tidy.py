@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from edgeattn.graph.builder import Builder, target
 from edgeattn.graph.facts import INTEGERS, Facts
-from edgeattn.graph.nodes import attribute, kind, subgraphs
+from edgeattn.graph.nodes import attribute, kind, optional, subgraphs
 from edgeattn.graph.sizes import symbols_of
 
 
@@ -104,9 +104,12 @@ def _before_idle_nodes(facts: Facts, value: ir.Value) -> ir.Value:
     same_shape = before.shape is not None and before.shape == after.shape
     idle = {
         "Identity": True,
+        "Dropout": value.index() == 0 and (optional(node, 2) is None or facts.number(node.inputs[2]) == 0),
         "Cast": before.dtype is not None and before.dtype == attribute(node, "to"),
         "Expand": same_shape,
         "Reshape": same_shape,
+        "Slice": same_shape and (optional(node, 4) is None or facts.number(node.inputs[4]) == 1),
+        "Concat": same_shape,
         "Mul": same_shape and facts.number(node.inputs[-1]) == 1,
     }
     return source if idle.get(kind(node)) else value

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edgeattn.cache import CacheManager, KVCache, Step
-from edgeattn.errors import BadInput, OutOfMemory, Unsupported
+from edgeattn.errors import BadInput, Unsupported
 from edgeattn.graph import manifest as names
 from edgeattn.graph.manifest import Attention, Fused
 from edgeattn.op import Array, AttentionSpec, checks
@@ -16,11 +16,11 @@ from edgeattn.plugin import Allocator
 from edgeattn.plugin.choice import choose
 from edgeattn.plugin.native import NativePool
 from edgeattn.runtime.bridge import Bridge, Sizes
-from edgeattn.runtime.engine import Engine
+from edgeattn.runtime.engine import Engine, memory_errors
+from edgeattn.runtime.feeds import numpy_type
 from edgeattn.runtime.report import Report
 
 PREFILL_SIZE = 256
-_INTEGERS = {"tensor(int32)": np.int32, "tensor(bool)": np.bool_, "tensor(float)": np.float32}
 
 
 class _Piece(NamedTuple):
@@ -51,7 +51,7 @@ class Decoder:
     ) -> None:
         fused = Fused.read(Path(folder))
         self.manifest = manifest = fused.manifest
-        if manifest.generation is None or not manifest.attentions:
+        if manifest.generation is None or not (manifest.attentions or manifest.generation.unfused):
             raise BadInput(f"{folder} does not hold a decoder: prepare the model again")
         self._generation = manifest.generation
         self.vocab_size = manifest.generation.vocab_size
@@ -60,8 +60,13 @@ class Decoder:
             PREFILL_SIZE if prefill_size is None else checks.count("prefill_size", prefill_size)
         )
 
-        layers = manifest.attentions
-        specs = [each.spec(checks.kv_type(kv)) for each in layers]
+        # A layer that was left in onnxruntime attends there, but the cache still holds its tokens.
+        stores = (
+            Attention(each.past[0], "", each.kv_heads, each.kv_heads, each.head_dim, each.value_dim, 1.0)
+            for each in manifest.generation.unfused
+        )
+        self._layers = layers = (*manifest.attentions, *stores)
+        self._specs = specs = [each.spec(checks.kv_type(kv)) for each in layers]
         if len({(each.kv_heads, each.head_dim, each.value_dim) for each in layers}) > 1:
             raise Unsupported(
                 "this model's layers differ in their kv heads or head size: use InferenceSession"
@@ -79,18 +84,20 @@ class Decoder:
             budget=budget,
             allocator=allocator,
         )
-        self.report = Report(len(layers), manifest.left, choice.name)
+        self.report = Report(count := len(manifest.attentions), manifest.left, choice.name)
         try:
             self._engine: Engine | None = Engine(fused, _options(), choice.target.threads)
-            self._bridge = Bridge(layers, specs, 1)
-            bound = [self._bridge.bind(layer, *self.manager.pool(layer)) for layer in range(len(layers))]
+            self._bridge = Bridge(manifest.attentions, specs, 1)
+            bound = [self._bridge.bind(layer, *self.manager.pool(layer)) for layer in range(count)]
         except BaseException:
             self.manager.close()
             raise
         self._native = all(bound)
-        pools = {self.manager.pool(layer)[0]: layer for layer in range(len(layers))}
+        presents = (name for each in manifest.generation.unfused for name in each.present)
+        self._outputs = (manifest.generation.logits, *presents)
+        pools = {self.manager.pool(layer)[0]: layer for layer in range(count)}
         self._entrances = [(pool, layer) for pool, layer in pools.items() if isinstance(pool, NativePool)]
-        self._types = {name: _INTEGERS.get(each.type, np.int64) for name, each in self._engine.inputs.items()}
+        self._types = {name: numpy_type(each.type) for name, each in self._engine.inputs.items()}
 
     def forward(
         self,
@@ -109,7 +116,7 @@ class Decoder:
             raise BadInput("a cache can be in a batch only once: join its tokens, or fork it")
         total = sum(len(each.tokens) for each in pieces)
         slices = list(self._slices(pieces))
-        try:
+        with memory_errors():
             if len(slices) == 1 and progress is None:
                 return self._run(pieces, all_logits)
             logits = np.empty((total if all_logits else len(pieces), self.vocab_size), np.float32)
@@ -122,10 +129,6 @@ class Decoder:
                     if progress is not None:
                         progress(done, total)
             return logits
-        except MemoryError as error:
-            if isinstance(error, OutOfMemory):
-                raise
-            raise OutOfMemory(f"the system refused memory for a step of {total} tokens: {error}") from error
 
     def close(self) -> None:
         self.manager.close()
@@ -172,13 +175,22 @@ class Decoder:
             planned.batch, planned.native = 1, True
             planned.queries = planned.appended = len(step.positions)
             planned.keys = sequences[0].length if len(sequences) == 1 else 1
-            (logits,) = self._bridge.run(
-                lambda: engine.run((self._generation.logits,), feeds),
+            logits, *presents = self._bridge.run(
+                lambda: engine.run(self._outputs, feeds),
                 _Host(step),
                 calls_back=not self._native,
             )
+            if presents:
+                self._keep(step, presents)
             step.ran_natively()
             return logits[0].astype(np.float32, copy=False)  # type: ignore[no-any-return]
+
+    def _keep(self, step: Step, presents: Sequence[Array]) -> None:
+        """Append the new tokens of the unfused layers. The step has queries, which the keys stand in for."""
+        count = len(step.positions)
+        new = [each[0, :, -count:].transpose(1, 0, 2).astype(np.float32) for each in presents]
+        for index, (k, v) in enumerate(zip(new[::2], new[1::2], strict=True), self.report.fused):
+            step.run(index, self._specs[index], k, k, v)
 
     def _feeds(self, step: Step, pieces: Sequence[_Piece], all_logits: bool) -> dict[str, Array]:
         rows, end = [], 0
@@ -194,8 +206,11 @@ class Decoder:
             names.ROWS: np.arange(end) if all_logits else rows,
         }
         if not self._generation.mixes_sequences:
-            length, layer = step.plan(0).sequences[0].length, self.manifest.attentions[0]
+            length, layer = step.plan(0).sequences[0].length, self._layers[0]
             known[names.ATTENTION_MASK] = np.ones((1, length), np.int64)
+            for index, unfused in enumerate(self._generation.unfused, self.report.fused):
+                for name, tokens in zip(unfused.past, pieces[0].cache.read(index), strict=True):
+                    known[name] = tokens.transpose(1, 0, 2)[None]
             known[names.LENGTH] = length + pieces[0].later
             past = (1, layer.kv_heads, length - end, layer.head_dim)
             known.update({name: past for name in self._types if name.startswith(names.SHAPE_OF)})

@@ -1,5 +1,7 @@
 """An onnxruntime session over a fused graph, with onnxruntime's errors put in edgeattn's terms."""
 
+import ctypes
+import math
 import os
 import re
 import threading
@@ -8,13 +10,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from edgeattn.errors import BadInput, Error, OutOfMemory, Unsupported
 from edgeattn.graph.manifest import Fused, Manifest
+from edgeattn.op import Array
 from edgeattn.runtime.bridge import library_path
 
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _REGISTERED = "edgeattn.registered"
 _NO_MEMORY = re.compile("bad_alloc|bad allocation|failed to allocate|cannot allocate|out of memory", re.I)
+_BFLOAT16 = 16  # as ONNX numbers types
 _FATAL = 4  # onnxruntime logs each error that it also raises
 _options_lock = threading.Lock()
 
@@ -34,14 +40,48 @@ class Engine:
                 raise translated(error, "onnxruntime cannot load this model") from error
         self.inputs = {each.name: each for each in self.session.get_inputs()}
         self.outputs = {each.name for each in self.session.get_outputs()}
+        ports = (*self.session.get_inputs(), *self.session.get_outputs())
+        self._has_bfloat16 = any(each.type == "tensor(bfloat16)" for each in ports)
         self._quiet = onnxruntime.RunOptions()
         self._quiet.log_severity_level = _FATAL
 
     def run(self, names: Sequence[str], feeds: Mapping[str, Any], options: Any = None) -> list[Any]:
         try:
+            if self._has_bfloat16:
+                return self._run_bfloat16(names, feeds, options or self._quiet)
             return self.session.run(names, feeds, options or self._quiet)  # type: ignore[no-any-return]
         except Exception as error:
             raise translated(error, "onnxruntime cannot run this model on these inputs") from error
+
+    def _run_bfloat16(self, names: Sequence[str], feeds: Mapping[str, Any], options: Any) -> list[Any]:
+        """onnxruntime's `run` neither takes nor gives such arrays, so they cross as their bits."""
+        import ml_dtypes
+        from onnxruntime import OrtValue
+
+        def wrap(x: Array) -> Any:
+            if x.dtype != ml_dtypes.bfloat16:
+                return OrtValue.ortvalue_from_numpy(x)
+            return OrtValue.ortvalue_from_numpy_with_onnx_type(x.view(np.uint16), _BFLOAT16)
+
+        def unwrap(value: Any) -> Any:
+            if value.element_type() != _BFLOAT16:
+                return value.numpy().copy()
+            bits = ctypes.string_at(value.data_ptr(), 2 * math.prod(value.shape()))
+            return np.frombuffer(bits, ml_dtypes.bfloat16).reshape(value.shape()).copy()
+
+        arrays = {name: np.asarray(each, order="C") for name, each in feeds.items()}
+        values = {name: wrap(each) for name, each in arrays.items()}
+        return [unwrap(each) for each in self.session.run_with_ort_values(names, values, options)]
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except OutOfMemory:
+        raise
+    except MemoryError as error:
+        raise OutOfMemory(f"the system refused more memory: {error}") from error
 
 
 def translated(error: Exception, what: str) -> Error:

@@ -8,8 +8,10 @@ cos table, sin table ---------+
 
 import onnx_ir as ir
 
+from edgeattn.graph import rope
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Facts
+from edgeattn.graph.layout import BY_TOKEN, View
 from edgeattn.graph.manifest import POSITIONS, Attention, Cache
 from edgeattn.graph.nodes import (
     RESHAPES,
@@ -64,11 +66,17 @@ def match(scope: Scope, node: ir.Node) -> Site:
         q = _norm(builder, node, "q", builder.reshape(q, (batch, tokens, heads, dim)), _Q_NORM)
         k = _norm(builder, node, "k", builder.reshape(k, (batch, tokens, kv_heads, dim)), _K_NORM)
 
-    angles, pairs = None, 0
+    def by_token(x: ir.Value, count: int) -> View:
+        return View.of(facts, x, BY_TOKEN, (batch, tokens, count, dim))
+
+    angles, pairs, interleaved = None, 0, bool(attribute(node, "rotary_interleaved"))
     if attribute(node, "do_rotary"):
         positions = optional(node, _POSITIONS) or builder.input(POSITIONS, (batch, tokens))
         cos, sin = (_rows(builder, required(node, each), positions) for each in (_COS, _SIN))
         angles, pairs = (cos, sin), _fixed(facts.shape(cos, 3)[2])
+    elif k is not None and (before := rope.shared(builder, by_token(q, heads), by_token(k, kv_heads))):
+        q, k, turn = before[0].value, before[1].value, before[2]
+        angles, pairs, interleaved = (turn.cos, turn.sin), turn.dim // 2, turn.interleaved
 
     window = attribute(node, "local_window_size", -1)
     past, (presents, present) = _past(facts, node), _present(scope, node)
@@ -87,7 +95,7 @@ def match(scope: Scope, node: ir.Node) -> Site:
         softcap=attribute(node, "softcap") or None,
         sinks=_sinks(facts, node, heads),
         rope_dim=2 * pairs,
-        interleaved=bool(attribute(node, "rotary_interleaved")),
+        interleaved=interleaved,
         packed=k is None,
         mask="tensor" if optional(node, _BIAS) else "none",
         past=past,
@@ -98,7 +106,7 @@ def match(scope: Scope, node: ir.Node) -> Site:
     return Site(
         attention,
         cache,
-        0,
+        (batch, tokens),
         node.outputs[0],
         lambda out: out,
         q,
@@ -194,5 +202,5 @@ def _lengths(scope: Scope, node: ir.Node, tokens: Size) -> Cache:
         raise NoMatch("its lengths come neither from the model's mask nor from an input")
     is_mask = lengths is not source(node.inputs[_LENGTHS])
     if is_mask:
-        scope.binary_inputs.add(str(fed.name))
+        scope.notes.binary_inputs.add(str(fed.name))
     return Cache("packed", str(fed.name), is_mask, (str(counted.name), axis))

@@ -1,0 +1,19 @@
+"""Fuse any model, keeping its inputs and outputs as they are."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from edgeattn.graph import source
+from edgeattn.graph.manifest import Fused
+from edgeattn.graph.rewrite import Rewrite
+
+
+def fuse(model: Path | bytes) -> Fused:
+    rewrite = Rewrite(source.load(model), generating=False)
+    rewrite.analyse()
+    rewrite.fuse()
+    fused = rewrite.finish()
+    if fused.manifest.attentions or rewrite.notes.repaired:
+        return fused
+    # With nothing to gain, onnxruntime gets the graph as it was, and none of our assumptions bind the feeds.
+    return Fused(source.load(model).serialize(), replace(fused.manifest, agreements=(), binary_inputs=()))
