@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from edgeattn.op import Rope
     from edgeattn.plugin.registry import backends, register
     from edgeattn.runtime.functional import attention, paged_attention
+    from edgeattn.runtime.session import InferenceSession
     from edgeattn.text.model import load
 
 __all__ = [
     "CacheManager",
     "DeviceLost",
     "Error",
+    "InferenceSession",
     "KVCache",
     "OutOfMemory",
     "Rope",
@@ -30,6 +32,7 @@ __all__ = [
 # Each is imported on first use, so that `edgeattn --help` does not wait for NumPy.
 _HOMES = {
     "CacheManager": "edgeattn.cache",
+    "InferenceSession": "edgeattn.runtime.session",
     "KVCache": "edgeattn.cache",
     "Rope": "edgeattn.op",
     "attention": "edgeattn.runtime.functional",

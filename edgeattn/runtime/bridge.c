@@ -147,6 +147,17 @@ static const char *describe_rotation(const ea_node *node, const tensor *in, ea_c
     return NULL;
 }
 
+// Most batches have no padding, and kernels are faster with no mask.
+static bool changes_nothing(const tensor *mask, bool additive) {
+    if (!additive) return !mask->count || !memchr(mask->data, false, (size_t)mask->count);
+    for (int64_t at = 0; at < mask->count; at++) {
+        float added;
+        memcpy(&added, mask->data + at * sizeof added, sizeof added);
+        if (added != 0) return false;
+    }
+    return true;
+}
+
 static const char *describe_mask(const ea_node *node, const tensor *in, ea_call *call) {
     const tensor *x = in[BIAS].given ? &in[BIAS] : &in[MASK];
     if (!x->given) return NULL;
@@ -159,8 +170,7 @@ static const char *describe_mask(const ea_node *node, const tensor *in, ea_call 
         strides[axis] = x->sizes[axis] == 1 ? 0 : stride;
         stride *= x->sizes[axis];
     }
-    // Most batches have no padding, and kernels are faster with no mask.
-    if (x->count && (in[BIAS].given || memchr(x->data, 0, (size_t)x->count)))
+    if (!changes_nothing(x, in[BIAS].given))
         call->mask = (ea_mask){x->data, in[BIAS].given, strides[0], strides[1], strides[2], strides[3]};
     return NULL;
 }

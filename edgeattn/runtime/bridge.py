@@ -30,6 +30,10 @@ class Sizes(Structure):
 class Planned(Structure):
     _fields_ = (*Sizes._fields_, ("keys", c_int64), ("native", c_int64))
 
+    def expect(self, sizes: Sizes, *, keys: int, native: bool = True) -> None:
+        self.queries, self.appended, self.keys, self.native = sizes.queries, sizes.appended, keys, native
+        self.batch = sizes.batch
+
 
 class _Node(Structure):
     _fields_ = (

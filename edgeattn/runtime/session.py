@@ -1,0 +1,209 @@
+"""A stand-in for onnxruntime.InferenceSession, with fused attention and a managed cache."""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeattn.cache import CacheManager
+from edgeattn.errors import BadInput, Unsupported
+from edgeattn.graph import fuse_model
+from edgeattn.graph.manifest import POSITIONS, SHAPE_OF, TICKET, Attention, Manifest
+from edgeattn.op import KV, Array, AttentionSpec, checks
+from edgeattn.plugin.choice import Choice, choose
+from edgeattn.runtime.bridge import Bridge, Sizes
+from edgeattn.runtime.caches import Kept, Scratch
+from edgeattn.runtime.engine import Engine, memory_errors
+from edgeattn.runtime.feeds import Feeds
+from edgeattn.runtime.lengths import Lengths, read_lengths
+from edgeattn.runtime.present import Present
+from edgeattn.runtime.report import Report
+
+_OF_ONNXRUNTIME = (
+    *("get_modelmeta", "get_overridable_initializers", "get_providers", "get_provider_options"),
+    *("get_session_options", "get_profiling_start_time_ns", "end_profiling"),
+)
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+class InferenceSession:
+    """Takes what onnxruntime's takes, and has the same inputs and outputs.
+
+    `kv` is how keys and values are held: "int8", "float16" or "float32"; None keeps the model's precision.
+    With `strict`, an attention that cannot be fused is an error. Runs from several threads take turns.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Any] | None = None,
+        *,
+        backend: str = "auto",
+        kv: str | None = None,
+        threads: int | None = None,
+        strict: bool = False,
+        **arguments: Any,
+    ) -> None:
+        import onnxruntime
+
+        if not isinstance(path_or_bytes, str | bytes | os.PathLike):
+            raise BadInput(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
+        options = onnxruntime.SessionOptions() if sess_options is None else sess_options
+        if not isinstance(options, onnxruntime.SessionOptions):
+            raise BadInput(f"sess_options must be onnxruntime's SessionOptions, not {type(options).__name__}")
+        held = None if kv is None else checks.kv_type(kv)
+        fused = fuse_model(
+            path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).expanduser()
+        )
+        self._manifest = manifest = fused.manifest
+        if strict and manifest.left:
+            first = manifest.left[0]
+            raise Unsupported(
+                f"{len(manifest.left)} attentions cannot be fused, the first {first.node!r} because "
+                f"{first.reason}: leave out strict=True to run them in onnxruntime"
+            )
+
+        specs = [each.spec(held or own_precision(each)) for each in manifest.attentions]
+        choice = choose(backend, options.intra_op_num_threads or None if threads is None else threads, specs)
+        if providers is not None:
+            arguments.update(providers=providers, provider_options=provider_options)
+        self._engine = Engine(fused, options, choice.target.threads, **arguments)
+        self._bridge = Bridge(manifest.attentions, specs, len(manifest.caches))
+        self._caches = _caches(manifest, specs, choice, self._bridge)
+        self._kept = [each for each in self._caches if isinstance(each, Kept)]
+        overridable = {each.name for each in self._engine.session.get_overridable_initializers()}
+        self._feeds = Feeds(manifest, overridable)
+        self._passed = {each.name for each in manifest.inputs}.intersection(self._engine.inputs) | overridable
+        self._shaped = [name for name in self._engine.inputs if name.startswith(SHAPE_OF)]
+        self._outputs = dict.fromkeys(each.name for each in manifest.outputs)
+        self._lock = threading.Lock()
+        self.report = Report(len(manifest.attentions), manifest.left, choice.name)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [NodeArg(each.name, each.type, list(each.shape or ())) for each in self._manifest.inputs]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [NodeArg(each.name, each.type, list(each.shape or ())) for each in self._manifest.outputs]
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """The outputs of these names, or all. A `present` is a handle, to feed back as the past."""
+        if isinstance(output_names, str):
+            raise BadInput(f"the outputs must be a list of names, or None: write [{output_names!r}]")
+        names = list(output_names or self._outputs)
+        for name in names if output_names else ():
+            if name not in self._outputs:
+                raise BadInput(f"the model has no output {name!r}: see session.get_outputs()")
+        with memory_errors(), self._lock:
+            try:
+                results = self._run(names, self._feeds.checked(input_feed), run_options)
+            finally:
+                for kept in self._kept:
+                    kept.reset()
+        return [results[name] for name in names]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OF_ONNXRUNTIME:
+            return getattr(self._engine.session, name)
+        hint = ": feed each present back through run()" if "binding" in name else ""
+        raise AttributeError(f"edgeattn.InferenceSession has no {name}{hint}")
+
+    def _run(self, names: Sequence[str], feeds: dict[str, Any], run_options: Any) -> dict[str, Any]:
+        run = _Run(self._caches, feeds)
+        inputs = {name: feeds[name] for name in self._passed if name in feeds}
+        inputs.update({name: np.asarray(each) for name, each in inputs.items() if type(each) is Present})
+        inputs.update({name: np.array(feeds[name[len(SHAPE_OF) :]].shape, np.int64) for name in self._shaped})
+        if TICKET in self._engine.inputs:
+            inputs[TICKET] = self._bridge.ticket
+        if POSITIONS in self._engine.inputs:
+            inputs[POSITIONS] = run.lengths(next(each for each in self._kept if each.cache.lengths)).positions
+        fetched = [name for name in dict.fromkeys(names) if name in self._engine.outputs]
+        fetched = fetched or [min(self._engine.outputs)]  # onnxruntime wants some output named
+
+        try:
+            with run.steps:
+                arrays = self._bridge.run(
+                    lambda: self._engine.run(fetched, inputs, run_options), run, calls_back=True
+                )
+        except BadInput as error:
+            raise self._feeds.explain(feeds, inputs.get(POSITIONS)) or error from error.__cause__
+        results = dict(zip(fetched, arrays, strict=True))
+        for kept in self._kept:
+            results.update(kept.presents(feeds))
+        return results
+
+
+@dataclass
+class _Run:
+    """The bridge's Host for one run."""
+
+    caches: Sequence[Scratch | Kept]
+    feeds: Mapping[str, Any]
+    steps: ExitStack = field(default_factory=ExitStack)
+    _lengths: dict[Kept, Lengths] = field(default_factory=dict)
+
+    def lengths(self, kept: Kept) -> Lengths:
+        if kept not in self._lengths:
+            whole = (name for name, layer, _ in kept.pasts if not layer.evicts)
+            shape = self.feeds[name].shape if (name := next(whole, None)) else (-1,) * 4
+            self._lengths[kept] = read_lengths(kept.cache, self.feeds, shape[2] if kept.pasts else None)
+        return self._lengths[kept]
+
+    def plan(self, attention: Attention, sizes: Sizes) -> None:
+        cache = self.caches[attention.cache]
+        if isinstance(cache, Scratch):
+            cache.plan(sizes)
+        else:
+            cache.plan(sizes, self.feeds, self.lengths(cache) if cache.cache.lengths else None, self.steps)
+
+    def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
+        return self.caches[attention.cache].attend(attention, spec, q, k, v)
+
+
+def own_precision(attention: Attention) -> KV:
+    return "float16" if attention.dtype == "float16" else "float32"
+
+
+def _caches(
+    manifest: Manifest, specs: Sequence[AttentionSpec], choice: Choice, bridge: Bridge
+) -> list[Scratch | Kept]:
+    caches: list[Scratch | Kept] = []
+    managers: dict[tuple[object, ...], CacheManager] = {}
+    for number, (cache, planned) in enumerate(zip(manifest.caches, bridge.planned, strict=True)):
+        members = {index: each for index, each in enumerate(manifest.attentions) if each.cache == number}
+        spec = specs[min(members)]
+        if cache.kind == "scratch":
+            caches.append(scratch := Scratch(choice, spec, planned))
+            for index in members:
+                bridge.bind(index, scratch.pool, 0)
+            continue
+        # The two branches of a merged decoder share managers, so that one takes the other's handles.
+        key = (cache.store, len(members), spec.kv_heads, spec.head_dim, spec.value_dim, spec.kv)
+        if key not in managers:
+            managers[key] = CacheManager(
+                layers=len(members),
+                kv_heads=spec.kv_heads,
+                head_dim=spec.head_dim,
+                value_dim=spec.value_dim,
+                kv=spec.kv,
+                backend=choice.name,
+                threads=choice.target.threads,
+            )
+        caches.append(Kept(cache, list(members.values()), spec, managers[key], planned))
+        for index, each in members.items():
+            bridge.bind(index, *managers[key].pool(each.layer))
+    return caches
