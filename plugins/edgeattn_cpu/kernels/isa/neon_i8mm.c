@@ -1,8 +1,7 @@
 // NEON with the int8 matrix instructions, as on a Cortex-X2 or A710. Each multiplies 2 rows by 2 columns,
-// 8 deep, so until `settle`, sums[2 * pair + half][j] holds
+// 8 deep, so until `settle`, with c = 4 * j + 2 * half, sums[2 * pair + half][j] holds
 //
-//   (row 0, column c), (row 0, column c + 1), (row 1, column c), (row 1, column c + 1)    c = 4 * j + 2 *
-//   half
+//   (row 0, column c), (row 0, column c + 1), (row 1, column c), (row 1, column c + 1)
 #define DEPTH 8
 #define OPERAND_BITS 8
 #define VALUE_BIAS 0
@@ -10,15 +9,11 @@
 
 INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]) {
     (void)panels;
-    const operand *a = p.a;
     for (int64_t k = 0; k < p.depth; k += DEPTH) {
         const int8_t *b = (const int8_t *)p.b + k * PANEL;
         prefetch(b, p.ahead), prefetch(b + 64, p.ahead);
         int8x16_t pairs[TILE_ROWS / 2];
-        UNROLLED_FOR (int i = 0; i < rows; i += 2) {
-            const int second = i + 1 < rows ? i + 1 : i;
-            pairs[i / 2] = vcombine_s8(vld1_s8(a + i * p.a_stride + k), vld1_s8(a + second * p.a_stride + k));
-        }
+        load_row_pairs(pairs, rows, p, k);
         UNROLLED_FOR (int c = 0; c < PANEL / 2; c++) {
             const int8x16_t columns = vld1q_s8(b + c * 16);
             UNROLLED_FOR (int i = 0; i < rows; i += 2) {
