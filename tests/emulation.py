@@ -1,0 +1,99 @@
+"""Build the CPU library for any architecture, and run the `edgeattn` command with it under qemu."""
+
+import functools
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from support import ROOT, missing
+
+HOST = platform.machine()
+_INSTALL = "`source .ci/emulators` installs it"
+
+
+def tool(name):
+    return shutil.which(name) or missing(f"{name} is not installed: {_INSTALL}")
+
+
+@dataclass(frozen=True)
+class Build:
+    architecture: str
+    compiler: str
+    emulate_avx512: bool = False
+
+    def __str__(self):
+        return f"{self.architecture}-{self.compiler}{'-simde' * self.emulate_avx512}"
+
+
+class Workshop:
+    def __init__(self, folder):
+        self._folder = folder
+        self.built = functools.cache(self._build)
+
+    def _build(self, build):
+        """The folder in which the project's own CMake files have built the library, with -Werror."""
+        folder, triple = self._folder / str(build), f"{build.architecture}-linux-gnu"
+        settings = {
+            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_SYSTEM_NAME": "Linux",
+            "CMAKE_C_COMPILER": tool("clang" if build.compiler == "clang" else f"{triple}-gcc"),
+            "CMAKE_C_COMPILER_TARGET": triple,
+            "EDGEATTN_WERROR": "ON",
+        }
+        if build.emulate_avx512:
+            if not Path("/usr/include/simde").is_dir():
+                missing(f"SIMDe is not installed: {_INSTALL}")
+            settings["EDGEATTN_EMULATE_AVX512"] = ROOT / "tests" / "isa" / "avx512"
+            settings["CMAKE_C_FLAGS_RELEASE"] = "-O1"  # at -O3, SIMDe takes a minute to compile
+        run(
+            [
+                tool("cmake"),
+                "-S",
+                ROOT,
+                "-B",
+                folder,
+                *(f"-D{key}={value}" for key, value in settings.items()),
+            ]
+        )
+        run([tool("cmake"), "--build", folder, "--target", "edgeattn_cpu", "--parallel", os.cpu_count()])
+        _install(folder)
+        return folder
+
+    def command(self, build, cpu, *arguments):
+        """`edgeattn` with that build of the library, on qemu's `cpu`, or if None on this machine's."""
+        python, packages, emulator = sys.executable, sysconfig.get_path("platlib"), []
+        if cpu is not None:
+            emulator = [tool(f"qemu-{build.architecture}"), "-cpu", cpu]
+        if build.architecture != HOST:
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+            root = cache / "edgeattn-ci" / build.architecture
+            if not (root / "recipe").exists():
+                missing(f"there is no Python for {build.architecture}: {_INSTALL}")
+            python, packages, emulator = root / "usr/bin/python3", root / "site", [*emulator, "-L", root]
+        site = self.built(build) / "site"
+        # -S keeps the installed edgeattn out of sight.
+        return [
+            *("env", "-C", site, "-u", "EDGEATTN_CPU_ISA"),
+            *(f"PYTHONPATH={site}:{packages}", *emulator, python, "-S", "-m", "edgeattn", *arguments),
+        ]
+
+
+def run(command):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=7200)
+    assert result.returncode == 0, f"{command}\n{result.stdout[-3000:]}\n{result.stderr[-3000:]}"
+    return result.stdout
+
+
+def _install(folder):
+    site, package = folder / "site", Path("plugins", "edgeattn_cpu")
+    shutil.copytree(ROOT / "edgeattn", site / "edgeattn")
+    shutil.copytree(ROOT / package, site / package.name)
+    shutil.copy(folder / package / "libedgeattn_cpu.so", site / package.name)
+    (metadata := site / "edgeattn-0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: edgeattn\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text("[edgeattn]\ncpu = edgeattn_cpu\n")

@@ -1,0 +1,65 @@
+"""`edgeattn check cpu` on the instruction sets that this machine may lack."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from edgeattn import testing
+from emulation import HOST, Build, run
+
+ARM = [Build("aarch64", "gcc"), Build("aarch64", "clang")]
+X86 = None if HOST == "x86_64" else "max"  # qemu's has AVX2, but no AVX-512
+
+# The set that detection must pick: the builds, and qemu's name for the processor.
+MACHINES = {
+    "neon": (ARM, "cortex-a53"),
+    "neon_dotprod": (ARM, "cortex-a76"),
+    "neon_i8mm": (ARM, "max"),
+    "avx512_vnni": ([Build("x86_64", "gcc", emulate_avx512=True)], X86),
+    "avx2": ([Build("x86_64", "clang")], "max"),
+}
+
+# What differs between sets: tiles of every height, panels, page layouts, conversions and NaN.
+SAMPLE = [
+    "dense/ncnn-15-5-17-32",
+    "dims-7-5/",
+    "dims-80-80/int8",
+    "queries_around_a_tile-2-5-13/int8",
+    "last_query_sees_last_key-1-4/",
+    "options-together/dense-decode",
+    "nan_in_unused_slots-7-float16",
+    "across_the_capacity-16-2",
+    "truncated_tokens_are_gone-21-nan",
+    "first_key_is_padding-other",
+    "descales_differ_by_sequence_and_head-float8_e4m3fn/float32",
+    "pool/*-16-7-5",
+]
+
+
+def assert_conforms(workshop, isa, builds, patterns):
+    picks = [f"--only={pattern}" for pattern in patterns]
+    commands = [workshop.command(each, MACHINES[isa][1], "check", "cpu", "--json", *picks) for each in builds]
+    with ThreadPoolExecutor() as together:
+        for output in together.map(run, commands):
+            report = json.loads(output)
+            assert report["device"] == f"{builds[0].architecture} with {isa}"
+            assert report["passed"] == len(testing.cases(*patterns))
+
+
+@pytest.mark.parametrize("isa", MACHINES)
+def test_a_sample_passes_on_the_set_that_detection_picks(workshop, isa):
+    assert_conforms(workshop, isa, MACHINES[isa][0], SAMPLE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("feature", sorted({case.feature for case in testing.cases()}))
+@pytest.mark.parametrize("isa", [isa for isa in MACHINES if isa != "avx2" or HOST != "x86_64"])
+def test_the_whole_kit_passes(workshop, isa, feature):
+    names = [case.name for case in testing.cases() if case.feature == feature]
+    assert_conforms(workshop, isa, MACHINES[isa][0], names)
+
+
+def test_a_processor_without_avx2_gets_the_portable_kernels(workshop):
+    output = run(workshop.command(Build("x86_64", "clang"), "Nehalem", "devices", "--json"))
+    assert json.loads(output)[0]["devices"][0]["details"]["instruction sets"] == "portable"

@@ -1,0 +1,33 @@
+"""Emulated times mean nothing, so read what the compilers made of each product's inner loop."""
+
+import pytest
+
+from assembly import inner_loops
+from emulation import Build
+
+# Each set's architecture, its int8 multiplication, and how many heights of tile it has code for.
+SETS = {
+    "avx2": ("x86_64", "vpmadd", 6),
+    "avx512_vnni": ("x86_64", "vpdpbusd", 6),
+    "neon": ("aarch64", "smlal", 6),
+    "neon_dotprod": ("aarch64", "dot", 6),
+    "neon_i8mm": ("aarch64", "mmla", 3),
+}
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize("isa", SETS)
+def test_every_tile_stays_in_registers(workshop, isa, compiler):
+    architecture, int8, heights = SETS[isa]
+    (path,) = workshop.built(Build(architecture, compiler)).rglob(f"{isa}.c.o")
+    loops = [loop for loop in inner_loops(path) if loop.multiplies and not loop.stores_results]
+    for function in ("score", "weigh_values"):
+        by_type = {"int8": [], "float16": [], "float32": []}
+        for loop in (each for each in loops if each.function.startswith(function)):
+            assert not loop.spills, f"{function} spills:\n{loop}"
+            assert len(loop.copies) <= max(4, len(loop.multiplies) // 8), f"{function} copies:\n{loop}"
+            kind = "int8" if int8 in loop.multiplies[0] else "float16" if "cvt" in str(loop) else "float32"
+            by_type[kind].append(len(loop.multiplies))
+        for kind, sizes in by_type.items():
+            wanted = heights if kind == "int8" else 6
+            assert len(set(sizes)) >= wanted, f"{function} has clean {kind} loops only of sizes {sizes}"
