@@ -48,8 +48,8 @@ static void start_row(const task *t, workspace at, int64_t query, int64_t head) 
     };
     row.slope_origin = row.slope > 0 ? row.end_key - 1 : row.first_key;
     if (pool->slab.type == INT8) {
-        const quantised q =
-            quantise(at.query_operands, at.queries, dim, largest_in(at.queries, dim), QUERY_STEPS);
+        const quantised q = quantise(at.query_operands, at.queries, dim, reach_of_query(at.queries, dim),
+                                     QUERY_STEPS, KEY_BIAS);
         row.step = q.step, row.sum = q.sum;
     }
     *at.rows = row;
@@ -68,19 +68,17 @@ static void load_block(const task *t, char *scratch, block *b, range keys) {
     const cpu_pool *pool = t->binding->pool;
     const int64_t page_size = pool->slab.page_size;
     for (int64_t page = 0, first = b->first; first < keys.end; page++, first += page_size) {
-        b->ahead[page] = 0;
         if (pool->foreign_keys.data) {
             const range part = {max64(first, keys.first), min64(first + page_size, keys.end)};
-            b->slabs[page] = scratch + page * pool->slab.bytes;
+            b->slabs[page] = b->ahead[page] = scratch + page * pool->slab.bytes;
             convert(t, false, b->slabs[page], part);
             convert(t, true, b->slabs[page], part);
         } else {
             b->slabs[page] = slab_of(t, first);
             if (first + 2 * t->block_keys < t->end_key)
                 warm_tlb(slab_of(t, first + 2 * t->block_keys), pool->slab.bytes);
-            if (first + t->block_keys < t->end_key)
-                b->ahead[page] =
-                    (int64_t)((uintptr_t)slab_of(t, first + t->block_keys) - (uintptr_t)b->slabs[page]);
+            b->ahead[page] =
+                first + t->block_keys < t->end_key ? slab_of(t, first + t->block_keys) : b->slabs[page];
         }
     }
 }
@@ -97,6 +95,14 @@ static range seen_by_tile(const task *work, const tile *t, range keys) {
         if (own.first < own.end) all = (range){min64(all.first, own.first), max64(all.end, own.end)};
     }
     return all;
+}
+
+// Models pour attention on their first token, and a block's weights share one step. With 8 bits the first
+// block is therefore short, so that fewer keys are rounded as coarsely as that token's weight demands.
+INLINE int64_t block_end(const task *t, int64_t first) {
+    const cpu_slab *shape = &t->binding->pool->slab;
+    const bool coarse = OPERAND_BITS == 8 && shape->type == INT8;
+    return min64(first + (coarse && first == 0 ? shape->page_size : t->block_keys), t->end_key);
 }
 
 static void attend(const task *t, workspace w) {
@@ -116,8 +122,9 @@ static void attend(const task *t, workspace w) {
     // Tiles are as even as can be: eight rows are 4 + 4, not 6 + 2.
     const int64_t tile_rows = ceil_div(t->rows, ceil_div(t->rows, TILE_ROWS));
     block b;
-    for (b.first = t->first_key & -pool->slab.page_size; b.first < t->end_key; b.first += t->block_keys) {
-        const range keys = {max64(b.first, t->first_key), min64(b.first + t->block_keys, t->end_key)};
+    for (range keys = {t->first_key, t->first_key}; keys.end < t->end_key; keys.first = keys.end) {
+        b.first = keys.first & -pool->slab.page_size;
+        keys.end = block_end(t, b.first);
         load_block(t, w.slabs, &b, keys);
         for (int64_t row = 0; row < t->rows; row += tile_rows) {
             tile next;
@@ -128,7 +135,7 @@ static void attend(const task *t, workspace w) {
             score(&next);
             softmax(t, &next);
             weigh_values(&next);
-            if (row == 0 && t->rows > tile_rows) memset(b.ahead, 0, sizeof b.ahead); // once is enough
+            if (row == 0 && t->rows > tile_rows) memcpy(b.ahead, b.slabs, sizeof b.ahead); // once is enough
         }
     }
 }

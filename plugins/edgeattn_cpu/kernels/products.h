@@ -4,7 +4,7 @@
 typedef struct {
     int64_t first;
     char *slabs[BLOCK_KEYS / PANEL];
-    int64_t ahead[BLOCK_KEYS / PANEL]; // from each slab to the one a block later, or 0
+    char *ahead[BLOCK_KEYS / PANEL]; // the slab a block later, to prefetch; or the same one
 } block;
 
 // Up to TILE_ROWS rows of a task, against the keys of a block that any of them sees.
@@ -28,7 +28,7 @@ INLINE void multiply_floats(element_type type, int rows, int panels, product p,
         UNROLLED_FOR (int j = 0; j < panels * PANEL_VECTORS; j++) {
             const char *from =
                 p.b + j / PANEL_VECTORS * p.b_stride + (k * PANEL + j % PANEL_VECTORS * LANES) * size;
-            if (j % PANEL_VECTORS == 0) prefetch(from, p.ahead);
+            if (j % PANEL_VECTORS == 0) prefetch(p.ahead, (k * panels + j / PANEL_VECTORS) * PANEL * size);
             b[j] = type == FLOAT16 ? load_halves(from) : load((const float *)from);
         }
         UNROLLED_FOR (int i = 0; i < rows; i++)
@@ -40,11 +40,17 @@ INLINE void multiply_floats(element_type type, int rows, int panels, product p,
 // Scores for `panels` panels of keys from `key` on, which is `slot` of slab `page`.
 INLINE void score_panels(element_type type, int rows, int panels, const tile *t, int64_t page, int64_t slot,
                          int64_t key, const float on_offset[TILE_ROWS]) {
-    const int64_t dim = padded(t->pool->head_dim), panel_bytes = PANEL * dim * element_bytes(type);
+    const int64_t dim = padded(t->pool->head_dim);
     char *slab = t->block->slabs[page];
-    const void *queries = type == INT8 ? t->at.query_operands : t->at.queries;
+    const int64_t start = slot * dim * element_bytes(type);
     const product p = {
-        queries, dim, slab + slot / PANEL * panel_bytes, panel_bytes, dim, t->block->ahead[page], false};
+        .a = type == INT8 ? t->at.query_operands : t->at.queries,
+        .a_stride = dim,
+        .b = slab + start,
+        .b_stride = PANEL * dim * element_bytes(type),
+        .depth = dim,
+        .ahead = t->block->ahead[page] + paced(type, start),
+    };
     float *scores = t->at.scores + key;
 
     if (type != INT8) {
@@ -59,11 +65,6 @@ INLINE void score_panels(element_type type, int rows, int panels, const tile *t,
     multiply_int8(rows, panels, p, sums);
     settle(rows, sums);
     const slab_floats of = floats_of(slab, &t->pool->slab);
-    UNROLLED_FOR (int j = 0; j < panels * PANEL; j += PANEL) {
-        prefetch(of.key_scales + slot + j, p.ahead);
-        prefetch(of.key_weights + slot + j, p.ahead);
-        prefetch(of.value_scales + slot + j, p.ahead);
-    }
     UNROLLED_FOR (int j = 0; j < panels * PANEL_VECTORS; j++) {
         const floats scale = load(of.key_scales + slot + j * LANES),
                      weight = load(of.key_weights + slot + j * LANES);
@@ -80,12 +81,10 @@ INLINE void score_offset(int rows, const tile *t, int64_t page, float scores[TIL
     const int64_t dim = padded(t->pool->head_dim);
     const float *offset = floats_of(t->block->slabs[page], &t->pool->slab).key_offset;
     floats sums[TILE_ROWS] = {0};
-    for (int64_t k = 0; k < dim; k += PANEL) {
-        prefetch(offset + k, t->block->ahead[page]);
+    for (int64_t k = 0; k < dim; k += PANEL)
         UNROLLED_FOR (int j = 0; j < PANEL; j += LANES)
             UNROLLED_FOR (int i = 0; i < rows; i++)
                 sums[i] += load(t->at.queries + i * dim + k + j) * load(offset + k + j);
-    }
     UNROLLED_FOR (int i = 0; i < rows; i++) scores[i] = sum_of_lanes(sums[i]);
 }
 
@@ -115,6 +114,8 @@ INLINE void weigh_panels(element_type type, int rows, int panels, const tile *t,
     for (int64_t key = keys.first, page = page_of(shape, key); key < keys.end; page++) {
         const int64_t first = page * shape->page_size, stop = min64(keys.end, first + shape->page_size);
         const char *values = t->block->slabs[page] + shape->values_at;
+        const int64_t unread =
+            ((value_dim - channel) * shape->page_size - (key - first) * PANEL * panels) * size;
         const product p = {
             .a = type == INT8 ? (const void *)((const operand *)t->at.weight_operands + key)
                               : t->at.scores + key,
@@ -122,7 +123,7 @@ INLINE void weigh_panels(element_type type, int rows, int panels, const tile *t,
             .b = values + (channel * shape->page_size + (key - first) * PANEL) * size,
             .b_stride = PANEL * shape->page_size * size,
             .depth = stop - key,
-            .ahead = t->block->ahead[page],
+            .ahead = t->block->ahead[page] + shape->bytes - paced(type, unread),
             .weights = true,
         };
         if (type == INT8)

@@ -40,13 +40,27 @@ INLINE float largest_in(const float *row, int64_t count) {
     return largest_magnitude(largest);
 }
 
+// How far operands reach, to be quantised against. Where a pair's products must fit 16 bits, it is the
+// pair's sum that counts: a lone peak still gets all 8 bits, where a fixed limit would leave it 7.
+INLINE bits reach_of_weights(floats x) { return (bits)(PAIRS_SATURATE ? x + swap_lanes(x, 1) : x); }
+
+INLINE float reach_of_query(const float *row, int64_t count) {
+    bits largest = {0};
+    for (int64_t i = 0; i < count; i += LANES) {
+        const floats x = load(row + i);
+        largest = max_bits(largest, max_bits((bits)x & 0x7fffffff, reach_of_weights(x) & 0x7fffffff));
+    }
+    return largest_magnitude(largest);
+}
+
 // row = step * operands, with `steps` steps up to `largest`. The sum undoes a bias on the other side.
 typedef struct {
     float step;
     int32_t sum;
 } quantised;
 
-INLINE quantised quantise(operand *operands, const float *row, int64_t count, float largest, int steps) {
+INLINE quantised quantise(operand *operands, const float *row, int64_t count, float largest, int steps,
+                          bool biased) {
     // A row too small to invert counts as zeros. One that is not finite keeps that in its step.
     const float factor = largest > 0x1p-100f ? (float)steps / largest : 0;
     bits sum = {0};
@@ -58,7 +72,6 @@ INLINE quantised quantise(operand *operands, const float *row, int64_t count, fl
         }
         store_operands(operands + i, whole);
     }
-    const bool biased = KEY_BIAS + VALUE_BIAS > 0;
     const int32_t total = biased && isfinite(largest) ? (int32_t)sum_of_lanes(to_floats((ints)sum)) : 0;
     return (quantised){largest / (float)steps, total};
 }

@@ -50,21 +50,27 @@ INLINE float exponentiate(float *scores, range panels, float peak) {
 }
 
 // The same, with each value's scale folded into its weight, so that values need no converting at all.
-INLINE float exponentiate_scaled(const tile *t, float *scores, range panels, float peak, float *largest) {
+// With each panel it prefetches `lines` of what the products leave.
+INLINE float exponentiate_scaled(const tile *t, int row, range panels, float peak, int64_t lines,
+                                 float *largest) {
     const cpu_slab *shape = &t->pool->slab;
+    float *scores = t->at.scores + row * BLOCK_KEYS;
     floats total = {0};
     bits heaviest = {0};
     for (int64_t i = panels.first, page = page_of(shape, i); i < panels.end; page++) {
         const int64_t first = page * shape->page_size, stop = min64(panels.end, first + shape->page_size);
         const float *scales = floats_of(t->block->slabs[page], shape).value_scales;
-        for (; i < stop; i += PANEL)
+        int64_t ahead = paced(INT8, shape->values_at) + row * shape->page_size / PANEL * lines * 64;
+        for (; i < stop; i += PANEL) {
+            for (int64_t line = 0; line < lines; line++, ahead += 64) prefetch(t->block->ahead[page], ahead);
             UNROLLED_FOR (int j = 0; j < PANEL; j += LANES) {
                 const floats weight = exp2_floats(load(scores + i + j) - peak, true);
                 const floats scaled = keep_where(weight != 0, weight * load(scales + (i - first) + j));
                 total += weight;
-                heaviest = max_bits(heaviest, (bits)scaled);
+                heaviest = max_bits(heaviest, reach_of_weights(scaled));
                 store(scores + i + j, scaled);
             }
+        }
     }
     *largest = largest_magnitude(heaviest);
     return sum_of_lanes(total);
@@ -74,7 +80,10 @@ INLINE float exponentiate_scaled(const tile *t, float *scores, range panels, flo
 // reduction across lanes overlaps with the next one's loop.
 static void softmax(const task *work, tile *t) {
     const range panels = {t->keys.first & -PANEL, padded(t->keys.end)};
-    const bool int8 = t->pool->slab.type == INT8;
+    const cpu_slab *shape = &t->pool->slab;
+    const bool int8 = shape->type == INT8, prefetching = t->block->ahead[0] != t->block->slabs[0];
+    const int64_t left_over = shape->bytes - paced(INT8, shape->floats_at);
+    const int64_t lines = prefetching ? ceil_div(left_over, t->rows * shape->page_size / PANEL * 64) : 0;
     float peaks[TILE_ROWS], largest[TILE_ROWS];
 
     for (int i = 0; i < t->rows; i++) {
@@ -85,7 +94,7 @@ static void softmax(const task *work, tile *t) {
     for (int i = 0; i < t->rows; i++) {
         softmax_state *state = &t->at.states[i];
         float *scores = t->at.scores + i * BLOCK_KEYS;
-        const float total = int8 ? exponentiate_scaled(t, scores, panels, peaks[i], &largest[i])
+        const float total = int8 ? exponentiate_scaled(t, i, panels, peaks[i], lines, &largest[i])
                                  : exponentiate(scores, panels, peaks[i]);
         t->fade[i] = exp2_floats(splat(state->peak - peaks[i]), false)[0];
         state->total = state->total * t->fade[i] + total;
@@ -94,6 +103,6 @@ static void softmax(const task *work, tile *t) {
     for (int i = 0; int8 && i < t->rows; i++) {
         const int64_t first = i * BLOCK_KEYS + panels.first;
         t->weights[i] = quantise((operand *)t->at.weight_operands + first, t->at.scores + first,
-                                 panels.end - panels.first, largest[i], WEIGHT_STEPS);
+                                 panels.end - panels.first, largest[i], WEIGHT_STEPS, VALUE_BIAS);
     }
 }

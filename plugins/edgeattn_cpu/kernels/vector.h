@@ -6,6 +6,7 @@
 //   DEPTH                  int8 elements that one instruction sums into a lane
 //   OPERAND_BITS           8 or 16: how finely queries and softmax weights are quantised
 //   KEY_BIAS, VALUE_BIAS   128 where that side of the dot product must be unsigned, else 0
+//   PAIRS_SATURATE         optional: two adjacent products are summed in 16 bits
 #include <math.h>
 #include <string.h>
 
@@ -16,6 +17,10 @@
 #define UNROLLED_FOR _Pragma("clang loop unroll(full)") for
 #else
 #define UNROLLED_FOR _Pragma("GCC unroll 16") for
+#endif
+
+#ifndef PAIRS_SATURATE
+#define PAIRS_SATURATE 0
 #endif
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
@@ -37,10 +42,10 @@ typedef struct {
     const void *a;
     int64_t a_stride; // elements
     const char *b;
-    int64_t b_stride; // bytes from one panel to the next
-    int64_t depth;    // for int8, a multiple of 16
-    int64_t ahead;    // bytes from here to what will be read a block later
-    bool weights;     // a holds softmax weights and b values; otherwise queries and keys
+    int64_t b_stride;  // bytes from one panel to the next
+    int64_t depth;     // for int8, a multiple of 16
+    const char *ahead; // where its share of prefetching starts
+    bool weights;      // a holds softmax weights and b values; otherwise queries and keys
 } product;
 
 INLINE floats max_floats(floats a, floats b); // b where either is NaN, or NaN
@@ -70,6 +75,20 @@ INLINE floats keep_where(ints condition, floats x) { return (floats)(condition &
 
 INLINE void prefetch(const void *address, int64_t ahead) {
     __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)ahead));
+}
+
+// A decode is bound by memory, which is fastest when asked in order and without a pause. So while a slab is
+// worked on, the one a block later is prefetched from front to back: by the keys' product, by the softmax,
+// then by the values' product. An int8 product takes 7/8 of what it reads, and leaves the rest to the
+// softmax.
+INLINE int64_t paced(element_type type, int64_t bytes_read) {
+    return type == INT8 ? bytes_read / 8 * 7 : bytes_read;
+}
+
+// Prefetches in step with reading `lines` cache lines, from depth `k` on, of each int8 panel.
+INLINE void keep_pace(product p, int panels, int64_t k, int lines) {
+    UNROLLED_FOR (int line = 0; line < lines * panels; line++)
+        prefetch(p.ahead, k * paced(INT8, panels * PANEL) + line * paced(INT8, 64));
 }
 
 INLINE ints lane_numbers(void) {

@@ -1,13 +1,15 @@
-// AVX2 with FMA and F16C. It has no byte dot product that cannot saturate, so bytes are widened as they
-// are loaded and meet 16-bit operands in vpmaddwd. A tile is 6 rows by 16 columns, in 12 registers.
+// AVX2 with FMA and F16C. vpmaddubsw multiplies unsigned bytes by signed ones: weights by values as they
+// are, and keys, stored with 128 added, by queries. It sums pairs in 16 bits, so operands are quantised by
+// the reach of their pairs. A tile is 6 rows by 16 columns, in 12 registers.
 #include <immintrin.h>
 
 #define LANES 8
 #define TILE_PANELS 1
-#define DEPTH 2
-#define OPERAND_BITS 16
-#define KEY_BIAS 0
+#define DEPTH 4
+#define OPERAND_BITS 8
+#define KEY_BIAS 128
 #define VALUE_BIAS 0
+#define PAIRS_SATURATE 1
 #include "../vector.h"
 
 INLINE floats max_floats(floats a, floats b) { return _mm256_max_ps(a, b); }
@@ -18,31 +20,43 @@ INLINE void store_halves(void *to, floats x) {
 }
 
 INLINE void store_operands(operand *to, const ints x[PANEL_VECTORS]) {
-    const __m256i by_half = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]);
-    _mm256_storeu_si256((void *)to, _mm256_permute4x64_epi64(by_half, _MM_SHUFFLE(3, 1, 2, 0)));
+    const __m256i halves = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]);
+    const __m256i low_bytes = _mm256_shuffle_epi8(halves, _mm256_set1_epi64x(0x0e0c0a0806040200));
+    const __m256i in_order =
+        _mm256_permutevar8x32_epi32(low_bytes, _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0));
+    _mm_storeu_si128((void *)to, _mm256_castsi256_si128(in_order));
 }
 
-// As intrinsics, compilers gather the multiplications first, run out of registers and spill.
-INLINE ints multiply_add(ints sum, __m256i a, __m256i b) {
-    __m256i pairs;
-    __asm__("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(a), "x"(b));
+// VNNI's vpdpbusd in three steps. As intrinsics, compilers reorder them, run out of registers and spill.
+// A full tile has no register left for the ones.
+INLINE ints dot_bytes(int rows, ints sum, __m256i unsigned_bytes, __m256i signed_bytes) {
+    static const bits ones = {0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001};
+    ints partial;
+#define DOT_BYTES(ones_in)                                                                                   \
+    __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"                                  \
+            : "+x"(sum), "=&x"(partial)                                                                      \
+            : "x"(unsigned_bytes), "x"(signed_bytes), ones_in(ones))
+    if (rows < TILE_ROWS)
+        DOT_BYTES("x");
+    else
+        DOT_BYTES("m");
     return sum;
 }
 
 INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]) {
-    (void)panels;
     const operand *a = p.a;
-    for (const char *b = p.b; b < p.b + p.depth * PANEL; b += 64, a += 4) {
-        prefetch(b, p.ahead);
-        UNROLLED_FOR (int k = 0; k < 4; k += DEPTH) {
-            const __m256i left = _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)(b + k * PANEL)));
-            const __m256i right = _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)(b + k * PANEL + 16)));
+    for (int64_t first = 0; first < p.depth; first += 2 * DEPTH) {
+        UNROLLED_FOR (int half = 0; half < 2; half++) {
+            const int64_t k = first + half * DEPTH;
+            keep_pace(p, panels, k, 1);
+            const __m256i *from = (const void *)(p.b + k * PANEL);
+            const __m256i b[PANEL_VECTORS] = {_mm256_loadu_si256(from), _mm256_loadu_si256(from + 1)};
             UNROLLED_FOR (int i = 0; i < rows; i++) {
-                int32_t two;
-                memcpy(&two, a + i * p.a_stride + k, sizeof two);
-                const __m256i pair = _mm256_set1_epi32(two);
-                sums[i][0] = multiply_add(sums[i][0], pair, left);
-                sums[i][1] = multiply_add(sums[i][1], pair, right);
+                int32_t four;
+                memcpy(&four, a + i * p.a_stride + k, sizeof four);
+                const __m256i row = _mm256_set1_epi32(four);
+                UNROLLED_FOR (int j = 0; j < PANEL_VECTORS; j++)
+                    sums[i][j] = dot_bytes(rows, sums[i][j], p.weights ? row : b[j], p.weights ? b[j] : row);
             }
         }
     }

@@ -24,12 +24,9 @@ INLINE void store_operands(operand *to, const ints x[PANEL_VECTORS]) {
 INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]) {
     const operand *a = p.a;
     for (int64_t k = 0; k < p.depth; k += DEPTH) {
+        keep_pace(p, panels, k, 1);
         __m512i b[TILE_PANELS];
-        UNROLLED_FOR (int j = 0; j < panels; j++) {
-            const char *from = p.b + j * p.b_stride + k * PANEL;
-            if (p.ahead) prefetch(from, p.ahead); // a load slot is too dear here to spend on nothing
-            b[j] = _mm512_loadu_si512(from);
-        }
+        UNROLLED_FOR (int j = 0; j < panels; j++) b[j] = _mm512_loadu_si512(p.b + j * p.b_stride + k * PANEL);
         UNROLLED_FOR (int i = 0; i < rows; i++) {
             int32_t four;
             memcpy(&four, a + i * p.a_stride + k, sizeof four);

@@ -28,7 +28,7 @@ INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][
     (void)panels;
     for (int64_t k = 0; k < p.depth; k += 4) {
         const int8_t *b = (const int8_t *)p.b + k * PANEL;
-        prefetch(b, p.ahead);
+        keep_pace(p, 1, k, 1);
         int8x16_t pairs[TILE_ROWS / 2];
         load_row_pairs(pairs, rows, p, k);
         MULTIPLY_LANE(0) MULTIPLY_LANE(1) MULTIPLY_LANE(2) MULTIPLY_LANE(3)

@@ -13,7 +13,7 @@
             : "w"(columns), "w"(vld1q_s8(a + i * p.a_stride)), "i"(lane))
 
 #define MULTIPLY_LANE(lane)                                                                                  \
-    prefetch(b + lane * 64, p.ahead);                                                                        \
+    keep_pace(p, 1, k + lane * DEPTH, 1);                                                                    \
     UNROLLED_FOR (int j = 0; j < PANEL_VECTORS; j++) {                                                       \
         const int8x16_t columns = vld1q_s8(b + lane * 64 + j * 16);                                          \
         UNROLLED_FOR (int i = 0; i < rows; i++)                                                              \

@@ -11,7 +11,7 @@ INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][
     (void)panels;
     for (int64_t k = 0; k < p.depth; k += DEPTH) {
         const int8_t *b = (const int8_t *)p.b + k * PANEL;
-        prefetch(b, p.ahead), prefetch(b + 64, p.ahead);
+        keep_pace(p, 1, k, 2);
         int8x16_t pairs[TILE_ROWS / 2];
         load_row_pairs(pairs, rows, p, k);
         UNROLLED_FOR (int c = 0; c < PANEL / 2; c++) {
