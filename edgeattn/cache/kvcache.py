@@ -1,9 +1,12 @@
 """One sequence in a manager."""
 
 import weakref
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from typing import Any
 
+from edgeattn.cache.keep import keep, kept_tokens
 from edgeattn.cache.store import Store, Tables
-from edgeattn.errors import BadInput
 from edgeattn.op import Array, checks
 from edgeattn.plugin import records
 
@@ -31,25 +34,33 @@ class KVCache:
         """Keys (after RoPE) and values, float32 (tokens, kv_heads, dim); of a window, just that."""
         with self._store.lock:
             where = self._store.layer(layer)
-            table = self._store.tables(self._key)[where.shelf]
-            k, v = records.decode(self._store.shelves[where.shelf].pool.read(where.number, table.pages))
-        held = table.length - table.start
-        tokens = slice(max(held - (where.window or held), 0), held)
+            table, shelf = self._store.tables(self._key)[where.shelf], self._store.shelves[where.shelf]
+            k, v = records.decode(shelf.pool.read(where.number, table.pages))
+            first = max(shelf.first_kept(table.length), table.first)
+        tokens = slice(first - table.start, table.length - table.start)
         return k[tokens], v[tokens]
 
     def truncate(self, length: int) -> None:
         """Keep the first `length` tokens."""
         store = self._store
         with store.change():
-            length = checks.count("the length to truncate to", length, least=0, most=len(self))
-            pairs = list(zip(store.shelves, store.tables(self._key), strict=True))
-            for shelf, table in pairs:
-                if not shelf.reaches(table, length):
-                    raise BadInput(
-                        f"cannot go back to {length} tokens: the layers with a window of {shelf.window} have "
-                        f"dropped all before token {table.start}. Truncate to 0 and feed the tokens again"
-                    )
-            store.commit({self._key: tuple(shelf.truncated(table, length) for shelf, table in pairs)})
+            tables = store.tables(self._key)
+            length = checks.count("the length to truncate to", length, least=0, most=tables[0].length)
+            store.commit({self._key: store.truncated(tables, length)})
+
+    def keep(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Keep these (start, length) ranges and close the gaps. The manager's RoPE moves with the keys."""
+        store = self._store
+        with store.change():
+            tables = store.tables(self._key)
+            store.commit({self._key: keep(store, tables, kept_tokens(ranges, tables[0].length))})
+
+    def save(self, path: str | PathLike[str], *, notes: Mapping[str, Any] | None = None) -> None:
+        """Write a file for `CacheManager.load`, on any backend. `notes` is JSON to keep in its header."""
+        from edgeattn.cache import file
+
+        with self._store.lock:
+            file.save(self._store, self._store.tables(self._key), path, notes)
 
     def fork(self) -> "KVCache":
         """Another sequence with the same tokens. They share pages until one writes where the other reads."""

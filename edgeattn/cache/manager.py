@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from os import PathLike
 from typing import Any, TypeVar
 
 from edgeattn.cache.budget import Budget, parse_bytes
@@ -14,10 +15,9 @@ from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import Allocator, HostAllocator, PageLayout, Pool
 from edgeattn.plugin.choice import choose
 from edgeattn.plugin.memory import format_bytes
+from edgeattn.plugin.plan import PAGE_SIZES
 
 T = TypeVar("T")
-
-_PAGE_SIZES = (16, 32, 64)
 
 
 class CacheManager:
@@ -46,7 +46,7 @@ class CacheManager:
         allocator: Allocator | None = None,
     ) -> None:
         chunk = checks.count("chunk", chunk)
-        page_size = next((size for size in _PAGE_SIZES if size >= chunk), _PAGE_SIZES[-1])
+        page_size = next((size for size in PAGE_SIZES if size >= chunk), PAGE_SIZES[-1])
         layout = PageLayout(
             checks.count("layers", layers, most=2**12),
             checks.count("kv_heads", kv_heads, most=2**12),
@@ -99,6 +99,15 @@ class CacheManager:
 
     def new(self) -> KVCache:
         return KVCache(self._store, self._store.empty)
+
+    def load(self, path: str | PathLike[str]) -> KVCache:
+        """A new cache from what `KVCache.save` wrote, for the same model, on any backend and in any type."""
+        from edgeattn.cache import file
+
+        with self._store.change():
+            cache = self.new()
+            self._store.commit({cache._key: file.load(self._store, path)})
+            return cache
 
     def step(self, tokens: Iterable[tuple[KVCache, int]]) -> AbstractContextManager[Step]:
         """Add that many tokens to each cache. Inside the block, attend once for each layer.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from edgeattn.errors import BadInput
 from edgeattn.op import Array
 from edgeattn.plugin import PageLayout, Pool
 
@@ -20,9 +21,11 @@ class Table(NamedTuple):
     length: int
     start: int
     pages: Array
+    first: int
+    """The earliest token that is truly held: `start`, or later where a page begins with filler."""
 
 
-EMPTY = Table(0, 0, np.empty(0, np.int32))
+EMPTY = Table(0, 0, np.empty(0, np.int32), 0)
 
 
 class Shelf:
@@ -52,12 +55,12 @@ class Shelf:
         free = self.take(total)
 
         extended = []
-        for (length, start, pages), count, copy, new in parts:
+        for (length, start, pages, first), count, copy, new in parts:
             if new.stop > new.start:
                 if copy:
                     self.pool.copy(pages.item(-1), free.item(new.start))
                 pages = np.concatenate([pages[:-1] if copy else pages, free[new]])
-            extended.append(Table(length + count, start, pages))
+            extended.append(Table(length + count, start, pages, first))
             if count:
                 self.mark_written(extended[-1], length)
         return extended
@@ -105,23 +108,33 @@ class Shelf:
             moved[source] = target
         return count, moved
 
-    def behind_window_dropped(self, table: Table) -> Table:
-        if self.window is None:
-            return table
-        dropped = max(table.length - self.window - table.start, 0) // self.layout.page_size
-        return Table(table.length, table.start + dropped * self.layout.page_size, table.pages[dropped:])
+    def first_kept(self, length: int) -> int:
+        """Where the window of a sequence of this length begins."""
+        return 0 if self.window is None else max(length - self.window, 0)
 
-    def reaches(self, table: Table, length: int) -> bool:
-        """Whether `table`, cut to `length`, still holds all that the next token attends to."""
-        if self.window is None or length == 0:
-            return True
-        return table.start <= max(length - self.window + 1, 0)
+    def first_needed(self, length: int) -> int:
+        """The earliest token that the next one attends to."""
+        return self.first_kept(length + 1)
+
+    def behind_window_dropped(self, table: Table) -> Table:
+        dropped = (self.first_kept(table.length) - table.start) // self.layout.page_size
+        if dropped <= 0:
+            return table
+        start = table.start + dropped * self.layout.page_size
+        return Table(table.length, start, table.pages[dropped:], max(start, table.first))
 
     def truncated(self, table: Table, length: int) -> Table:
         if length == 0:
             return EMPTY
-        return Table(
-            length, table.start, table.pages[: _ceil_div(length - table.start, self.layout.page_size)]
+        if table.first > self.first_needed(length):
+            raise self.dropped_error(table, f"go back to {length} tokens")
+        pages = table.pages[: _ceil_div(length - table.start, self.layout.page_size)]
+        return Table(length, table.start, pages, table.first)
+
+    def dropped_error(self, table: Table, wish: str) -> BadInput:
+        return BadInput(
+            f"cannot {wish}: the layers with a window of {self.window} have dropped all before token "
+            f"{table.first}. Truncate to 0 and feed the tokens again"
         )
 
     def _claim_tail(self, table: Table, claimed: set[int]) -> bool:
@@ -138,7 +151,7 @@ class Shelf:
     def _covered(self, page: int, token: int) -> bool:
         """Whether some table has `token` in `page`. Tables that share a page have it at the same place."""
         page_size = self.layout.page_size
-        for length, start, pages in self._tables():
+        for length, start, pages, _ in self._tables():
             if start <= token < length and pages.item((token - start) // page_size) == page:
                 return True
         return False

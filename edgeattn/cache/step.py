@@ -140,7 +140,7 @@ def stepping(store: Store, requests: Sequence[Request]) -> Iterator[Step]:
         plans = [
             StepPlan(
                 tuple(
-                    SequencePlan(request.queries, request.appended, *table)
+                    SequencePlan(request.queries, request.appended, *table[:3])
                     for request, table in zip(requests, tables, strict=True)
                 )
             )

@@ -103,6 +103,11 @@ class Store:
         self._committed = True
         self.sequences.update(changed)
 
+    def truncated(self, tables: Tables, length: int) -> Tables:
+        return tuple(
+            shelf.truncated(table, length) for shelf, table in zip(self.shelves, tables, strict=True)
+        )
+
     def trim(self) -> None:
         with self.change():
             packed = [shelf.pack() for shelf in self.shelves]

@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,12 @@ from edgeattn.op import Array
 Place: TypeAlias = Literal["host", "device"]
 
 ALIGNMENT = 64
+# Where it can, the system maps a block whole: one fault instead of hundreds, and pages that lie together.
+_PRIVATE: dict[str, Any] = (
+    {"flags": mmap.MAP_PRIVATE | mmap.MAP_POPULATE}
+    if hasattr(mmap, "MAP_POPULATE")
+    else {"access": mmap.ACCESS_COPY}
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +55,7 @@ class HostAllocator:
 
     def _bytes(self, nbytes: int) -> Array:
         if nbytes >= self._MAP_FROM:
-            return np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), np.uint8)
+            return np.frombuffer(mmap.mmap(-1, nbytes, **_PRIVATE), np.uint8)
         spare = np.empty(nbytes + ALIGNMENT, np.uint8)
         start = -spare.ctypes.data % ALIGNMENT
         return spare[start : start + nbytes]

@@ -9,6 +9,8 @@ import numpy as np
 
 from edgeattn.op import KV, Array
 
+PAGE_SIZES = (16, 32, 64)
+
 
 @dataclass(frozen=True)
 class PageLayout:
@@ -18,7 +20,7 @@ class PageLayout:
     value_dim: int
     kv: KV
     page_size: int = 64
-    """Tokens in a page: 16, 32 or 64."""
+    """Tokens in a page: one of PAGE_SIZES."""
     chunk_pages: int = 1
     """The pool grows and shrinks by multiples of this."""
 

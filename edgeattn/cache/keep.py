@@ -1,0 +1,74 @@
+"""Keeping some ranges of a sequence's tokens, and closing the gaps between them."""
+
+from typing import Any
+
+import numpy as np
+
+from edgeattn.cache.repack import repack
+from edgeattn.cache.shelf import Table
+from edgeattn.cache.store import Store, Tables
+from edgeattn.errors import BadInput
+from edgeattn.op import Array, checks
+
+
+def kept_tokens(ranges: Any, length: int) -> Array:
+    """The positions that a list of (start, length) covers."""
+    try:
+        pairs = [(start, count) for start, count in ranges]
+    except (TypeError, ValueError):
+        raise BadInput(f"keep takes a list of (start, length), not {ranges!r}") from None
+    parts, end = [np.empty(0, np.int64)], 0
+    for start, count in pairs:
+        start, count = (
+            checks.count("a range's start", start, least=0),
+            checks.count("a range's length", count, least=0),
+        )
+        if start + count > length:
+            raise BadInput(
+                f"the range ({start}, {count}) ends at {start + count}, but the cache holds {length} tokens"
+            )
+        if count and start < end:
+            raise BadInput(
+                f"the range ({start}, {count}) starts before the one ahead of it ends, at {end}: "
+                "ranges must be in order and must not overlap"
+            )
+        parts.append(np.arange(start, start + count))
+        end = start + count if count else end
+    return np.concatenate(parts)
+
+
+def keep(store: Store, tables: Tables, kept: Array) -> Tables:
+    """Tables for the tokens `kept`. Those that move go to new pages, so the old tables stay whole."""
+    unmoved = int(np.count_nonzero(kept == np.arange(len(kept))))
+    if unmoved == len(kept):
+        return store.truncated(tables, unmoved)
+    return tuple(_rewritten(store, index, table, kept, unmoved) for index, table in enumerate(tables))
+
+
+def _rewritten(store: Store, index: int, table: Table, kept: Array, unmoved: int) -> Table:
+    shelf, page_size = store.shelves[index], store.layout.page_size
+    length, needed = len(kept), shelf.first_needed(len(kept))
+    held = int(np.searchsorted(kept, table.first))
+    if held > min(needed, length - 1):
+        raise shelf.dropped_error(table, f"keep token {kept[min(needed, length - 1)]}")
+
+    # Pages before `rewrite` are shared with the old table. Slots before `held` are filler.
+    start = shelf.first_kept(length) // page_size * page_size
+    rewrite = max(start, unmoved // page_size * page_size)
+    start = max(start, min(table.start, rewrite))
+    shared = table.pages[(start - table.start) // page_size : (rewrite - table.start) // page_size]
+    places = np.arange(rewrite, length)
+    sources = kept[np.maximum(places, held)]
+    from_pages, page_of = np.unique((sources - table.start) // page_size, return_inverse=True)
+    picks = page_of * page_size + sources % page_size
+
+    fresh = shelf.take(-(-len(places) // page_size))
+    for layer in store.layers:
+        if layer.shelf == index:
+            rotation = None if layer.rope is None else layer.rope.at(places - sources)
+            old = shelf.pool.read(layer.number, table.pages[from_pages])
+            shelf.pool.write(layer.number, fresh, repack(old, picks, shelf.layout, rotation))
+    first = max(start, held)
+    result = Table(length, start, np.concatenate([shared if rewrite > start else fresh[:0], fresh]), first)
+    shelf.mark_written(result, rewrite)
+    return result

@@ -1,0 +1,151 @@
+"""Random operations, some of them with a failing allocator, against plain lists of tokens."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+
+import edgeattn
+from edgeattn.plugin import HostAllocator
+from support import need_backend
+
+WINDOWS, HEADS, DIM, LONGEST, MOST_CACHES = (None, 24), 2, 8, 120, 5
+TOLERANCE = {"float32": 1e-5, "float16": 5e-3, "int8": 0.08}
+# A token is a row of this table: (token, layer, key or value, head, channel).
+VOCABULARY = np.random.default_rng(0).standard_normal((500, len(WINDOWS), 2, HEADS, DIM), np.float32)
+
+
+class Flaky(HostAllocator):
+    def __init__(self):
+        self.live, self.fail_in, self.refused = set(), None, 0
+
+    def allocate(self, nbytes, place):
+        if self.fail_in is not None:
+            self.fail_in -= 1
+            if self.fail_in < 0:
+                self.refused += 1
+                raise edgeattn.OutOfMemory("planted")
+        self.live.add(block := super().allocate(nbytes, place))
+        return block
+
+    def free(self, block):
+        self.live.remove(block)
+
+
+class Machine:
+    def __init__(self, backend, kv, seed, path):
+        self.random, self.kv, self.path, self.allocator = random.Random(seed), kv, path, Flaky()
+        self.manager = edgeattn.CacheManager(
+            layers=len(WINDOWS),
+            kv_heads=HEADS,
+            head_dim=DIM,
+            windows=WINDOWS,
+            kv=kv,
+            backend=backend,
+            threads=1,
+            chunk=16,
+            allocator=self.allocator,
+        )
+        self.tokens = {self.manager.new(): []}
+        self.saved = None
+
+    def advance(self):
+        operations = [self.append] * 5 + [self.fork, self.truncate, self.keep, self.close, self.trim]
+        operation = self.random.choice([*operations, self.save, self.load, self.abandon])
+        cache = self.random.choice(list(self.tokens))
+        self.allocator.fail_in = self.random.randrange(3) if self.random.random() < 0.3 else None
+        try:
+            operation(cache)
+        except edgeattn.OutOfMemory:
+            assert self.allocator.fail_in is not None
+        except edgeattn.Error as error:
+            assert "have dropped" in str(error) and operation in (self.truncate, self.keep)
+            assert len(self.tokens[cache]) >= WINDOWS[1]
+        self.allocator.fail_in = None
+        assert [len(each) for each in self.tokens] == [len(each) for each in self.tokens.values()]
+        self.check(self.random.choice(list(self.tokens)))
+
+    def check(self, cache):
+        for layer, window in enumerate(WINDOWS):
+            held = np.stack(cache.read(layer), axis=1)
+            assert min(len(cache), window - 1 if window else LONGEST * 2) <= len(held) <= len(cache)
+            expected = VOCABULARY[self.tokens[cache][len(cache) - len(held) :], layer]
+            np.testing.assert_allclose(held, expected, atol=TOLERANCE[self.kv], rtol=0)
+
+    def append(self, cache, abandon=False):
+        caches = {cache: None, self.random.choice(list(self.tokens)): None}
+        counts = {each: self.random.choice((1, 1, 3, 15, 17)) * (len(each) < LONGEST) for each in caches}
+        new = {each: self.random.choices(range(len(VOCABULARY)), k=count) for each, count in counts.items()}
+        rows = VOCABULARY[[token for tokens in new.values() for token in tokens]]
+        with self.manager.step(counts.items()) as step:
+            for layer, window in enumerate(WINDOWS):
+                k, v = rows[:, layer, 0], rows[:, layer, 1]
+                out = step.attend(layer, np.zeros_like(k), k, v)
+                if counts[cache]:  # a query of zeros takes the mean of what it sees
+                    seen = (self.tokens[cache] + new[cache])[-(window or LONGEST * 2) :]
+                    mean = VOCABULARY[seen, layer, 1].mean(axis=0)
+                    np.testing.assert_allclose(out[counts[cache] - 1], mean, atol=TOLERANCE[self.kv], rtol=0)
+            if abandon:
+                raise KeyboardInterrupt
+        for each, tokens in new.items():
+            self.tokens[each] = self.tokens[each] + tokens
+
+    def abandon(self, cache):
+        with pytest.raises(KeyboardInterrupt):
+            self.append(cache, abandon=True)
+
+    def fork(self, cache):
+        if len(self.tokens) < MOST_CACHES:
+            self.tokens[cache.fork()] = self.tokens[cache]
+
+    def truncate(self, cache):
+        length = max(len(cache) - self.random.choice((1, 2, 9, 30, LONGEST * 2)), 0)
+        cache.truncate(length)
+        self.tokens[cache] = self.tokens[cache][:length]
+
+    def keep(self, cache):
+        a, b, c, d = sorted(self.random.choices(range(len(cache) + 1), k=4))
+        cache.keep([(0, a), (b, c - b), (d, len(cache) - d)])
+        self.tokens[cache] = self.tokens[cache][:a] + self.tokens[cache][b:c] + self.tokens[cache][d:]
+
+    def close(self, cache):
+        if len(self.tokens) > 1:
+            cache.close()
+            del self.tokens[cache]
+
+    def trim(self, _):
+        self.manager.trim()
+        assert self.manager.capacity <= sum(len(each) + 48 for each in self.tokens)
+
+    def save(self, cache):
+        cache.save(self.path)
+        self.saved = self.tokens[cache]
+
+    def load(self, _):
+        if self.saved is not None and len(self.tokens) < MOST_CACHES:
+            self.tokens[self.manager.load(self.path)] = self.saved
+
+
+def run(backend, kv, operations, seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    machine = Machine(need_backend(backend), kv, seed, tmp_path / "cache.npz")
+    for _ in range(operations):
+        machine.advance()
+    for cache in machine.tokens:
+        machine.check(cache)
+    machine.manager.close()
+    assert machine.allocator.refused and not machine.allocator.live
+
+
+@pytest.mark.parametrize("kv", TOLERANCE)
+@pytest.mark.parametrize("backend", ["reference", "cpu", "opencl", "vulkan"])
+def test_nothing_is_lost_or_leaked(backend, kv, tmp_path, monkeypatch):
+    run(backend, kv, 1000 if backend == "cpu" else 200, 1, tmp_path, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("backend", ["reference", "cpu", "opencl", "vulkan"])
+def test_nothing_is_lost_or_leaked_in_100_000_operations(backend, seed, tmp_path, monkeypatch):
+    run(backend, list(TOLERANCE)[seed % 3], 10_000, 100 + seed, tmp_path, monkeypatch)
