@@ -3,7 +3,7 @@
 CONSTANT(0, THREADS)
 CONSTANT(1, PAGE)  // tokens
 
-// Mirrors edgeattn.gpu.plan.Args. A name that ends in _at is an index into `plan` or `qkv`; 0 in `plan` is none.
+// Mirrors edgeattn.gpu.plan.Args. A name in _at is an index into `qkv`, or into `plan`, where 0 means none.
 STRUCT(Args) {
     int heads, kv_heads, head_dim, value_dim;
     float scale, softcap, output_scale;
@@ -104,7 +104,8 @@ INLINE int head_of(Args args, Block block, int r) {
 INLINE int query_index(Args args, int quad, int row) {
     return (KV_HEAD * (DIM_QUADS + 1) + quad) * args.query_rows + row;
 }
-#define QUERY(block, r, quad) queries[query_index(args, quad, block.first_query * GROUP_SIZE + row_of(block, r))]
+#define QUERY(block, r, quad) \
+    queries[query_index(args, quad, block.first_query * GROUP_SIZE + row_of(block, r))]
 
 // What one split knows of one row: its weighted sum of values, then these.
 #define PEAK args.value_dim

@@ -22,11 +22,14 @@
 
 #define READS_(binding, type, name) global const type *restrict name,
 #define WRITES_(binding, type, name) global type *restrict name,
+// Without restrict, which Oclgrind cannot take in a function that is inlined.
+#define READ_POINTER_(binding, type, name) global const type *name,
+#define WRITE_POINTER_(binding, type, name) global type *name,
 #define BUFFER_NAME_(binding, type, name) name,
 #define LOCAL_(type, name, size) local type name[size] __attribute__((aligned(16)));
 #define LOCAL_POINTER_(type, name, size) local type *name,
 #define LOCAL_NAME_(type, name, size) name,
-#define PARAMETERS_ BUFFERS(READS_, WRITES_) LOCALS(LOCAL_POINTER_) const Args args
+#define PARAMETERS_ BUFFERS(READ_POINTER_, WRITE_POINTER_) LOCALS(LOCAL_POINTER_) const Args args
 #define NAMES_ BUFFERS(BUFFER_NAME_, BUFFER_NAME_) LOCALS(LOCAL_NAME_) args
 
 #define DECLARE

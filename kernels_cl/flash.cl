@@ -1,5 +1,5 @@
 // Fused attention: a block of ROWS rows over one split of its keys, a tile at a time, with an online softmax.
-// Prefill builds it with 32 rows. Decode builds it with one query's heads, and cuts the keys into many splits.
+// Prefill builds it with 32 rows. Decode builds it with one query's heads, and splits the keys many ways.
 //
 // The queries and a tile's scores lie in local memory, where all threads read the same address at once.
 // Each key and value goes from its page straight to the one thread that needs it:
@@ -43,7 +43,7 @@ DERIVED(VALUE_SUMS, CHANNELS * ROWS)
     array(float4, slab, FP16 != 0 ? 1 : SLAB * ROWS)                                                 \
     array(Quad, narrow_slab, INTEGER_DOT + FP16 != 0 ? SLAB * ROWS : 1)                              \
     array(float4, offsets, KV_BITS == 8 ? PAGES * SLAB : 1) array(float, shifts, PAGES * ROWS)       \
-    array(float, scores, ROWS * PITCH) array(float, factors, TILE) array(int, starts, PAGES)         \
+    array(float, scores, ROWS * PITCH) array(float, factors, TILE) array(int, starts, 2 * PAGES)     \
     array(int4, rows, ROWS) array(int, peaks, ROWS) array(float, decays, ROWS)                       \
     array(int, words, BLOCK_WORDS)
 DECLARE
@@ -53,8 +53,14 @@ DECLARE
 // Its own inverse: a float's bits to an int that orders as the float does.
 INLINE int ordered(int bits) { return bits ^ ((bits >> 31) & 0x7fffffff); }
 
-INLINE int start_of(BOUND Block block, int key) {
-    return key < end_key(args, block) ? head_start(args, plan[block.table_at + key / PAGE], KV_HEAD) : -1;
+// `starts` is a ring with the pages of this tile and the next, so that no load waits for the page table.
+#define START_OF(key) starts[(key) / PAGE % (2 * PAGES)]
+
+INLINE void look_up_pages(BOUND Block block, int tile) {
+    int key = tile + THREAD * PAGE;
+    if (THREAD >= PAGES) return;
+    int page = key < end_key(args, block) ? plan[block.table_at + key / PAGE] : -1;
+    START_OF(key) = head_start(args, page, KV_HEAD);
 }
 
 INLINE bool some_row_sees(BOUND Block block, int key) {
@@ -95,16 +101,17 @@ INLINE void multiply_keys(BOUND INOUT(Sum, sums, SCORE_SUMS), INOUT(int, at, KEY
             UNROLL for (int k = 0; k < KEYS; k++) sums[k * ROWS + r] += dot_halves(q, key[k]);
 #else
             float4 q = slab[quad * ROWS + r];
-            UNROLL for (int k = 0; k < KEYS; k++) sums[k * ROWS + r] = dot_onto(sums[k * ROWS + r], q, key[k]);
+            UNROLL for (int k = 0; k < KEYS; k++)
+                sums[k * ROWS + r] = dot_onto(sums[k * ROWS + r], q, key[k]);
 #endif
         }
     }
 }
 
 #if KV_BITS == 8
-INLINE void load_offsets(BOUND Block block, int tile, int first, int count) {
+INLINE void load_offsets(BOUND int tile, int first, int count) {
     for (int i = THREAD; i < PAGES * SLAB; i += THREADS) {
-        int start = i % SLAB < count ? start_of(PASS block, tile + i / SLAB * PAGE) : -1;
+        int start = i % SLAB < count ? START_OF(tile + i / SLAB * PAGE) : -1;
         offsets[i] = start >= 0 ? OFFSET_QUAD(start, first + i % SLAB) : splat4(0.0f);
     }
 }
@@ -130,7 +137,7 @@ INLINE void score_tile(BOUND Block block, int tile) {
     Sum sums[SCORE_SUMS];
     bool busy = false;
     UNROLL for (int k = 0; k < KEYS; k++) {
-        int key = tile + k * THREADS + THREAD, start = start_of(PASS block, key);
+        int key = tile + k * THREADS + THREAD, start = key < end ? START_OF(key) : -1;
         at[k] = start >= 0 && (all_seen || some_row_sees(PASS block, key)) ? start + key % PAGE : -1;
         busy = busy || at[k] >= 0;
         UNROLL for (int r = 0; r < ROWS; r++) sums[k * ROWS + r] = 0;
@@ -141,7 +148,7 @@ INLINE void score_tile(BOUND Block block, int tile) {
         SYNC();
         if (DIM_QUADS > SLAB || tile == first_key(args, block)) load_queries(PASS block, first, count);
 #if KV_BITS == 8
-        load_offsets(PASS block, tile, first, count);
+        load_offsets(PASS tile, first, count);
 #endif
         SYNC();
         if (busy) multiply_keys(PASS sums, at, first, count);
@@ -153,7 +160,7 @@ INLINE void score_tile(BOUND Block block, int tile) {
     SYNC();
 #endif
 
-    if (THREAD < PAGES) starts[THREAD] = start_of(PASS block, tile + THREAD * PAGE);
+    look_up_pages(PASS block, tile + TILE);
     UNROLL for (int k = 0; k < KEYS; k++) {
         int column = k * THREADS + THREAD;
         bool seen = at[k] >= 0;
@@ -170,7 +177,7 @@ INLINE void score_tile(BOUND Block block, int tile) {
             score *= as_float(rows[r].w);
 #endif
 #if KV_BITS == 8
-            score = score * scale + weight * shifts[column / PAGE * ROWS + r];
+            score = score * scale + weight * shifts[(PAGES == 1 ? 0 : column / PAGE * ROWS) + r];
 #endif
             scores[r * PITCH + column] = seen ? score : HIDDEN;
         }
@@ -215,7 +222,7 @@ INLINE float exponentiate(BOUND int row, int part, float peak) {
     return total;
 }
 
-INLINE void add_values(BOUND INOUT(float, sums, VALUE_SUMS), int count) {
+INLINE void add_values(BOUND INOUT(float, sums, VALUE_SUMS), int tile, int count) {
     UNROLL for (int r = 0; r < ROWS; r++) {
         float decay = decays[r];
         UNROLL for (int c = 0; c < CHANNELS; c++) sums[c * ROWS + r] *= decay;
@@ -223,7 +230,7 @@ INLINE void add_values(BOUND INOUT(float, sums, VALUE_SUMS), int count) {
     for (int column = 0; column < count; column += 4) {
         float4 factor = FLOATS_AT(factors, column);
         if (factor.x == 0.0f && factor.y == 0.0f && factor.z == 0.0f && factor.w == 0.0f) continue;
-        int at = starts[column / PAGE] + VALUES + column % PAGE / 4 * args.value_dim;
+        int at = START_OF(tile + column) + VALUES + column % PAGE / 4 * args.value_dim;
         float4 value[CHANNELS];
         UNROLL for (int c = 0; c < CHANNELS; c++) {
             int channel = min(c * THREADS + THREAD, args.value_dim - 1);
@@ -256,6 +263,7 @@ KERNEL {
         rows[row] = described;
         peaks[row] = ordered(as_int(peak));
     }
+    look_up_pages(PASS block, first_key(args, block));
     SYNC();
 
     int end = end_key(args, block);
@@ -270,7 +278,7 @@ KERNEL {
             if (part == 0) decays[row] = decay;
         }
         SYNC();
-        if (THREAD < args.value_dim) add_values(PASS sums, min(TILE, end - tile));
+        if (THREAD < args.value_dim) add_values(PASS sums, tile, min(TILE, end - tile));
     }
 
     SYNC_ALL();

@@ -6,7 +6,8 @@
 #define MAX_SPLITS 64
 
 #define BUFFERS(reads, writes) reads(0, int, plan) reads(1, float, partials) writes(2, float, result)
-#define LOCALS(array) array(int, words, BLOCK_WORDS) array(float, peaks, MAX_SPLITS) array(float, totals, MAX_SPLITS)
+#define LOCALS(array) \
+    array(int, words, BLOCK_WORDS) array(float, peaks, MAX_SPLITS) array(float, totals, MAX_SPLITS)
 DECLARE
 
 KERNEL {

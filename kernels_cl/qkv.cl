@@ -29,7 +29,8 @@ KERNEL {
         float sums[4] = {sum.x, sum.y, sum.z, sum.w};
         for (int r = 0; r < block.rows; r++) {
             int at = partial_index(args, block, SPLIT, r);
-            partials[at + channel] = sums[r] + (args.resume != 0 ? partials[at + channel] * partials[at + DECAY] : 0.0f);
+            if (args.resume != 0) sums[r] += partials[at + channel] * partials[at + DECAY];
+            partials[at + channel] = sums[r];
         }
     }
 }

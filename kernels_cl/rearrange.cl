@@ -151,8 +151,9 @@ INLINE void rearrange_k(BOUND Task task, bool mine) {
     for (int i = 0; i < quads; i++) {
         int quad = LANE + i * LANES, at = task.start + KEY_OFFSET + 4 * quad;
         float4 k = key[i];
-        pages[task.start + quad * PAGE + slot] = narrow(
-            make_float4(in_steps(k.x, scale), in_steps(k.y, scale), in_steps(k.z, scale), in_steps(k.w, scale)));
+        k = make_float4(in_steps(k.x, scale), in_steps(k.y, scale),
+                        in_steps(k.z, scale), in_steps(k.w, scale));
+        pages[task.start + quad * PAGE + slot] = narrow(k);
         if (source != STORED && slot == task.first) {
             pages[at] = as_uint(offset[i].x);
             pages[at + 1] = as_uint(offset[i].y);
@@ -180,8 +181,8 @@ INLINE Quad bits_of(int4 chosen) {
 #if KV_BITS == 8
     return pack_bytes(chosen);
 #elif KV_BITS == 16
-    int4 low = chosen & 0xffff;
-    return make_uint2(convert_uint(low.x) | convert_uint(low.y) << 16, convert_uint(low.z) | convert_uint(low.w) << 16);
+    uint4 low = convert_uint4(chosen & 0xffff);
+    return make_uint2(low.x | low.y << 16, low.z | low.w << 16);
 #else
     return convert_uint4(chosen);
 #endif
@@ -220,5 +221,6 @@ KERNEL {
     int slot = task.slot + MEMBER;
     rearrange_k(PASS task, task.start >= 0 && slot >= task.first && slot < task.end);
     if (task.start >= 0) rearrange_v(PASS task);
-    if (has_row && LANE == 0) queries[query_index(args, DIM_QUADS, row)] = splat4(member_peak(PASS MEMBER, false));
+    if (has_row && LANE == 0)
+        queries[query_index(args, DIM_QUADS, row)] = splat4(member_peak(PASS MEMBER, false));
 }

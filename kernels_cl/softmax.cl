@@ -11,7 +11,8 @@ INLINE float element(float4 x, int r) { return r == 0 ? x.x : r == 1 ? x.y : r =
 
 KERNEL {
     Block block = BLOCK_AT(plan, TASK_AT);
-    int live_rows = SPLIT < splits_of(block) ? block.rows : 0, resumed_rows = args.resume != 0 ? live_rows : 0;
+    int live_rows = SPLIT < splits_of(block) ? block.rows : 0;
+    int resumed_rows = args.resume != 0 ? live_rows : 0;
     int first = first_key(args, block) + THREAD, end = end_key(args, block);
 
     float earlier[4];

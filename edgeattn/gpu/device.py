@@ -1,6 +1,6 @@
 """What a GPU API provides. A device only allocates, compiles and launches; all else is written once, here."""
 
-import importlib
+import pkgutil
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -100,7 +100,7 @@ class Device(Protocol):
 
 
 class Driver(Protocol):
-    """A module. Importing it may load the API's libraries, and raises Unsupported if they are missing."""
+    """A module, or an object in one. Importing it raises Unsupported if the API's libraries are missing."""
 
     def describe(self) -> list[Description]:
         """Every device. If there is none, raises Unsupported, saying what to install."""
@@ -112,7 +112,7 @@ class Driver(Protocol):
 
 
 def load_driver(name: str) -> Driver:
-    return cast(Driver, importlib.import_module(name))
+    return cast(Driver, pkgutil.resolve_name(name))
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from edgeattn.errors import Unsupported
@@ -12,7 +13,7 @@ from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.tiling import ROLES, Role, Shape, Tiling, tilings
 from edgeattn.gpu.trial import Trial
 
-TUNING_SECONDS = 5.0
+TUNING_SECONDS = 2.0  # for each role, compiling included
 _CLEAR_GAIN = 0.95  # less than this is noise
 
 
@@ -29,31 +30,25 @@ def self_test(driver: str, index: int, fields: Sequence[Any], features: Sequence
 def tune(driver: str, index: int, fields: Sequence[Any], features: Sequence[Feature]) -> dict[Role, Tiling]:
     """The fastest tilings that give right results, of those that there was time to try."""
     gpu, shape = Gpu(load_driver(driver), index), Shape(*fields)
-    best: dict[Role, tuple[float, Tiling]] = {}
-    deadline = time.monotonic() + TUNING_SECONDS
+    best = {role: next(tilings(shape, role, gpu.description, features)) for role in ROLES}
 
-    def attempt(candidate: dict[Role, Tiling]) -> None:
-        try:
-            trial = Trial(gpu, shape, Attention(gpu, shape, candidate))
-            trial.check()
-        except Unsupported:
-            return
-        for role, tiling in candidate.items():
-            seconds = trial.seconds(role)
-            if role not in best or seconds < _CLEAR_GAIN * best[role][0]:
-                best[role] = seconds, tiling
+    def seconds(role: Role, tiling: Tiling) -> float:
+        trial = Trial(gpu, shape, Attention(gpu, shape, best | {role: tiling}))
+        trial.check()
+        return trial.seconds(role)
 
-    def candidates(role: Role, using: Sequence[Feature]) -> list[Tiling]:
-        return list(tilings(shape, role, gpu.description, using))
+    def rivals(role: Role) -> Iterator[Tiling]:
+        if best[role].features:  # a driver may only emulate them
+            yield next(tilings(shape, role, gpu.description, ()))
+        yield from itertools.islice(tilings(shape, role, gpu.description, best[role].features), 1, None)
 
-    # First whether the features pay, since a driver may only emulate them. Then the sizes.
-    for using in dict.fromkeys([tuple(features), ()]):
-        attempt({role: candidates(role, using)[0] for role in ROLES})
-    if not best:
-        raise Unsupported("the first tiling fails")
-    others = (candidates(role, best[role][1].features)[1:] for role in ROLES)
-    for number, pair in enumerate(itertools.zip_longest(*others)):
-        if number and time.monotonic() > deadline:
-            break
-        attempt({role: tiling or best[role][1] for role, tiling in zip(ROLES, pair, strict=True)})
-    return {role: tiling for role, (_, tiling) in best.items()}
+    for role in ROLES:
+        least = seconds(role, best[role])
+        deadline = time.monotonic() + TUNING_SECONDS
+        for tiling in rivals(role):
+            with suppress(Unsupported):
+                if (took := seconds(role, tiling)) < _CLEAR_GAIN * least:
+                    least, best[role] = took, tiling
+            if time.monotonic() > deadline:
+                break
+    return best

@@ -11,10 +11,13 @@ import numpy as np
 
 from edgeattn.gpu.device import ceil_div, round_up
 from edgeattn.gpu.slices import Part
-from edgeattn.gpu.tiling import KEY_GRAIN, Role, role_of, splits_of
+from edgeattn.gpu.tiling import KEY_GRAIN, ROLES, Role, role_of, splits_of
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.op.spec import MAX_TOKENS
-from edgeattn.plugin import records
+from edgeattn.plugin import SequencePlan, records
+
+_ROOMY_WORDS = 2**16  # a larger plan, which only a mask makes, has its room doubled as it grows
+_KEYS_A_ROW = 96  # in a split at least, or its queries and partial results would rival its keys in bytes
 
 
 class Args(NamedTuple):
@@ -107,8 +110,7 @@ class Grain(NamedTuple):
     stride: int
 
 
-@dataclass
-class Plan:
+class Plan(NamedTuple):
     outline: Outline
     words: Array
     """int32."""
@@ -119,6 +121,77 @@ class Plan:
 def make(parts: Sequence[Part], spec: AttentionSpec, grain: Grain, capacity: int) -> Plan:
     """`capacity` is the pool's, in pages. `qkv` has the parts' queries, then keys, then values."""
     words = _Words()
+    args = _add_args(words, parts, spec, grain.page_size)
+
+    # The blocks go before the page tables and masks that they point to, whose sizes change with the lengths.
+    asking = [(part, role_of(len(part.queries))) for part in parts if part.queries]
+    count = sum(ceil_div(len(part.queries) * spec.group, grain.rows[role]) for part, role in asking)
+    table = np.zeros((count, len(Block._fields)), np.int32)
+    table_at, room = words.add(table), words.count
+
+    blocks: dict[Role, list[Block]] = {role: [] for role in ROLES}
+    splits = dict.fromkeys(ROLES, 1)
+    first_query = partial_rows = 0
+    for part, role in asking:
+        sequence, rows = part.sequence, grain.rows[role]
+        pages_at = words.add(sequence.pages) - sequence.start // grain.page_size
+        position = sequence.length - sequence.queries + part.queries.start
+        mask, mask_rows = _add_mask(words, part, spec)
+        room += max(capacity, len(sequence.pages)) * (1 + mask_rows * grain.page_size)
+        all_rows = len(part.queries) * spec.group
+        most_splits = splits_of(ceil_div(all_rows, rows))
+        for first in range(0, all_rows, rows):
+            live = min(rows, all_rows - first)
+            positions = (position + first // spec.group, position + (first + live - 1) // spec.group)
+            begin, end = _visible(sequence, positions, args.window, grain.page_size)
+            span = max(ceil_div(end - begin, most_splits), _KEYS_A_ROW * min(rows, spec.group))
+            keys = (begin, end, round_up(span, KEY_GRAIN))
+            blocks[role].append(
+                Block(pages_at, first, live, first_query, position, *keys, partial_rows, *mask)
+            )
+            partial_rows += most_splits * spec.kv_heads * rows
+        splits[role] = max(splits[role], most_splits)
+        first_query += len(part.queries)
+
+    launches, done = [], 0
+    for role, listed in blocks.items():
+        if listed:
+            table[done : done + len(listed)] = listed
+            passes = ceil_div(max(min(each.span, each.end - each.begin) for each in listed), grain.stride)
+            launches.append(Launch(role, table_at + done * table.shape[1], len(listed), splits[role], passes))
+            done += len(listed)
+    room = min(room, max(_ROOMY_WORDS, 1 << words.count.bit_length()))
+    return Plan(Outline(args, tuple(launches), partial_rows), np.concatenate(words.arrays), room)
+
+
+def _visible(
+    sequence: SequencePlan, positions: tuple[int, int], window: int, page_size: int
+) -> tuple[int, int]:
+    """The keys that queries from the first position to the last may see, from the start of a page."""
+    if not window:
+        return sequence.start, sequence.length
+    begin = max(sequence.start, (positions[0] - window + 1) // page_size * page_size)
+    return begin, max(begin, positions[1] + 1)
+
+
+@dataclass
+class _Words:
+    arrays: list[Array] = field(default_factory=lambda: [np.zeros(1, np.int32)])  # so that 0 can mean none
+    count: int = 1
+
+    def add(self, words: Array | None) -> int:
+        if words is None:
+            return 0
+        self.arrays.append(words.astype(np.int32, copy=False).reshape(-1))
+        self.count += words.size
+        return self.count - int(words.size)
+
+    def add_floats(self, floats: Array | None) -> int:
+        return 0 if floats is None else self.add(np.ascontiguousarray(floats, np.float32).view(np.int32))
+
+
+def _add_args(words: _Words, parts: Sequence[Part], spec: AttentionSpec, page_size: int) -> Args:
+    """Adds all that they point to, but for the blocks."""
     queries, tokens = sum(len(part.queries) for part in parts), sum(len(part.appended) for part in parts)
     k_at = queries * spec.heads * spec.head_dim
     args = Args(
@@ -138,67 +211,8 @@ def make(parts: Sequence[Part], spec: AttentionSpec, grain: Grain, capacity: int
         k_angles_at=words.add_floats(_angles(spec, [part.key_rows for part in parts])),
         padding_at=words.add(_padding(parts, spec)),
     )
-    appends = _appends(parts, grain.page_size)
-    args = args._replace(tasks_at=words.add(np.array(appends, np.int32)), tasks=len(appends))
-
-    # The blocks go before the tables and masks that they point to, whose sizes change with every token.
-    asking = [part for part in parts if part.queries]
-    counts = [
-        ceil_div(len(part.queries) * spec.group, grain.rows[role_of(len(part.queries))]) for part in asking
-    ]
-    table = np.zeros((sum(counts), len(Block._fields)), np.int32)
-    table_at = words.add(table)
-    room = words.count
-
-    blocks: dict[Role, list[Block]] = {"decode": [], "prefill": []}
-    splits: dict[Role, int] = {"decode": 1, "prefill": 1}
-    first_query = partial_rows = 0
-    for part, count in zip(asking, counts, strict=True):
-        role, most_splits = role_of(len(part.queries)), splits_of(count)
-        rows, sequence = grain.rows[role], part.sequence
-        pages_at = words.add(sequence.pages) - sequence.start // grain.page_size
-        position = sequence.length - sequence.queries + part.queries.start
-        mask, mask_rows = _add_mask(words, part, spec)
-        room += max(capacity, len(sequence.pages)) * (1 + mask_rows * grain.page_size)
-        all_rows = len(part.queries) * spec.group
-        for first in range(0, all_rows, rows):
-            last = min(first + rows, all_rows) - 1
-            begin, end = sequence.start, sequence.length
-            if spec.causal:
-                oldest = position + first // spec.group - args.window + 1
-                begin = max(begin, oldest // grain.page_size * grain.page_size)
-                end = max(begin, position + last // spec.group + 1)
-            span = round_up(max(ceil_div(end - begin, most_splits), 1), KEY_GRAIN)
-            rest = (first_query, position, begin, end, span, partial_rows, *mask)
-            blocks[role].append(Block(pages_at, first, last + 1 - first, *rest))
-            partial_rows += most_splits * spec.kv_heads * rows
-        splits[role] = max(splits[role], most_splits)
-        first_query += len(part.queries)
-
-    launches, done = [], 0
-    for role, listed in blocks.items():
-        if listed:
-            table[done : done + len(listed)] = listed
-            passes = ceil_div(max(block.span for block in listed), grain.stride)
-            launches.append(Launch(role, table_at + done * table.shape[1], len(listed), splits[role], passes))
-            done += len(listed)
-    return Plan(Outline(args, tuple(launches), partial_rows), np.concatenate(words.arrays), room)
-
-
-@dataclass
-class _Words:
-    arrays: list[Array] = field(default_factory=lambda: [np.zeros(1, np.int32)])  # so that 0 can mean none
-    count: int = 1
-
-    def add(self, words: Array | None) -> int:
-        if words is None:
-            return 0
-        self.arrays.append(words.astype(np.int32, copy=False).reshape(-1))
-        self.count += words.size
-        return self.count - int(words.size)
-
-    def add_floats(self, floats: Array | None) -> int:
-        return 0 if floats is None else self.add(np.ascontiguousarray(floats, np.float32).view(np.int32))
+    appends = _appends(parts, page_size)
+    return args._replace(tasks_at=words.add(np.array(appends, np.int32)), tasks=len(appends))
 
 
 def _angles(spec: AttentionSpec, rows: Sequence[slice]) -> Array | None:

@@ -30,7 +30,8 @@ class Selector:
     def __init__(self, driver: str, index: int, description: Description) -> None:
         self._where = (driver, index)
         self._description = description
-        self._problem = functools.cache(self._find_problem)
+        self._problems: dict[tuple[KV, Way], str | None] = {}
+        self._warned: set[str] = set()
         self._tuned = functools.cache(self._tune)
 
     def verdict(self) -> str:
@@ -48,12 +49,17 @@ class Selector:
             try:
                 if problem := self._problem(shape.kv, way):
                     raise Unsupported(problem)
-                if way.features is not None and _tunes(layers) and (tuned := self._tuned(shape, way)):
-                    return Attention(gpu, shape, tuned)
-                return first_that_builds(gpu, shape, way.features)
+                tuned = way.features is not None and _tunes(layers) and self._tuned(shape, way)
+                kernels = (
+                    Attention(gpu, shape, tuned) if tuned else first_that_builds(gpu, shape, way.features)
+                )
             except Unsupported as error:
                 failures.append(f"{way.name} failed: {error}")
-                _log.info("on %s, %s", self._description.name, failures[-1])
+                continue
+            if failures and (why := "; ".join(failures)) not in self._warned:
+                self._warned.add(why)
+                _log.warning("%s runs %s kernels, because %s", self._description.name, way.name, why)
+            return kernels
         raise Unsupported(
             f"{self._description.name} has no {shape.kv} kernels that work: {'; '.join(failures)}"
         )
@@ -74,12 +80,15 @@ class Selector:
             if all(any(tilings(shape, role, self._description, features)) for role in ROLES):
                 yield Way(f"fused with {' and '.join(features)}" if features else "fused", features)
 
-    def _find_problem(self, kv: KV, way: Way) -> str | None:
-        try:
-            self._in_child("verdicts", "self_test", _sample(kv), way)
-        except Unsupported as error:
-            return str(error)
-        return None
+    def _problem(self, kv: KV, way: Way) -> str | None:
+        if (kv, way) not in self._problems:
+            try:
+                self._problems[kv, way] = self._in_child("verdicts", "self_test", _sample(kv), way)
+            except stash.NotNow as error:
+                return str(error)
+            except Unsupported as error:
+                self._problems[kv, way] = str(error)
+        return self._problems[kv, way]
 
     def _tune(self, shape: Shape, way: Way) -> dict[Any, Tiling] | None:
         try:

@@ -30,10 +30,10 @@ class Trial:
 
     def check(self) -> None:
         """A prefill and then a decode, plain and with every option. Raises Unsupported for a wrong result."""
-        tokens, heads = 300, self._spec.heads
+        tokens, heads = 530, self._spec.heads
         options = replace(
             self._spec,
-            window=200,
+            window=520,
             softcap=4.0,
             alibi=np.linspace(0, 0.02, heads, dtype=np.float32),
             sinks=self._normal(heads),

@@ -8,27 +8,14 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-import pyopencl as cl
 
-from edgeattn.errors import DeviceLost, OutOfMemory, Unsupported
+from edgeattn.errors import Unsupported
 from edgeattn.files import installed_file
 from edgeattn.gpu.device import Command, Copy, Description, Variant
 from edgeattn.op import Array
+from edgeattn_opencl.api import checked, cl
 
 _BYTE = np.dtype(np.uint8)
-_NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
-
-
-@contextmanager
-def checked(doing: str, *, allocating: bool = False) -> Iterator[None]:
-    """pyopencl checks every return code. This turns its errors into ours."""
-    try:
-        yield
-    except cl.Error as error:
-        code = getattr(error, "code", None)
-        if code in _NO_MEMORY or (allocating and code == cl.status_code.OUT_OF_RESOURCES):
-            raise OutOfMemory(f"OpenCL ran out of memory while {doing}: {error}") from error
-        raise DeviceLost(f"OpenCL failed while {doing}: {error}") from error
 
 
 class OpenClDevice:
@@ -64,7 +51,7 @@ class OpenClDevice:
                 program = cl.Program(self._context, [self._device], [binary])
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
-                program.build(options, cache_dir=False)  # type: ignore[arg-type]
+                program.build(options)
             info = cl.kernel_work_group_info.WORK_GROUP_SIZE
             most: Any = cl.Kernel(program, "run").get_work_group_info(info, self._device)
         except cl.Error as error:

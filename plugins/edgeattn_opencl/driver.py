@@ -6,13 +6,8 @@ from typing import Any
 
 from edgeattn.errors import Unsupported
 from edgeattn.gpu.device import Description, Device, Feature
-
-try:
-    import pyopencl as cl
-except (ImportError, OSError) as error:
-    raise Unsupported(f"pyopencl cannot be loaded ({error}): pip install pyopencl") from error
-
-from edgeattn_opencl.device import OpenClDevice, checked, source
+from edgeattn_opencl.api import checked, cl
+from edgeattn_opencl.device import OpenClDevice, source
 
 __all__ = ["describe", "open_device", "source"]
 

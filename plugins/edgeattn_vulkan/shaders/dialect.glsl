@@ -52,7 +52,6 @@ layout(local_size_x_id = 100) in;  // the host gives it the value of THREADS
 #define make_uint4 uvec4
 #define splat4 vec4
 #define convert_float float
-#define convert_uint uint
 #define convert_int4 ivec4
 #define convert_uint4 uvec4
 
