@@ -1,0 +1,175 @@
+"""What a step costs and leaves behind: recordings, allocations, builds, and errors from the queue."""
+
+import threading
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import edgeattn
+import gpus
+from edgeattn.testing import FailingAllocator, GuardedAllocator
+
+LAYERS = 3
+
+
+def manager_on(backend, **options):
+    return edgeattn.CacheManager(layers=LAYERS, kv_heads=2, head_dim=32, backend=backend.name, **options)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_decode_replays_three_dispatches_a_layer_and_does_nothing_else(backend, masked):
+    def decode():
+        mask = np.ones(len(cache) + 1, bool) if masked else None
+        gpus.step(manager, cache, 1, layers=LAYERS, mask=mask)
+
+    with manager_on(backend, capacity_hint=640, rope=1e4) as manager:
+        cache = manager.new()
+        gpus.step(manager, cache, 500, layers=LAYERS, window=1)
+        decode()
+        before = Counter(backend.counts)
+        for _ in range(20):  # into a new page, and a new split
+            decode()
+        assert backend.counts - before == {"submits": 20 * LAYERS, "dispatches": 20 * 3 * LAYERS}
+
+
+def test_no_length_compiles_anything(monkeypatch):
+    backend = gpus.register(monkeypatch, "vulkan")
+    with manager_on(backend) as manager:
+        cache = manager.new()
+        gpus.step(manager, cache, 7, layers=LAYERS)
+        builds = backend.counts["builds"]
+        for tokens in (1, 2, 33, 600, 1):
+            gpus.step(manager, cache, tokens, layers=LAYERS)
+        assert backend.counts["builds"] == builds == 4
+
+
+@pytest.mark.parametrize(("driver", "copies"), [("vulkan", False), ("cramped_vulkan", True)])
+def test_only_a_discrete_device_stages(driver, copies, monkeypatch):
+    backend = gpus.register(monkeypatch, driver)
+    with manager_on(backend) as manager, edgeattn.gpu.profile(backend.name) as seconds:
+        gpus.step(manager, manager.new(), 5, layers=LAYERS)
+    assert ("copy" in seconds) == copies
+
+
+def test_a_profile_times_each_kernel(backend):
+    with manager_on(backend) as manager, edgeattn.gpu.profile(backend.name) as seconds:
+        gpus.step(manager, manager.new(), 200, layers=LAYERS)
+    assert set(seconds) == {"rearrange", "flash", "merge"} and min(seconds.values()) > 0
+
+
+def test_growth_leaves_an_eighth_and_peaks_at_one_more_layer(backend):
+    allocator = GuardedAllocator()
+    with manager_on(backend, allocator=allocator, capacity_hint=32 * 64) as manager:
+        pool, _ = manager.pool(0)
+        pool.resize(33)
+        assert allocator.held == 36 * pool.page_nbytes
+        assert allocator.peak == allocator.held + 32 * pool.page_nbytes // LAYERS
+        allocations = allocator.allocations
+        pool.resize(36)
+        assert allocator.allocations == allocations
+    allocator.verify()
+
+
+def test_growth_takes_just_what_it_needs_if_an_eighth_is_refused(backend):
+    with manager_on(backend) as probe:
+        page = probe.pool(0)[0].page_nbytes
+    allocator, budget = GuardedAllocator(), 65 * page + 72 * page // LAYERS + 8 * page // LAYERS
+    with manager_on(backend, allocator=allocator, capacity_hint=64 * 64, budget=budget) as manager:
+        manager.pool(0)[0].resize(65)
+        assert allocator.held == 65 * page
+
+
+@pytest.mark.parametrize("driver", ["opencl", "cramped_vulkan"])
+def test_each_failed_allocation_of_a_growing_step_can_be_retried(driver, monkeypatch):
+    def run(granted):
+        allocator = FailingAllocator()
+        with manager_on(backend, allocator=allocator) as manager:
+            cache = manager.new()
+            gpus.step(manager, cache, 60, layers=LAYERS)
+            try:
+                with allocator.failing(after=granted):
+                    out = gpus.step(manager, cache, 70, layers=LAYERS)
+            except edgeattn.OutOfMemory:
+                assert len(cache) == 60
+                out = gpus.step(manager, cache, 70, layers=LAYERS)
+        allocator.verify()
+        return out, allocator.faults
+
+    backend = gpus.register(monkeypatch, driver)
+    right, granted = run(10**6)[0], 0
+    while (result := run(granted))[1]:
+        np.testing.assert_array_equal(result[0], right)
+        granted += 1
+    assert granted > LAYERS
+
+
+def test_the_ledger_is_what_the_driver_holds_and_closing_frees_it(backend, monkeypatch):
+    device, live, allocator = backend.gpu(0).device, {}, GuardedAllocator()
+    allocate = device.allocate
+
+    def watched(nbytes, *, mappable):
+        buffer = allocate(nbytes, mappable=mappable)
+        live[buffer], free = nbytes, buffer.free
+        buffer.free = lambda: (live.pop(buffer), free())
+        return buffer
+
+    monkeypatch.setattr(device, "allocate", watched)
+    with manager_on(backend, allocator=allocator) as manager:
+        cache = manager.new()
+        for tokens in (70, 1, 200):
+            gpus.step(manager, cache, tokens, layers=LAYERS)
+            assert sum(live.values()) == allocator.held > 0
+    assert not live
+
+
+def _failing_enqueue(monkeypatch):
+    import pyopencl as cl
+
+    enqueue = cl.enqueue_nd_range_kernel
+    monkeypatch.setattr(
+        cl, "enqueue_nd_range_kernel", lambda queue, kernel, *_: enqueue(queue, kernel, (3,), (2,))
+    )
+
+
+def _failing_submit(monkeypatch):
+    import vulkan
+
+    def submit(*arguments):
+        raise vulkan.VkErrorDeviceLost
+
+    monkeypatch.setattr(vulkan, "vkQueueSubmit", submit)
+
+
+@pytest.mark.parametrize(("api", "fail"), [("opencl", _failing_enqueue), ("vulkan", _failing_submit)])
+def test_a_failed_submit_is_a_lost_device_and_a_new_cache_opens_it_again(api, fail, monkeypatch):
+    backend, allocator = gpus.register(monkeypatch, api), GuardedAllocator()
+    with manager_on(backend, allocator=allocator) as manager:
+        cache, lost = manager.new(), backend.gpu(0)
+        right = gpus.step(manager, cache, 5, layers=LAYERS)
+        with monkeypatch.context() as patch, pytest.raises(edgeattn.DeviceLost, match="running kernels"):
+            fail(patch)
+            gpus.step(manager, cache, 1, layers=LAYERS)
+        assert len(cache) == 5
+    allocator.verify()
+    with manager_on(backend) as manager:
+        np.testing.assert_array_equal(gpus.step(manager, manager.new(), 5, layers=LAYERS), right)
+    assert backend.gpu(0) is not lost
+
+
+def test_threads_share_a_device(backend):
+    def chat():
+        with manager_on(backend) as manager:
+            cache = manager.new()
+            results.append(
+                [gpus.step(manager, cache, tokens, layers=LAYERS) for tokens in (70, 1, 1, 60, 1)][-1]
+            )
+
+    results = []
+    chat()
+    threads = [threading.Thread(target=chat) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    np.testing.assert_array_equal(results[1:], [results[0]] * 3)

@@ -1,0 +1,133 @@
+"""The kernels under Oclgrind and validation layers, on other drivers, and through the shader compiler."""
+
+import importlib.util
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import gpus
+import support
+
+SLOW = pytest.mark.slow
+QUICK_WAYS = [("int8", "fused"), ("float16", "staged")]
+WAYS = [
+    pytest.param(kv, way, marks=() if (kv, way) in QUICK_WAYS else SLOW)
+    for kv in ("int8", "float16", "float32")
+    for way in ("fused", "staged")
+]
+
+
+def oclgrind(*flags):
+    if not shutil.which("oclgrind"):
+        support.missing("oclgrind is not installed")
+    return ["oclgrind", "--max-wgsize", "256", "--local-mem-size", "16384", *flags]
+
+
+def variable(name):
+    return os.environ.get(name) or support.missing(f"{name} is not set: source .ci/gpu-tools")
+
+
+def bytes_read(kv, *sizes):
+    """By each dispatch, from global memory, as a share of the cache's bytes. The kernels have no vload."""
+    output = gpus.workload("opencl", "one_step", kv, *sizes, under=oclgrind("--inst-counts"))
+    cache = int(re.search(r"cache bytes: (\d+)", output)[1])
+    assert not re.search(r"vload\w*PU3AS1", output)
+    return [int(count) / cache for count in re.findall(r"load global \((\d+) bytes\)", output)]
+
+
+@pytest.mark.parametrize(("kv", "way"), WAYS)
+def test_oclgrind_finds_no_race_and_no_stray_access(kv, way, tmp_path):
+    log = tmp_path / "log"
+    gpus.workload(
+        "opencl", "everything", kv, way, under=oclgrind("--data-races", "--check-api", "--log", log)
+    )
+    assert log.read_text() == ""
+
+
+@pytest.mark.parametrize(
+    ("kv", "heads", "dim", "keys"),
+    [
+        ("int8", 3, 64, 1024),
+        *(pytest.param(kv, 3, 64, 1024, marks=SLOW) for kv in ("float16", "float32")),
+        *(
+            pytest.param("int8", *sizes, marks=SLOW)
+            for sizes in ((4, 128, 1024), (8, 64, 1024), (3, 64, 4096))
+        ),
+    ],
+)
+def test_decode_reads_the_cache_once_in_three_dispatches(kv, heads, dim, keys):
+    shares = bytes_read(kv, heads, 1, dim, 1, keys)
+    print(f"{sum(shares):.3f} times the cache")
+    assert len(shares) == 3 and 1 <= sum(shares) <= 1.15
+
+
+def test_prefill_reads_each_key_once_for_32_rows():
+    """Twice the keys add one more reading of the first lot for each block, and no more."""
+    short, long = (bytes_read("float32", 4, 1, 16, 16, keys)[1] for keys in (64, 128))
+    assert 2 * long - short == pytest.approx(4 * 16 / 32, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("checks", "kv", "way"),
+    [
+        pytest.param(checks, *each.values, marks=SLOW if number else ())
+        for checks in ("SYNCHRONIZATION_VALIDATION", "GPU_ASSISTED")
+        for number, each in enumerate(WAYS)
+    ],
+)
+def test_vulkan_s_validation_reports_nothing(checks, kv, way):
+    gpus.need("vulkan")
+    import vulkan
+
+    layer = "VK_LAYER_KHRONOS_validation"
+    if layer not in [each.layerName for each in vulkan.vkEnumerateInstanceLayerProperties()]:
+        support.missing("Vulkan's validation layers are not installed")
+    variables = {
+        "VK_INSTANCE_LAYERS": layer,
+        "VK_LAYER_ENABLES": f"VK_VALIDATION_FEATURE_ENABLE_{checks}_EXT",
+    }
+    # The workload ends with one mistake on purpose, which shows that the layer was listening.
+    reports = re.findall(
+        r"Validation \w+: \[ (\S+)", gpus.workload("vulkan", "validated", kv, way, **variables)
+    )
+    assert reports == ["VUID-VkBufferCreateInfo-size-00912"]
+
+
+@pytest.mark.parametrize(
+    ("bits", "kvs"),
+    [
+        (128, ["float16"]),
+        *(pytest.param(bits, ["int8", "float16", "float32"], marks=SLOW) for bits in (128, 512)),
+    ],
+)
+def test_vulkan_s_features_work_with_subgroups_of_any_size(bits, kvs):
+    gpus.need("vulkan")
+    output = gpus.workload("vulkan", "features", *kvs, LP_NATIVE_VECTOR_WIDTH=str(bits))
+    assert gpus.features_in(output) == {"fp16", "integer_dot", "subgroups"}
+
+
+def test_opencl_s_subgroups_work_on_pocl_7():
+    output = gpus.workload("opencl", "features", "float32", OCL_ICD_VENDORS=variable("EDGEATTN_TEST_POCL7"))
+    assert "subgroups" in gpus.features_in(output)
+
+
+@pytest.mark.skipif(
+    "EDGEATTN_TEST_INTEL" not in os.environ, reason="Intel's runtime is opt-in: see docs/gpu.md"
+)
+@SLOW
+def test_opencl_s_features_work_on_intel_s_runtime():
+    vendors = os.environ["EDGEATTN_TEST_INTEL"]
+    output = gpus.workload("opencl", "features", "int8", "float16", "float32", OCL_ICD_VENDORS=vendors)
+    assert gpus.features_in(output) == {"fp16", "integer_dot", "subgroups"}
+
+
+def test_the_committed_spir_v_is_what_the_kernels_compile_to():
+    folder = support.ROOT / "plugins/edgeattn_vulkan/shaders"
+    spec = importlib.util.spec_from_file_location("build", folder / "build.py")
+    spec.loader.exec_module(build := importlib.util.module_from_spec(spec))
+    compiled = build.compile_all(variable("GLSLC"))
+    committed = {path.name: path.read_bytes() for path in Path(folder).glob("*.spv")}
+    assert [name for name in compiled | committed if compiled.get(name) != committed.get(name)] == []
