@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from edgeattn.errors import BadInput
@@ -12,7 +13,8 @@ from edgeattn.text.chat import message
 from edgeattn.text.engine import Engine
 from edgeattn.text.history import History, joined
 from edgeattn.text.prompts import Prompts
-from edgeattn.text.slots import NO_TOKENS, drop
+from edgeattn.text.saving import Saver
+from edgeattn.text.slots import NO_TOKENS, Slot, drop
 from edgeattn.text.template import Message
 from edgeattn.text.writer import write
 
@@ -23,11 +25,12 @@ if TYPE_CHECKING:
 
 
 class Conversation:
-    """Made by `Model.conversation`. A call that fails leaves it as it was."""
+    """Made by `Model.conversation` or `Model.resume`. A call that fails leaves it as it was."""
 
-    def __init__(self, engine: Engine, prompts: Prompts, history: History) -> None:
-        self._engine, self._prompts, self._history = engine, prompts, history
-        self._slot = engine.slots.new()
+    def __init__(self, engine: Engine, prompts: Prompts, saver: Saver, history: History, slot: Slot) -> None:
+        self._engine, self._prompts, self._saver = engine, prompts, saver
+        self._history, self._slot = history, slot
+        slot.head = prompts.head(history.messages)
 
     def __len__(self) -> int:
         """In tokens."""
@@ -84,6 +87,10 @@ class Conversation:
         self._history = self._history.undone()
         self._engine.rewind(self._slot, self._history.tokens)
 
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write it with its cache, for `Model.resume`. If that fails, an earlier file stays as it was."""
+        self._saver.save(path, self._history, self._slot)
+
     def close(self) -> None:
         """Free its cache. If it is used again, the cache is rebuilt."""
         with self._engine.lock:
@@ -91,7 +98,6 @@ class Conversation:
 
     def _ask(self, history: History, asked: Message, options: Mapping[str, Any]) -> Stream:
         answer = self._prompts.answer(self._prompt(history, asked), options)
-        self._slot.head = self._prompts.head(history.messages)
         return Stream(self._reply(self._history, history, asked, answer), answer)
 
     def _prompt(self, history: History, asked: Message) -> Array:

@@ -22,6 +22,7 @@ from edgeattn.text.prepared import prepared
 from edgeattn.text.prompts import Prompts
 from edgeattn.text.reading import checked_text
 from edgeattn.text.runner import Runner
+from edgeattn.text.saving import Saver
 from edgeattn.text.template import Message
 from edgeattn.text.writer import write_alone, write_together
 
@@ -67,15 +68,15 @@ def load(
         folder, backend, allocator, kv=kv, threads=threads, budget=budget, prefill_size=prefill_size
     )
     context = min(filter(None, (runner.decoder.context_length, files.context_length)), default=None)
-    return Model(Engine(runner, context, budget, slides, progress), files)
+    engine = Engine(runner, context, budget, slides, progress)
+    return Model(engine, Prompts(files, engine), Saver(engine, source, weights))
 
 
 class Model:
     """Made by `edgeattn.load`. Its answers and conversations share one cache manager."""
 
-    def __init__(self, engine: Engine, files: TextFiles) -> None:
-        self._engine = engine
-        self._prompts = Prompts(files, engine)
+    def __init__(self, engine: Engine, prompts: Prompts, saver: Saver) -> None:
+        self._engine, self._prompts, self._saver = engine, prompts, saver
 
     @property
     def report(self) -> Report:
@@ -119,7 +120,13 @@ class Model:
 
     def conversation(self, *, system: str | None = None) -> Conversation:
         system = None if system is None else checked_text("the system prompt", system)
-        return Conversation(self._engine, self._prompts, History(system))
+        return Conversation(
+            self._engine, self._prompts, self._saver, History(system), self._engine.slots.new()
+        )
+
+    def resume(self, path: str | os.PathLike[str]) -> Conversation:
+        """A conversation from what `Conversation.save` wrote, on any backend."""
+        return Conversation(self._engine, self._prompts, self._saver, *self._saver.resume(path))
 
     def trim(self) -> None:
         """Drop the prefixes that are kept for reuse, and give back the memory that no conversation holds."""

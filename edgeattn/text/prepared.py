@@ -20,6 +20,7 @@ from edgeattn.files import cache_folder, writing_folder
 from edgeattn.text.engine import Progress
 from edgeattn_models import Source
 
+DEFAULT_WEIGHTS = "int8"
 _SIZES = "sizes.json"
 
 
@@ -27,7 +28,7 @@ def prepared(source: Source, weights: str | None, progress: Progress | None) -> 
     """The folder of the fused graph."""
     title, onnx, files = _title(source.folder), source.onnx, source.files
     if onnx is None:
-        weights = weights or "int8"
+        weights = weights or DEFAULT_WEIGHTS
         converting = progress and partial(progress, "Converting the model")
         convert = partial(edgeattn_models.convert, source.folder, weights=weights, progress=converting)
         folder = _kept(f"{title}-{weights}", source.folder, files, edgeattn_models.VERSION, convert)

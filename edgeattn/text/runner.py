@@ -9,6 +9,8 @@ from typing import Any
 from edgeattn.errors import BadInput, DeviceLost, Error, Unsupported
 from edgeattn.plugin import Allocator, Block, HostAllocator, Place
 from edgeattn.plugin.choice import choose
+from edgeattn.plugin.interface import Accelerates
+from edgeattn.plugin.registry import registry
 from edgeattn.runtime.decoder import Decoder
 
 _log = logging.getLogger("edgeattn")
@@ -47,6 +49,8 @@ class Runner:
         if not self._auto or not (on_device or isinstance(error, DeviceLost)):
             return False
         left = self._left | {old.manager.backend.partition(":")[0]}
+        if not isinstance(error, DeviceLost):  # another driver has the same memory to offer
+            left |= {name for name, each in registry().backends.items() if isinstance(each, Accelerates)}
         while True:
             try:
                 choice = choose("auto", self._options["threads"], [], without=left)

@@ -96,8 +96,7 @@ class Sampler:
 
 def _running_totals(weights: Array) -> Array:
     """Block by block, because a running total of every weight is slow."""
-    totals: Array = np.add.accumulate(np.einsum("ij->i", weights.reshape(-1, _BLOCK)).astype(np.float64))
-    return totals
+    return np.add.accumulate(np.einsum("ij->i", weights.reshape(-1, _BLOCK)).astype(np.float64))
 
 
 def _top_k(logits: Array, k: int) -> Array:
@@ -105,6 +104,6 @@ def _top_k(logits: Array, k: int) -> Array:
     # The k-th largest of some groups' maxima cannot pass the k-th largest of all, and leaves few above it.
     groups = min(max(4 * k, 1024), len(logits))
     maxima = logits[: len(logits) // groups * groups].reshape(-1, groups).max(axis=0)
-    candidates = (logits >= np.partition(maxima, -k)[-k]).nonzero()[0]
+    candidates: Array = (logits >= np.partition(maxima, -k)[-k]).nonzero()[0]
     values = logits.take(candidates)
     return candidates.compress(values >= np.partition(values, -k)[-k])

@@ -49,7 +49,7 @@ class Slots:
 
     def new(self, head: int = 0) -> Slot:
         slot = Slot(head)
-        self._all = [*(each for each in self._all if each()), weakref.ref(slot)]
+        self._all.append(weakref.ref(slot, self._all.remove))  # each is atomic, for any thread
         return slot
 
     def align(self, slot: Slot, tokens: Array, most: int, manager: CacheManager) -> KVCache:
@@ -88,7 +88,7 @@ class Slots:
             drop(slot)
 
     def _slots(self) -> list[Slot]:
-        return [slot for each in self._all if (slot := each())]
+        return [slot for each in self._all.copy() if (slot := each())]
 
 
 def drop(slot: Slot) -> None:

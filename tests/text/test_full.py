@@ -59,6 +59,11 @@ class Gpu:
                     raise edgeattn.OutOfMemory("the device is full")
                 super().resize(pages)
 
+            def read(self, layer, pages):
+                if gpu.steps < 0 and len(pages):
+                    raise edgeattn.DeviceLost("the device was reset")
+                return super().read(layer, pages)
+
             def attend(self, plan, *arguments):
                 gpu.steps -= 1
                 if gpu.steps < 0:
@@ -160,13 +165,14 @@ def test_a_batch_outlives_its_device(load, gpu):
     assert load().generate_batch(prompts, max_tokens=9) == expected
 
 
-def test_a_backend_that_was_named_is_not_left(load, gpu):
+def test_a_backend_that_was_named_is_not_left_and_its_conversation_can_be_saved(load, gpu, tmp_path):
     conversation = load(backend="gpu").conversation()
     say(conversation, "One")
     before, gpu.steps = conversation.tokens, 5
     with pytest.raises(edgeattn.DeviceLost):
         say(conversation, "Two")
-    assert conversation.tokens == before
+    conversation.save(tmp_path / "chat")
+    assert conversation.tokens == load(backend="reference").resume(tmp_path / "chat").tokens == before
 
 
 @pytest.mark.parametrize("bound", ["budget", "context", "system"])

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -77,6 +79,13 @@ def test_answers_can_be_read_in_turns(load):
         for answer in answers:
             next(answer, None)
     assert [answer.text for answer in answers] == expected
+
+
+def test_threads_can_share_a_model(load):
+    model, prompts = load(), [f"{'the same start ' * 5}{number}" for number in range(12)]
+    expected = [text(model, prompt, max_tokens=20) for prompt in prompts]
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda prompt: text(model, prompt, max_tokens=20), prompts)) == expected
 
 
 def test_an_answer_ends_where_the_context_does(load, tmp_path):
