@@ -34,6 +34,8 @@ class Budget:
         self.limit = limit
         self.held = 0
         self._allocator = allocator
+        self._live: dict[int, Block] = {}
+        """By id. A block enters and leaves in the statement that calls the allocator, so none is lost."""
 
     def allocate(self, nbytes: int, place: Place) -> Block:
         if self.limit is not None and self.held + nbytes > self.limit:
@@ -41,8 +43,9 @@ class Budget:
                 f"{format_bytes(nbytes)} more on top of {format_bytes(self.held)} would pass the budget of "
                 f"{format_bytes(self.limit)}: raise it, or close or truncate a cache"
             )
+        block: Block
         try:
-            block = self._allocator.allocate(nbytes, place)
+            block = self._live[id(block)] = self._allocator.allocate(nbytes, place)
         except OutOfMemory:
             raise
         except MemoryError as error:
@@ -52,4 +55,9 @@ class Budget:
 
     def free(self, block: Block) -> None:
         self.held -= block.nbytes
-        self._allocator.free(block)
+        self._allocator.free(self._live.pop(id(block), block))
+
+    def free_all(self) -> None:
+        """Once the pools are closed: whatever an interrupt made one of them drop."""
+        for block in list(self._live.values()):
+            self.free(block)

@@ -123,6 +123,8 @@ class CacheManager:
     def close(self) -> None:
         """Close every cache and free all memory, at once."""
         self._store.close()
+        if self._store.interrupted:  # otherwise what is left is a backend's leak, which tests should see
+            self._budget.free_all()
 
     def __enter__(self) -> "CacheManager":
         return self

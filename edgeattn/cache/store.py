@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from edgeattn.cache.shelf import EMPTY, Shelf, Table
-from edgeattn.errors import BadInput, DeviceLost, OutOfMemory
+from edgeattn.errors import BadInput, DeviceLost, Error, OutOfMemory
 from edgeattn.op import Rope, checks
 from edgeattn.plugin import Allocator, PageLayout
 from edgeattn.plugin.choice import Choice
@@ -45,6 +45,8 @@ class Store:
         self.shelves: list[Shelf] = []
         self._keys = itertools.count()
         self._changing = self._committed = False
+        self.interrupted = False
+        """An exception that is not ours, and so may have struck at any line, has ended a change."""
 
         distinct = list(dict.fromkeys(windows))
         self.layers = [
@@ -90,14 +92,15 @@ class Store:
             try:
                 self._changing, self._committed = True, False
                 yield
-            except BaseException:
+                self._changing = False  # not in a `finally`, which an interrupt could cut short
+            except BaseException as error:
+                self._changing = False
+                self.interrupted |= not isinstance(error, Error)
                 if not self._committed:
                     for shelf, size in zip(self.shelves, sizes, strict=True):
                         with suppress(OutOfMemory, DeviceLost):  # a device needs room even to shrink
                             shelf.resize(min(size, shelf.size))
                 raise
-            finally:
-                self._changing = False
 
     def commit(self, changed: dict[int, Tables]) -> None:
         self._committed = True
