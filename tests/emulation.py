@@ -78,7 +78,7 @@ class Workshop:
         site = self.built(build) / "site"
         # -S keeps the installed edgeattn out of sight.
         return [
-            *("env", "-C", site, "-u", "EDGEATTN_CPU_ISA"),
+            *("env", "-C", site, "-u", "EDGEATTN_CPU_ISA", "-u", "PYTHONDONTWRITEBYTECODE"),
             *(f"PYTHONPATH={site}:{packages}", *emulator, python, "-S", "-m", "edgeattn", *arguments),
         ]
 
@@ -96,4 +96,6 @@ def _install(folder):
     shutil.copy(folder / package / "libedgeattn_cpu.so", site / package.name)
     (metadata := site / "edgeattn-0.dist-info").mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: edgeattn\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text("[edgeattn]\ncpu = edgeattn_cpu\n")
+    (metadata / "entry_points.txt").write_text(
+        "[edgeattn]\ncpu = edgeattn_cpu\nreference = edgeattn.plugin.reference\n"
+    )

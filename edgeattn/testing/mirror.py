@@ -43,6 +43,10 @@ class Tracked:
         self.cache.truncate(length)
         self.tokens = self.tokens[:length]
 
+    def keep(self, *ranges: tuple[int, int]) -> None:
+        self.cache.keep(ranges)
+        self.tokens = self.tokens[np.concatenate([np.arange(start, start + n) for start, n in ranges])]
+
     def fork(self) -> "Tracked":
         return Tracked(self.cache.fork(), self.tokens)
 

@@ -122,7 +122,7 @@ class Rig:
         return compare.by_sequence(out, options["query_lens"])
 
     def manager(self, **options: Any) -> CacheManager:
-        return self.closing.enter_context(CacheManager(**options, **self.where))
+        return self.closing.enter_context(CacheManager(**self.where | options))
 
     def expect(self, result: Array, right: Array, what: str = "the result") -> None:
         compare.close(result, right, self.limit, what=what)

@@ -2,6 +2,9 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +13,7 @@ from edgeattn.op import Rope
 from edgeattn.testing import compare
 from edgeattn.testing.case import case
 from edgeattn.testing.compare import require
-from edgeattn.testing.mirror import Mirror
+from edgeattn.testing.mirror import Mirror, Tracked
 from edgeattn.testing.rig import Rig
 from edgeattn.testing.suites.dense import OPTIONS
 
@@ -160,6 +163,42 @@ def forks_share_until_they_write(rig: Rig, chunk: int) -> None:
     mirror.step((parent, 2))
     for sequence in (parent, *forks):
         mirror.verify(sequence)
+
+
+@case("editing", itertools.product((64, 16, 32), (None, "rope")), quick=2)
+def keep_five_of_the_last_eight(rig: Rig, chunk: int, rope: str | None) -> None:
+    mirror = Mirror(rig, windows=LAYERS, chunk=chunk, rope=Rope.from_theta(32) if rope else None)
+    sequence = mirror.filled(59, 8)
+    fork, stored = sequence.fork(), mirror.stored(sequence)
+    sequence.keep((0, 59), (59 + 1, 3), (59 + 5, 2))
+    mirror.verify(sequence)
+    mirror.step((sequence, 3))
+    mirror.still_holds(fork, stored, "a fork of a cache that was edited")
+
+
+@case("editing", [(7, 5), (26, 26), (80, 80), (96, 96)])
+def keep_the_first_and_the_latest(rig: Rig, dim: int, value_dim: int) -> None:
+    mirror = Mirror(rig, heads=8, dim=dim, value_dim=value_dim, rope=Rope.from_theta(dim))
+    sequence = mirror.filled(150)
+    sequence.keep((0, 4), (57, 93))
+    mirror.verify(sequence)
+    for count in (1, 40):
+        mirror.step((sequence, count))
+
+
+@case("files", ["here", "from-reference", "to-reference"], quick=2)
+def save_and_load(rig: Rig, way: str) -> None:
+    def manager(reference: bool) -> Mirror:
+        elsewhere: dict[str, Any] = {"backend": "reference"} if reference else {}
+        return Mirror(rig, windows=(None, 30), rope=Rope.from_theta(32), chunk=16, **elsewhere)
+
+    source, target = manager(way == "from-reference"), manager(way == "to-reference")
+    saved, path = source.filled(75), Path(rig.closing.enter_context(TemporaryDirectory())) / "cache"
+    saved.cache.save(path)
+    loaded = Tracked(target.manager.load(path), saved.tokens)
+    target.still_holds(loaded, source.stored(saved), "a cache that was loaded")
+    target.step((loaded, 7))
+    target.verify(loaded)
 
 
 @case("editing", CHUNKS)

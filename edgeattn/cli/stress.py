@@ -1,0 +1,65 @@
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from edgeattn.cli import FAILED, _model, _options
+from edgeattn.cli._output import say, say_json
+from edgeattn.errors import BadInput
+
+_PROBLEMS_SHOWN = 20
+
+
+@click.command("stress")
+@_options.backend
+@_options.kv()
+@click.option("--model", metavar="MODEL", help="Run this model in place of made-up layers.")
+@_options.weights
+@_options.threads
+@_options.as_json
+def command(
+    backend: str, kv: str, model: str | None, weights: str | None, threads: int | None, as_json: bool
+) -> None:
+    """Fail each allocation in a cache's life in turn. Exits 1 if a sequence changes or memory leaks."""
+    from edgeattn import testing
+    from edgeattn.plugin.choice import choose
+    from edgeattn.testing.life import OPERATIONS
+
+    if weights is not None and model is None:
+        raise BadInput("--weights says how a model is converted: add --model, or leave it out")
+    backend = choose(backend, threads, []).name
+    names, faults, bar = [each.name for each in OPERATIONS], [], _model.ProgressBar()
+    try:
+        folder = None if model is None else _prepared(model, weights, bar)
+        for fault in testing.stress(backend, kv=kv, threads=threads, model=folder):
+            faults.append(fault)
+            bar("Injecting faults", names.index(fault.operation), len(names))
+    except testing.Failure as failure:
+        raise click.ClickException(str(failure)) from failure
+    finally:
+        bar.clear()
+
+    lost = [fault for fault in faults if fault.problem]
+    injected, survived, leaked = len(faults), len(faults) - len(lost), sum(fault.leaked for fault in faults)
+    if as_json:
+        totals = {"injected": injected, "survived": survived, "leaked": leaked}
+        say_json({"backend": backend, "kv": kv, "model": model} | totals | {"faults": [*map(asdict, faults)]})
+    else:
+        width = max(map(len, names))
+        say(f"{'operation':{width}}  injected  survived")
+        for name, count in Counter(fault.operation for fault in faults).items():
+            say(f"{name:{width}}  {count:8}  {count - sum(fault.operation == name for fault in lost):8}")
+        say()
+        for fault in lost[:_PROBLEMS_SHOWN]:
+            say(f"FAILED {fault.operation}, allocation {fault.allocation}: {fault.problem}")
+        say(f"{backend}, {kv}: {injected} faults injected, {survived} survived, {leaked} bytes leaked")
+    if lost:
+        raise click.exceptions.Exit(FAILED)
+
+
+def _prepared(model: str, weights: str | None, bar: _model.ProgressBar) -> Path:
+    import edgeattn_models
+    from edgeattn.text.prepared import prepared
+
+    return prepared(edgeattn_models.locate(model, progress=True), weights, bar)

@@ -1,0 +1,106 @@
+"""All that may happen to a cache, as a list of operations that each succeed whole or not at all."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from edgeattn.cache import CacheManager, KVCache
+from edgeattn.op import Array
+from edgeattn.testing.allocators import FailingAllocator
+
+if TYPE_CHECKING:
+    from edgeattn.runtime.decoder import Decoder
+
+_WINDOWS = (None, 100, None)
+_HEADS, _KV_HEADS, _DIM = 4, 2, 32
+
+
+class Life:
+    """A manager and its sequences by name. Tokens depend only on that name and on their position."""
+
+    manager: CacheManager
+
+    def __init__(self, backend: str, kv: str, threads: int | None, model: Path | None, file: Path) -> None:
+        self.allocator = FailingAllocator()
+        self.caches: dict[str, KVCache] = {}
+        self.has_a_model = model is not None
+        self._options: dict[str, Any] = {"backend": backend, "kv": kv, "threads": threads}
+        self._options["allocator"] = self.allocator
+        self._model, self._file = model, file
+        self._decoder: Decoder | None = None
+        self._layers = len(_WINDOWS)
+
+    def open(self) -> None:
+        if self._model is None:
+            sizes: dict[str, Any] = {"layers": self._layers, "kv_heads": _KV_HEADS, "head_dim": _DIM}
+            self.manager = CacheManager(**sizes, windows=_WINDOWS, rope=1e4, capacity_hint=1, **self._options)
+        else:
+            from edgeattn.runtime.decoder import Decoder
+
+            self._decoder = Decoder(self._model, prefill_size=80, **self._options)
+            self.manager, self._layers = self._decoder.manager, len(self._decoder.manifest.attentions)
+        self.caches = {name: self.manager.new() for name in "ab"}
+
+    def close(self) -> None:
+        if self._decoder is not None:
+            self._decoder.close()
+        elif self.caches:
+            self.manager.close()
+
+    def step(self, **counts: int) -> list[Array]:
+        parts = [(self.caches[name], count) for name, count in counts.items()]
+        rng = np.random.default_rng([n for name in counts for n in (ord(name), len(self.caches[name]))])
+        if (decoder := self._decoder) is not None:
+            return [
+                decoder.forward([(cache, rng.integers(decoder.vocab_size, size=n)) for cache, n in parts])
+            ]
+        shape = (self._layers, sum(counts.values()), _HEADS + 2 * _KV_HEADS, _DIM)
+        qkv = np.split(rng.standard_normal(shape, np.float32), [_HEADS, _HEADS + _KV_HEADS], axis=2)
+        with self.manager.step(parts) as step:
+            return [step.attend(layer, *(x[layer] for x in qkv)) for layer in range(self._layers)]
+
+    def read(self, name: str) -> list[Array]:
+        return [x for layer in range(self._layers) for x in self.caches[name].read(layer)]
+
+    def fork(self, name: str, source: str) -> None:
+        self.caches[name] = self.caches[source].fork()
+
+    def save(self, name: str) -> None:
+        self.caches[name].save(self._file)
+
+    def load(self, name: str) -> None:
+        self.caches[name] = self.manager.load(self._file)
+
+
+class Operation(NamedTuple):
+    name: str
+    run: Callable[[Life], list[Array] | None]
+    optional: bool = False
+    """A model with a narrow window may have dropped the tokens that this needs."""
+
+
+# Pages hold 64 tokens. No page is free until the window drops one, so all before that must allocate.
+OPERATIONS = (
+    Operation("open", Life.open),
+    Operation("prefill", lambda life: life.step(a=63)),
+    Operation("decode", lambda life: life.step(a=1)),
+    Operation("decode into a new page", lambda life: life.step(a=1)),
+    Operation("prefill beside a decode", lambda life: life.step(a=10, b=70)),
+    Operation("fork", lambda life: life.fork("c", "a")),
+    Operation("copy on write", lambda life: life.step(a=1, c=2)),
+    Operation("fork again", lambda life: life.fork("d", "a")),
+    Operation("truncate", lambda life: life.caches["d"].truncate(40), optional=True),
+    Operation("step after truncate", lambda life: life.step(d=3)),
+    Operation("keep", lambda life: life.caches["c"].keep([(0, 60), (62, 3), (70, 2)]), optional=True),
+    Operation("step after keep", lambda life: life.step(c=1)),
+    Operation("read", lambda life: life.read("b")),
+    Operation("save", lambda life: life.save("b")),
+    Operation("load", lambda life: life.load("e")),
+    Operation("step after load", lambda life: life.step(e=1)),
+    Operation("prefill past the window", lambda life: life.step(b=130)),
+    Operation("close a sequence", lambda life: life.caches.pop("a").close()),
+    Operation("trim", lambda life: life.manager.trim()),
+    Operation("step after trim", lambda life: life.step(b=60, d=1)),
+)

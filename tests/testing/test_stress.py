@@ -1,0 +1,142 @@
+import json
+
+import pytest
+
+import support
+from chatmodels import write_chat_model
+from commands import assert_mistake, edgeattn_here
+from edgeattn import OutOfMemory, testing
+from edgeattn.op import KV_TYPES
+from edgeattn.plugin import HostAllocator
+from edgeattn.plugin.memory import borrowed
+from edgeattn.plugin.simple import HostPool
+from planted import planted
+
+MUST_ALLOCATE = {
+    "open",
+    "decode into a new page",
+    "prefill beside a decode",
+    "copy on write",
+    "step after truncate",
+    "keep",
+    "load",
+    "prefill past the window",
+    "step after trim",
+}
+
+
+def survived(*arguments):
+    result = edgeattn_here("stress", *arguments, "--json")
+    report = json.loads(result.stdout)
+    assert [fault for fault in report["faults"] if fault["problem"]] == []
+    assert (result.returncode, report["survived"], report["leaked"]) == (0, report["injected"], 0)
+    return {fault["operation"] for fault in report["faults"]}
+
+
+@pytest.mark.parametrize(("backend", "kv"), [("cpu", "int8"), ("cpu", "float16"), ("example", "float32")])
+def test_every_fault_is_survived(backend, kv):
+    assert survived("--backend", support.need_backend(backend), "--kv", kv) >= MUST_ALLOCATE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kv", KV_TYPES)
+@pytest.mark.parametrize("backend", ["opencl", "vulkan"])
+def test_every_fault_is_survived_on_a_gpu(backend, kv):
+    assert survived("--backend", support.need_backend(backend), "--kv", kv) >= {"open", "copy on write"}
+
+
+def test_every_fault_is_survived_under_a_model(tmp_path):
+    model = write_chat_model(tmp_path / "model")
+    assert survived("--backend", "cpu", "--model", model) >= MUST_ALLOCATE - {"open"} | {"prefill"}
+
+
+class Careless(HostPool):
+    """Does `slip` when growing fails."""
+
+    def resize(self, pages):
+        try:
+            super().resize(pages)
+        except OutOfMemory:
+            self.slip()
+            raise
+
+
+class LosesTokens(Careless):
+    def slip(self):
+        for chunk in self._chunks:
+            chunk.data[100:140] = 1
+
+
+class RaisesItsOwnError(Careless):
+    def slip(self):
+        raise RuntimeError("out of resources")
+
+
+class WrongOnRetry(Careless):
+    factor = 1
+
+    def slip(self):
+        self.factor = 1.0001
+
+    def attend(self, *arguments):
+        return super().attend(*arguments) * self.factor
+
+
+class Staged(HostPool):
+    def __init__(self, backend, layout, allocator):
+        super().__init__(backend, layout, allocator)
+        self.allocator = allocator
+
+
+class LeaksWhenItsSecondBufferFails(Staged):
+    def copy(self, source, target):
+        first = self.allocator.allocate(100, "device")
+        with borrowed(self.allocator, 200, "device"):
+            super().copy(source, target)
+        self.allocator.free(first)
+
+
+class SwallowsTheError(Staged):
+    def copy(self, source, target):
+        try:
+            with borrowed(self.allocator, 200, "device"):
+                super().copy(source, target)
+        except OutOfMemory:
+            pass
+
+
+@pytest.mark.parametrize(
+    ("pool", "words"),
+    [
+        (LosesTokens, "is not what it was before the fault"),
+        (RaisesItsOwnError, "RuntimeError: out of resources"),
+        (WrongOnRetry, "gave another result"),
+        (LeaksWhenItsSecondBufferFails, "100 bytes leaked"),
+        (SwallowsTheError, "gave another result"),
+    ],
+)
+def test_a_planted_fault_is_found(pool, words):
+    with planted(pool):
+        assert any(words in (fault.problem or "") for fault in testing.stress("planted"))
+
+
+def test_the_command_counts_what_leaked_and_exits_1(monkeypatch):
+    monkeypatch.setattr("edgeattn.testing.sweep.OPERATIONS", testing.life.OPERATIONS[:7])
+    with planted(LeaksWhenItsSecondBufferFails):
+        result = edgeattn_here("stress", "--backend", "planted")
+    failed = [line for line in result.stdout.splitlines() if line.startswith("FAILED copy on write")]
+    assert (result.returncode, len(failed)) == (1, 2)  # a copy in each of the two pools
+    assert result.stdout.endswith(" survived, 200 bytes leaked\n")
+
+
+def test_a_backend_that_goes_around_the_allocator_does_not_pass():
+    with planted(lambda backend, layout, _: HostPool(backend, layout, HostAllocator())):
+        result = edgeattn_here("stress", "--backend", "planted")
+    assert result.returncode == 1
+    assert "no memory through the allocator" in result.stderr
+
+
+def test_mistakes_are_one_line(tmp_path):
+    assert_mistake(edgeattn_here("stress", "--backend", "cpuu"), "cpuu")
+    assert_mistake(edgeattn_here("stress", "--weights", "int4"), "--model")
+    assert_mistake(edgeattn_here("stress", "--model", tmp_path / "absent"), "absent")
