@@ -35,6 +35,7 @@ sanitize: $(BIN)/python
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 $(BIN)/pytest -m native --capture=sys
 
 bench: install
+	$(INSTALL) threadpoolctl
 	$(BIN)/python benchmarks/attention.py
 
 install: .venv/installed

@@ -70,11 +70,13 @@ def integers(name: str, value: Any, axes: Sequence[str]) -> Array:
     return x
 
 
-def factors(name: str, value: Any, shape: tuple[int, ...]) -> Array:
-    """Numbers broadcast to `shape`, as contiguous float32 of our own."""
+def factors(name: str, value: Any, shape: tuple[int, ...], *, may_be_absent: bool = False) -> Array:
+    """Numbers broadcast to `shape`, as contiguous float32 of our own. An absent logit is -inf."""
     x = array(name, value)
     if x.dtype.kind not in "fiu" and x.dtype.name not in FLOAT_TYPES:
         raise BadInput(f"{name} has type {x.dtype}, but needs numbers")
+    if not (np.isfinite(x) | (may_be_absent and x == -np.inf)).all():
+        raise BadInput(f"{name} must be finite, and holds NaN or infinity")
     try:
         return np.broadcast_to(x, shape).astype(np.float32, order="C")
     except ValueError:
@@ -173,6 +175,6 @@ def spec(
         window=window,
         softcap=softcap,
         alibi=None if alibi is None else factors("alibi", alibi, (heads,)),
-        sinks=None if sinks is None else factors("sinks", sinks, (heads,)),
+        sinks=None if sinks is None else factors("sinks", sinks, (heads,), may_be_absent=True),
         output_scale=1.0 if output_scale is None else output_scale,
     )

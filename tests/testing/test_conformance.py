@@ -31,6 +31,7 @@ def sample(size):
     return [case for case in testing.cases() if is_in_the_large_grid(case) == (size == "large-grid")]
 
 
+@pytest.mark.native
 @pytest.mark.parametrize(
     ("isa", "size"),
     [
