@@ -21,12 +21,21 @@ INLINE void store_operands(operand *to, const ints x[PANEL_VECTORS]) {
     _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8((__m512i)x[0]));
 }
 
+// Left alone, GCC loads the same bytes again for other rows, and keeps some on the stack.
+INLINE __m512i load_once(const void *from) {
+    __m512i x = _mm512_loadu_si512(from);
+#ifdef __AVX512F__ // not when emulated
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
 INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]) {
     const operand *a = p.a;
     for (int64_t k = 0; k < p.depth; k += DEPTH) {
         keep_pace(p, panels, k, 1);
         __m512i b[TILE_PANELS];
-        UNROLLED_FOR (int j = 0; j < panels; j++) b[j] = _mm512_loadu_si512(p.b + j * p.b_stride + k * PANEL);
+        UNROLLED_FOR (int j = 0; j < panels; j++) b[j] = load_once(p.b + j * p.b_stride + k * PANEL);
         UNROLLED_FOR (int i = 0; i < rows; i++) {
             int32_t four;
             memcpy(&four, a + i * p.a_stride + k, sizeof four);
