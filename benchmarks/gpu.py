@@ -21,7 +21,7 @@ import edgeattn.gpu
 from edgeattn.plugin.choice import choose
 
 HEADS = ((9, 3, 64), (32, 8, 128))
-SIZES = {"decode": (1024, 4096), "prefill": (128, 256)}
+SIZES = {"decode": (1024, 4096), "prefill": (128, 256, 512)}
 LARGE_SIZES = {"decode": (1024, 4096, 16384), "prefill": (512, 2048)}
 
 

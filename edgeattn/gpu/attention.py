@@ -99,7 +99,7 @@ class Attention:
                         skip=done * args.stride, first_page=first, end_page=end, resume=bool(done or first)
                     )
                     submits[-1] += self._attend(launch, own, buffers, pages)
-            grid = (launch.blocks, args.kv_heads, rows)
+            grid = (launch.blocks, args.kv_heads, min(rows, 4))
             bound = (buffers.plan, buffers.partials, buffers.result)
             submits[-1].append(Dispatch(self._kernels["merge"], bound, args.pack(), grid))
         return submits
