@@ -13,8 +13,10 @@ __all__ = ["VERSION", "fuse_decoder", "fuse_model"]
 def fuse_model(source: Path | bytes) -> Fused:
     """Any model, with its inputs and outputs as they were but for the pasts and presents in the manifest."""
     from edgeattn.graph.model import fuse
+    from edgeattn.graph.source import refusing
 
-    return fuse(source)
+    with refusing(source):
+        return fuse(source)
 
 
 def fuse_decoder(source: Path, target: Path) -> None:
@@ -23,5 +25,8 @@ def fuse_decoder(source: Path, target: Path) -> None:
     The weights stay where they are, and the manifest says where that is.
     """
     from edgeattn.graph.decoder import fuse
+    from edgeattn.graph.source import refusing
 
-    fuse(Path(source)).write(Path(target))
+    with refusing(Path(source)):
+        fused = fuse(Path(source))
+    fused.write(Path(target))

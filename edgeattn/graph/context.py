@@ -1,9 +1,9 @@
-"""How many tokens a graph can take: the rows of the shortest constant table that positions look up."""
+"""What a graph can take, by the rows of the constant tables that it looks positions and tokens up in."""
 
 import onnx_ir as ir
 
 from edgeattn.graph.facts import PAST, Facts
-from edgeattn.graph.manifest import POSITION_IDS, POSITIONS
+from edgeattn.graph.manifest import INPUT_IDS, POSITION_IDS, POSITIONS
 from edgeattn.graph.nodes import RESHAPES, attribute, kind, made_by, optional
 from edgeattn.graph.ports import Ports
 from edgeattn.graph.sizes import Size, symbol
@@ -23,6 +23,17 @@ def context_length(facts: Facts, ports: Ports) -> int | None:
             if isinstance(rows, int) and (offset := _offset(facts, index, ends)) is not None:
                 limits.append(rows - offset)
     return min(limits, default=None)
+
+
+def vocabulary(facts: Facts) -> int | None:
+    for node in facts.source.model.graph.all_nodes():
+        if kind(node) in ("Gather", "ms.GatherBlockQuantized") and not attribute(node, "axis"):
+            index, rows = optional(node, 1), (facts[optional(node, 0)].shape or (None,))[0]
+            while step := made_by(index, "Cast", *RESHAPES):
+                index = optional(step, 0)
+            if index is not None and index.name == INPUT_IDS and isinstance(rows, int):
+                return rows
+    return None
 
 
 def _offset(facts: Facts, index: ir.Value | None, ends: list[Size]) -> int | None:

@@ -6,6 +6,7 @@ with symbolic sizes is what lets the rest of this package ask what a node does, 
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -59,6 +60,18 @@ class Facts:
         name = name or f"?{len(self.origins)}"
         self.origins.setdefault(name, (value, axis))
         return symbol(name)
+
+    def declared(self, value: ir.Value) -> list[Size | None] | None:
+        """The sizes that the graph states, which onnxruntime believes too."""
+        if value.shape is None:
+            return None
+        names: list[Any] = [getattr(size, "value", size) for size in value.shape]
+        of_inputs = {name: symbol(name) for name in names if name in self.origins}
+        return [name if isinstance(name, int) and name >= 0 else of_inputs.get(name) for name in names]
+
+    def filled(self, value: ir.Value, sizes: Sequence[Size | None]) -> Shape:
+        """With a new symbol for each size that is not known."""
+        return tuple(self.new_size(value, axis) if size is None else size for axis, size in enumerate(sizes))
 
     def shape(self, value: ir.Value | None, rank: int | None = None) -> Shape:
         shape = self[value].shape

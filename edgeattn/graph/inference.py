@@ -12,12 +12,11 @@ import onnx_ir as ir
 from edgeattn.errors import BadInput
 from edgeattn.graph import contents
 from edgeattn.graph.facts import Fact, Facts, at_most_small
-from edgeattn.graph.nodes import COMPARISONS, RESHAPES, NoMatch, attribute, kind, label, subgraphs
+from edgeattn.graph.nodes import COMPARISONS, RESHAPES, WRONG_GRAPH, attribute, kind, label, subgraphs
 from edgeattn.graph.shapes import RULES, Sizes
 
 MAX_ELEMENTS = 2**31
 _MAX_RANK = 32
-WRONG_GRAPH = (NoMatch, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 _TYPES = {
     **dict.fromkeys([*COMPARISONS, "IsInf", "IsNaN"], ir.DataType.BOOL),
     "Shape": ir.DataType.INT64,
@@ -55,12 +54,12 @@ def learn(facts: Facts, node: ir.Node) -> None:
         dtype, sizes = outputs[index] if index < len(outputs) else (None, None)
         if op == "ms.EmbedLayerNormalization" and index == 1:
             dtype = ir.DataType.INT32
-        if sizes is None and value.shape is not None:
-            sizes = [None] * len(value.shape)  # declared sizes are often those of the exporter's example
+        if sizes is None:
+            sizes = facts.declared(value)
         if sizes is None or len(sizes) > _MAX_RANK:
             facts.known[value] = Fact(dtype or value.dtype)
             continue
-        shape = tuple(facts.new_size(value, axis) if n is None else n for axis, n in enumerate(sizes))
+        shape = facts.filled(value, sizes)
         fact = Fact(dtype or value.dtype, shape)
         if op in ("ConstantOfShape", "Expand", "Range", "Tile") or len(node.inputs) > 1:
             _refuse_if_huge(facts, node, fact)

@@ -57,6 +57,8 @@ class Attention:
     rope_dim: int = 0
     """The channels that the node itself turns."""
     interleaved: bool = False
+    rope_switches: bool = False
+    """Whether the graph chooses its angles by the length of the sequence."""
     packed: bool = False
     """Each token of q holds its queries, then its keys, then its values."""
     mask: Literal["none", "padding", "tensor"] = "none"
@@ -161,9 +163,13 @@ class Manifest:
     """The files there that the graph reads, with their sizes."""
     context_length: int | None = None
     """The rows of the shortest table that positions look up."""
+    vocabulary: int | None = None
+    """The rows of the table that token ids look up."""
     agreements: tuple[Agreement, ...] = ()
     binary_inputs: tuple[str, ...] = ()
     """Masks that the rewrite took to hold only 0 and 1."""
+    rounds_activations: bool = False
+    """Whether the graph quantises activations, which magnifies any small difference before that."""
     generation: Generation | None = None
     version: int = VERSION
 

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.elements import Case, Elements, KeyFlag, Undecided
 from edgeattn.graph.facts import Shape
-from edgeattn.graph.nodes import NoMatch
+from edgeattn.graph.nodes import WRONG_GRAPH
 from edgeattn.graph.site import Scope
 from edgeattn.graph.sizes import at_least
 
@@ -86,7 +86,7 @@ def _prove(scope: Scope, mask: ir.Value, sizes: Shape) -> Proof | None:
         except Undecided as split:
             pending += split.cases
             continue
-        except (NoMatch, ArithmeticError, LookupError, TypeError, ValueError):
+        except WRONG_GRAPH:
             return None
         if isinstance(element, bool | np.bool_):
             (seen if element else hidden).append(case)

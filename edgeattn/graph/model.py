@@ -16,4 +16,7 @@ def fuse(model: Path | bytes) -> Fused:
     if fused.manifest.attentions or rewrite.notes.repaired:
         return fused
     # With nothing to gain, onnxruntime gets the graph as it was, and none of our assumptions bind the feeds.
-    return Fused(source.load(model).serialize(), replace(fused.manifest, agreements=(), binary_inputs=()))
+    return Fused(
+        source.load(model).serialize(),
+        replace(fused.manifest, agreements=(), binary_inputs=()),
+    )

@@ -39,6 +39,10 @@ class NoMatch(Exception):
     """An attention must stay as it is. The message says why."""
 
 
+WRONG_GRAPH = (NoMatch, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+"""What following a graph raises where an axis, a type or an attribute is not as its op requires."""
+
+
 def kind(node: ir.Node | None) -> str:
     """The op's name, after "ms." for onnxruntime's own ops. "" for no node."""
     if node is None:

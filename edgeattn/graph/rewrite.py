@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from edgeattn.errors import BadInput
-from edgeattn.graph import splice, tidy
+from edgeattn.graph import rope, splice, tidy
 from edgeattn.graph.builder import Builder
-from edgeattn.graph.context import context_length
+from edgeattn.graph.context import context_length, vocabulary
 from edgeattn.graph.facts import Fact, Facts
 from edgeattn.graph.forms import FORMS
-from edgeattn.graph.inference import WRONG_GRAPH, learn
+from edgeattn.graph.inference import learn
 from edgeattn.graph.manifest import DOMAIN, Attention, Cache, Fused, Left, Manifest
-from edgeattn.graph.nodes import NoMatch, kind, label, subgraphs
+from edgeattn.graph.nodes import MICROSOFT, WRONG_GRAPH, NoMatch, attribute, kind, label, subgraphs
 from edgeattn.graph.ports import Ports
 from edgeattn.graph.site import Notes, Scope, Site
 from edgeattn.graph.source import Source
@@ -55,8 +55,8 @@ class Rewrite:
         pasts = {name for each in self.attentions for name in each.past or ()}
         splice.drop_inputs(self.builder, pasts)
         self.source.model.opset_imports[DOMAIN] = 1
-        if any(node.domain == "com.microsoft" for node in self.graph.all_nodes()):
-            self.source.model.opset_imports.setdefault("com.microsoft", 1)
+        if any(node.domain == MICROSOFT for node in self.graph.all_nodes()):
+            self.source.model.opset_imports.setdefault(MICROSOFT, 1)
         manifest = Manifest(
             tuple(self.attentions),
             tuple(group.cache for group in self._groups.values()),
@@ -65,7 +65,9 @@ class Rewrite:
             weights_folder=str(self.source.folder),
             weights=self.source.weights,
             context_length=context_length(self.facts, self.ports),
+            vocabulary=vocabulary(self.facts),
             agreements=tuple(each for each in self.ports.agreements if each.size[0] not in pasts),
+            rounds_activations=any(map(_rounds_activations, self.graph.all_nodes())),
             binary_inputs=tuple(sorted(self.notes.binary_inputs)),
         )
         return Fused(self.source.serialize(), manifest)
@@ -74,9 +76,8 @@ class Rewrite:
         for node in list(builder.graph):
             for inner in self._inside(node):
                 for value in inner.graph.inputs:
-                    if value.shape is not None:
-                        sizes = (self.facts.new_size(value, axis) for axis in range(len(value.shape)))
-                        self.facts.known[value] = Fact(value.dtype, tuple(sizes))
+                    if (sizes := self.facts.declared(value)) is not None:
+                        self.facts.known[value] = Fact(value.dtype, self.facts.filled(value, sizes))
                 self._analyse(inner)
             learn(self.facts, node)
             if self.facts.opset >= _OLDEST_OPSET:
@@ -120,6 +121,8 @@ class Rewrite:
                 raise NoMatch("it has no past, and is not causal")
             # A graph that was traced on one token has no causal mask, but takes a prompt well with one.
             found = replace(found, causal=True)
+        if site.angles is not None:
+            found = replace(found, rope_switches=rope.switches(self.facts, site.angles[0]))
         found.spec("float32")
         splice.splice(builder, site, len(self.attentions))
 
@@ -133,3 +136,8 @@ class Rewrite:
         )
         self.attentions.append(replace(found, cache=group.index, layer=group.layers))
         group.layers += self._generating or cache.kind != "scratch"
+
+
+def _rounds_activations(node: ir.Node) -> bool:
+    exact = attribute(node, "accuracy_level", 0) <= 1  # of MatMulNBits
+    return not exact or node.op_type == "QuantizeLinear" or node.op_type.startswith("DynamicQuantize")

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Facts
 from edgeattn.graph.layout import BATCH, CHANNEL, HEAD, TOKEN, View, scaling
-from edgeattn.graph.nodes import RESHAPES, attribute, kind, made_by, optional
+from edgeattn.graph.nodes import FLOATS, RESHAPES, attribute, kind, made_by, optional
 from edgeattn.graph.shapes import cuts
 from edgeattn.graph.sizes import Size
 
@@ -60,6 +60,17 @@ def shared(builder: Builder, q: View, k: View) -> tuple[View, View, Turn] | None
 
     turn = replace(of_q, cos=rows(of_q.cos), sin=rows(of_q.sin), positions=None)
     return replace(q, value=of_q.x), replace(k, value=of_k.x), turn
+
+
+def switches(facts: Facts, angles: ir.Value) -> bool:
+    """Whether a choice between tables or frequencies lies shortly before these angles."""
+    front = {angles.producer()}
+    for _ in range(16):
+        nodes = [node for node in front if node is not None and kind(node) != "Shape"]
+        if any(kind(node) in ("If", "Where") and facts[node.outputs[0]].dtype in FLOATS for node in nodes):
+            return True
+        front = {each for node in nodes for each in node.predecessors()}
+    return False
 
 
 def _turn(facts: Facts, view: View) -> Turn | None:

@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -13,9 +14,10 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import InlinePass
 
-from edgeattn.errors import BadInput, Unsupported
+from edgeattn.errors import BadInput, Error, Unsupported
 from edgeattn.graph import wire
 from edgeattn.graph.manifest import DOMAIN
+from edgeattn.graph.nodes import WRONG_GRAPH
 from edgeattn.op import Array
 
 MAX_NODES = 10**6
@@ -38,25 +40,30 @@ class Source:
         return ir.serde.serialize_model(self.model).SerializeToString()  # type: ignore[no-any-return]
 
 
-def load(model: Path | bytes) -> Source:
-    name = "the model" if isinstance(model, bytes) else str(model)
+@contextmanager
+def refusing(model: Path | bytes) -> Iterator[None]:
+    """For all the work on a model: a damaged file can trip any of it."""
     try:
-        proto = _parse(name, model)
-        graphs = [proto.graph, *proto.functions]
-        tensors = [tensor for graph in graphs for tensor in _tensors(name, graph, 0)]
-        folder, weights = _locate(name, model, [each for each in tensors if each.data_location])
-        _bound_functions(name, proto)
-        parsed = ir.serde.deserialize_model(proto)
-        if parsed.functions:
-            InlinePass()(parsed)
-    except wire.TooDeep:
-        raise Unsupported(f"{name} nests subgraphs more than {wire.MAX_NESTING} deep") from None
-    except BadInput:
+        yield
+    except Error:
         raise
-    except (ValueError, DecodeError, ir.serde.SerdeError, ir.passes.PassError, RecursionError) as error:
+    except wire.TooDeep:
+        raise Unsupported(f"{_name(model)} nests subgraphs more than {wire.MAX_NESTING} deep") from None
+    except (*WRONG_GRAPH, DecodeError, RuntimeError, AssertionError) as error:
         raise BadInput(
-            f"{name} is not an ONNX model, or is cut short: export or download it again"
+            f"{_name(model)} is not an ONNX model, or is damaged or cut short: export or download it again"
         ) from error
+
+
+def load(model: Path | bytes) -> Source:
+    name = _name(model)
+    proto = _parse(name, model)
+    tensors = [tensor for graph in (proto.graph, *proto.functions) for tensor in _tensors(name, graph, 0)]
+    folder, weights = _locate(name, model, [each for each in tensors if each.data_location])
+    _bound_functions(name, proto)
+    parsed = ir.serde.deserialize_model(proto)
+    if parsed.functions:
+        InlinePass()(parsed)
     try:
         parsed.graph.sort()
     except ValueError:
@@ -70,6 +77,10 @@ def read(tensor: ir.TensorProtocol, folder: Path) -> Array:
         return tensor.numpy()
     shape = tuple(tensor.shape.numpy())
     return np.memmap(folder / tensor.location, tensor.dtype.numpy(), "r", tensor.offset or 0, shape)
+
+
+def _name(model: Path | bytes) -> str:
+    return "the model" if isinstance(model, bytes) else str(model)
 
 
 def _parse(name: str, model: Path | bytes) -> onnx.ModelProto:

@@ -1,0 +1,37 @@
+from dataclasses import asdict
+
+import click
+
+from edgeattn.cli import _onnx, _options
+from edgeattn.cli._output import say, say_json
+
+
+@click.command("inspect")
+@click.argument("model")
+@_options.weights
+@_options.as_json
+def command(model: str, weights: str | None, as_json: bool) -> None:
+    """Show how each attention of MODEL is fused, or why it is not.
+
+    MODEL is an .onnx file, a folder or a hub name.
+    """
+    from edgeattn.graph import fuse_model
+    from edgeattn.plugin.memory import format_bytes
+    from edgeattn.runtime.inspection import describe, inspect
+
+    with _onnx.located(model, weights) as (path, config):
+        found = inspect(fuse_model(path).manifest, config)
+    if as_json:
+        say_json(asdict(found))
+        return
+    for index, attention in enumerate(found.fused):
+        say(f"{index:<3} {attention.name} ({attention.form}): {describe(attention)}")
+    for left in found.left:
+        say(f"not fused: {left.node}, because {left.reason}")
+    say(f"{len(found.fused)} of {len(found.fused) + len(found.left)} attentions fused")
+    if sizes := found.cache_bytes_per_token:
+        say(f"cache per token: {', '.join(f'{format_bytes(size)} in {kv}' for kv, size in sizes.items())}")
+    if found.context_length is not None:
+        say(f"context: {found.context_length} tokens")
+    for warning in found.warnings:
+        say(f"warning: {warning}; edgeattn follows the graph")

@@ -1,0 +1,179 @@
+"""What `edgeattn verify` does: run a model in the stand-in and in plain onnxruntime, and compare."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeattn.errors import BadInput, Error, Unsupported
+from edgeattn.graph.manifest import INPUT_IDS, Manifest
+from edgeattn.op import Array, checks
+from edgeattn.runtime.engine import translated
+from edgeattn.runtime.probes import Probe
+from edgeattn.runtime.session import InferenceSession
+
+DECODE_STEPS, SECOND_TURN = 8, 8
+_LOGITS = "logits"
+Outputs = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    error: float
+    """The largest difference, as a share of the largest output."""
+    kl: float | None
+    """The mean over tokens, in nats. None, like `top_token`, for a model that predicts no tokens."""
+    top_token: float | None
+    """The share of tokens at which both would pick the same one."""
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    backend: str
+    kv: str
+    fused: int
+    left: int
+    max_error: float | None
+    max_kl: float | None
+    stages: tuple[Stage, ...]
+    passed: bool
+
+
+def verify(
+    path: Path,
+    config: Mapping[str, Any],
+    *,
+    backend: str = "auto",
+    kv: str | None = None,
+    threads: int | None = None,
+    tokens: int = 48,
+    max_error: float | None = None,
+    max_kl: float | None = None,
+) -> Verdict:
+    """`tokens` is the length of the prompt. The limits that are not given follow the model's precision."""
+    tokens = checks.count("tokens", tokens, most=2**20)
+    session = InferenceSession(path, backend=backend, kv=kv, threads=threads)
+    manifest = session._manifest
+    ids = any(port.name == INPUT_IDS for port in manifest.inputs)
+    causal = any(each.causal for each in manifest.attentions)
+    generates = ids and (causal or any(port.name.startswith("past") for port in manifest.inputs))
+    generates &= any(port.name == _LOGITS for port in manifest.outputs)
+    needed = tokens + (DECODE_STEPS + SECOND_TURN) * generates
+    if ids and manifest.context_length is not None and needed > manifest.context_length:
+        raise BadInput(f"the context is full at {manifest.context_length} tokens: verify with fewer")
+    if max_error is None and max_kl is None:
+        max_error, max_kl = _limits(manifest, kv, generates)
+
+    plain = _Plain(path)
+    stages = []
+    for name, ours, theirs in _runs(
+        lambda each: Probe(each, manifest, config, tokens), session, plain, generates, tokens
+    ):
+        error, kl, top = _compare(ours, theirs, generates)
+        within = (
+            limit is None or figure is None or figure <= limit
+            for figure, limit in ((error, max_error), (kl, max_kl))
+        )
+        stages.append(Stage(name, error, kl, top, all(within) and bool(np.isfinite(error))))
+    held = kv or next((each.dtype for each in manifest.attentions), "float32")
+    report, passed = session.report, all(each.passed for each in stages)
+    return Verdict(
+        report.backend, held, report.fused, len(report.left), max_error, max_kl, tuple(stages), passed
+    )
+
+
+def _limits(manifest: Manifest, kv: str | None, generates: bool) -> tuple[float | None, float | None]:
+    """Where values are rounded to eight bits, one that rounds the other way moves single outputs far."""
+    if kv == "int8" or manifest.rounds_activations:
+        return (None, 2e-2) if generates else (0.1, None)
+    narrow = kv == "float16" or any(each.dtype != "float32" for each in manifest.attentions)
+    return (2e-2 if narrow else 1e-4), None
+
+
+class _Plain:
+    def __init__(self, path: Path) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        try:
+            self._session = onnxruntime.InferenceSession(
+                str(path), options, providers=["CPUExecutionProvider"]
+            )
+        except Exception as error:
+            raise self._refusal(error) from error
+
+    def run(self, names: None, feeds: Mapping[str, Array]) -> Any:
+        try:
+            return self._session.run(names, feeds)
+        except Exception as error:
+            raise self._refusal(error) from error
+
+    def _refusal(self, error: Exception) -> Error:
+        found = translated(error, "there is nothing to compare with, as plain onnxruntime refuses the model")
+        return Unsupported(str(found)) if isinstance(found, BadInput) else found
+
+
+def _runs(
+    probe: Callable[[Any], Probe], session: Any, plain: _Plain, generates: bool, tokens: int
+) -> Iterator[tuple[str, list[Outputs], list[Outputs]]]:
+    ours, theirs = probe(session), probe(plain)
+    if not generates:
+        expected = theirs.step(None)
+        yield "whole input", [ours.step(None)], [expected]
+        return
+    ids, singly = _own_text(probe(plain), tokens + DECODE_STEPS + SECOND_TURN)
+    turn = tokens + DECODE_STEPS
+    stages = {
+        "prefill": [slice(tokens)],
+        "decode": [slice(at, at + 1) for at in range(tokens, turn)],
+        "second turn": [slice(turn, None)],
+    }
+    for name, steps in stages.items():
+        try:
+            references = [theirs.step(ids[each]) for each in steps]
+        except Unsupported:
+            if name != "second turn":
+                raise
+            references = [{_LOGITS: singly[None, turn:]}]  # some graphs take one token at a time on a cache
+        yield name, [ours.step(ids[each]) for each in steps], references
+
+
+def _own_text(probe: Probe, count: int) -> tuple[Array, Array]:
+    """Tokens that the model samples itself, with the logits after each. Random ones would be unlike text."""
+    rng, ids, rows = np.random.default_rng(0), [1], []
+    for _ in range(count):
+        rows.append(probe.step(np.array(ids[-1:]))[_LOGITS][0, -1])
+        ids.append(int(np.argmax(rows[-1] + rng.gumbel(size=len(rows[-1])))))
+    return np.array(ids[:-1]), np.array(rows)
+
+
+def _compare(
+    ours: list[Outputs], theirs: list[Outputs], generates: bool
+) -> tuple[float, float | None, float | None]:
+    def joined(runs: list[Outputs], name: str) -> Array:
+        return np.concatenate([np.ravel(each[name]) for each in runs]).astype(np.float64)
+
+    errors = [0.0]
+    for name in (
+        name for name, each in theirs[0].items() if isinstance(each, np.ndarray) and each.dtype.kind in "fV"
+    ):
+        a, b = joined(ours, name), joined(theirs, name)
+        finite = np.isfinite(b)
+        errors.append(np.abs(a[finite] - b[finite]).max(initial=0) / (np.abs(b[finite]).max(initial=0) or 1))
+    if not generates:
+        return float(np.max(errors)), None, None
+    q, p = (
+        _log_softmax(joined(each, _LOGITS).reshape(-1, each[0][_LOGITS].shape[-1])) for each in (ours, theirs)
+    )
+    kl = np.where(np.exp(p) > 0, np.exp(p) * (p - q), 0).sum(axis=-1).mean()
+    return float(np.max(errors)), max(float(kl), 0), float(np.mean(p.argmax(axis=-1) == q.argmax(axis=-1)))
+
+
+def _log_softmax(x: Array) -> Array:
+    x = x - x.max(axis=-1, keepdims=True)
+    return x - np.log(np.exp(x).sum(axis=-1, keepdims=True))  # type: ignore[no-any-return]
