@@ -28,7 +28,10 @@ def sessions(path, threads, **fusing):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     plain = onnxruntime.InferenceSession(str(path), options)
-    return {"onnxruntime": plain, "edgeattn": edgeattn.InferenceSession(path, threads=threads, strict=True, **fusing)}
+    return {
+        "onnxruntime": plain,
+        "edgeattn": edgeattn.InferenceSession(path, threads=threads, strict=True, **fusing),
+    }
 
 
 def encode(tokenizer_file, text):
@@ -80,7 +83,9 @@ def compare(name, work, agreement, rounds=5):
     plain, fused = interleaved(work, rounds=rounds, turn=0.2).values()
     error = np.abs(ours - theirs).max() / np.abs(theirs).max()
     times = (f"{each.seconds * 1e3:.1f} ms ±{each.spread:.0%}" for each in (plain, fused))
-    print_row([name, agreement(ours, theirs), f"{error:.0e}", *times, f"{plain.seconds / fused.seconds:.2f}x"])
+    print_row(
+        [name, agreement(ours, theirs), f"{error:.0e}", *times, f"{plain.seconds / fused.seconds:.2f}x"]
+    )
 
 
 def same_tokens(ours, theirs):
@@ -106,14 +111,18 @@ def encoder_decoder(folder, threads):
 
     def run(name):
         hidden = encoders[name].run(None, source)[0]
-        loop = Loop(decoders[name], encoder_hidden_states=hidden, encoder_attention_mask=source.get("attention_mask"))
+        loop = Loop(
+            decoders[name], encoder_hidden_states=hidden, encoder_attention_mask=source.get("attention_mask")
+        )
         return loop.generate(np.array([start]), NEW_TOKENS)
 
     compare(folder.name, {name: lambda name=name: run(name) for name in encoders}, same_tokens)
 
 
 def embeddings(threads):
-    path, tokenizer = (hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in ("onnx/model.onnx", "tokenizer.json"))
+    path, tokenizer = (
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in ("onnx/model.onnx", "tokenizer.json")
+    )
     both = sessions(path, threads)
     texts = [[token for token in encode(tokenizer, text)[0] if token] for text in SENTENCES]
     batches = {"1 short text": texts[:1], "16 padded texts": texts * 4, "256 tokens": [(texts[1] * 20)[:256]]}

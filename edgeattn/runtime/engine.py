@@ -2,48 +2,40 @@
 
 import ctypes
 import math
-import os
 import re
-import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from edgeattn.errors import BadInput, Error, OutOfMemory, Unsupported
-from edgeattn.graph.manifest import Fused, Manifest
+from edgeattn.graph.manifest import Fused
 from edgeattn.op import Array
-from edgeattn.runtime.bridge import library_path
+from edgeattn.runtime.loading import FATAL, open_session
 
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
-_REGISTERED = "edgeattn.registered"
 _NO_MEMORY = re.compile("bad_alloc|bad allocation|failed to allocate|cannot allocate|out of memory", re.I)
 _BFLOAT16 = 16  # as ONNX numbers types
-_FATAL = 4  # onnxruntime logs each error that it also raises
-_options_lock = threading.Lock()
 
 
 class Engine:
-    """`options` is onnxruntime's SessionOptions. Its other arguments are `arguments`."""
+    """Takes the arguments of `open_session`."""
 
     def __init__(self, fused: Fused, options: Any, threads: int, **arguments: Any) -> None:
         import onnxruntime
 
-        _require_weights(fused.manifest)
-        arguments = {"providers": ["CPUExecutionProvider"], "enable_fallback": False, **arguments}
-        with _options_lock, _prepared(options, fused.manifest, threads):
-            try:
-                self.session = onnxruntime.InferenceSession(fused.graph, options, **arguments)
-            except Exception as error:
-                raise translated(error, "onnxruntime cannot load this model") from error
+        try:
+            self.session = open_session(fused, options, threads, **arguments)
+        except Error:
+            raise
+        except Exception as error:
+            raise translated(error, "onnxruntime cannot load this model") from error
         self.inputs = {each.name: each for each in self.session.get_inputs()}
         self.outputs = {each.name for each in self.session.get_outputs()}
         ports = (*self.session.get_inputs(), *self.session.get_outputs())
         self._has_bfloat16 = any(each.type == "tensor(bfloat16)" for each in ports)
         self._quiet = onnxruntime.RunOptions()
-        self._quiet.log_severity_level = _FATAL
+        self._quiet.log_severity_level = FATAL
 
     def run(self, names: Sequence[str], feeds: Mapping[str, Any], options: Any = None) -> list[Any]:
         try:
@@ -92,46 +84,3 @@ def translated(error: Exception, what: str) -> Error:
         )
     message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", message)
     return (Unsupported if type(error).__name__ == "NotImplemented" else BadInput)(f"{what}: {message}")
-
-
-@contextmanager
-def _prepared(options: Any, manifest: Manifest, threads: int) -> Iterator[None]:
-    """The options may be the user's, to use again. They cannot be copied, so they are put back."""
-    import onnxruntime
-
-    if not _entry(options, _REGISTERED):
-        options.register_custom_ops_library(str(library_path()))
-        options.add_session_config_entry(_REGISTERED, "1")
-    folder = manifest.weights_folder if manifest.weights else ""
-    if _entry(options, _WEIGHTS_FOLDER) != folder:
-        options.add_session_config_entry(_WEIGHTS_FOLDER, folder)
-    wanted = {
-        "intra_op_num_threads": threads,
-        "execution_mode": onnxruntime.ExecutionMode.ORT_SEQUENTIAL,  # a pool serves one node at a time
-        "log_severity_level": _FATAL if options.log_severity_level < 0 else options.log_severity_level,
-    }
-    before = {name: getattr(options, name) for name in wanted}
-    try:
-        for name, value in wanted.items():
-            setattr(options, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(options, name, value)
-
-
-def _entry(options: Any, key: str) -> str:
-    with suppress(RuntimeError):
-        return str(options.get_session_config_entry(key))
-    return ""
-
-
-def _require_weights(manifest: Manifest) -> None:
-    for name, size in manifest.weights.items():
-        path = Path(manifest.weights_folder, name)
-        if not os.access(path, os.R_OK):
-            raise BadInput(
-                f"the model's weights were in {path}, which is gone: put it back or load the model anew"
-            )
-        if path.stat().st_size != size:
-            raise BadInput(f"{path} has changed since the model was fused: load or prepare the model anew")

@@ -40,8 +40,10 @@ class Feeds:
         return feeds
 
     def explain(self, feeds: Mapping[str, Any], positions: Array | None) -> BadInput | None:
-        """After onnxruntime has failed: the cause, if it is the usual one."""
+        """After onnxruntime has failed: the cause, if it is one of the usual two."""
         limit, ids = self._manifest.context_length, feeds.get(INPUT_IDS)
+        if ids is not None and (vocabulary := self._manifest.vocabulary) and (ids >= vocabulary).any():
+            return BadInput(f"token id {ids.max()} is outside the model's vocabulary of {vocabulary}")
         positions = feeds.get(POSITION_IDS, positions)
         pasts = (feeds[each.past[0]] for each in self._manifest.attentions if each.past and each.present)
         needed = 0 if positions is None else int(positions.max(initial=0)) + 1

@@ -80,7 +80,9 @@ class InferenceSession:
         choice = choose(backend, options.intra_op_num_threads or None if threads is None else threads, specs)
         if providers is not None:
             arguments.update(providers=providers, provider_options=provider_options)
-        self._engine = Engine(fused, options, choice.target.threads, **arguments)
+        self._engine = Engine(
+            fused, options, choice.target.threads, borrowed=options is sess_options, **arguments
+        )
         self._bridge = Bridge(manifest.attentions, specs, len(manifest.caches))
         self._caches = _caches(manifest, specs, choice, self._bridge)
         self._kept = [each for each in self._caches if isinstance(each, Kept)]

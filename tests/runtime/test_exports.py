@@ -8,10 +8,7 @@ import exports
 from exports import Loop, assert_close
 from support import export, need_backend
 
-GPU_SAMPLE = {
-    *("optimum-gemma2-eager", "optimum-bloom", "genai-gemma2-fp32", "genai-llama-fp16-dml"),
-    *("optimum-t5-merged", "optimum-bert"),
-}
+GPU_SAMPLE = {"optimum-gemma2-eager", "optimum-t5-merged"}  # each new shape of head compiles its kernels
 STEPS = (19, 1, 1, 5, 1)  # past the windows of 16
 
 
