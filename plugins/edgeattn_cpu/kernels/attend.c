@@ -6,16 +6,17 @@
 
 enum {
     TASK_ROWS = 16 * TILE_ROWS, // enough to pay for bringing a block of keys near
-    TASKS_A_THREAD = 6,         // so that the last to finish leaves little idle time
-    SPLIT_KEYS = 256,           // the fewest keys worth a task of their own
-    THREAD_WORK = 1 << 17,      // the fewest multiply-adds worth waking a thread for
-    THREAD_TOKENS = 256,        // likewise, in appended tokens times kv heads
+    TASK_HEADS = 32,
+    TASKS_A_THREAD = 6,    // so that the last to finish leaves little idle time
+    SPLIT_KEYS = 256,      // the fewest keys worth a task of their own
+    THREAD_WORK = 1 << 17, // the fewest multiply-adds worth waking a thread for
+    THREAD_TOKENS = 256,   // likewise, in appended tokens times kv heads
 };
 
 // How a step is cut. It follows from the plan alone, so the pool can size the scratch beforehand.
 typedef struct {
     int64_t workers;
-    int64_t task_rows, block_keys;
+    int64_t task_rows, task_heads, block_keys;
     int64_t splits;    // parts into which each task's keys are cut, when rows alone give too few tasks
     int64_t row_tasks; // before that
     int64_t worker_bytes, split_bytes;
@@ -40,9 +41,9 @@ static void carve_results(workspace *w, uintptr_t *scratch, const cpu_pool *pool
 }
 
 static workspace carve_workspace(uintptr_t *scratch, const cpu_pool *pool, const schedule *cut) {
-    const int64_t rows = cut->task_rows, dim = padded(pool->head_dim);
+    const int64_t rows = cut->task_rows * cut->task_heads, dim = padded(pool->head_dim);
     const int64_t operand_bytes = pool->slab.type == INT8 ? sizeof(int16_t) : 0;
-    const int64_t slabs = pool->foreign_keys.data ? cut->block_keys / pool->slab.page_size : 0;
+    const int64_t slabs = pool->foreign_keys.data ? ceil_div(cut->block_keys, pool->slab.page_size) : 0;
     workspace w;
     w.rows = carve(scratch, rows * sizeof(query_row));
     w.queries = carve(scratch, rows * dim * sizeof(float));
@@ -54,8 +55,9 @@ static workspace carve_workspace(uintptr_t *scratch, const cpu_pool *pool, const
     return w;
 }
 
-static int64_t row_tasks_of(const cpu_binding *binding, const cpu_sequence *sequence, int64_t task_rows) {
-    return ceil_div(sequence->queries * group_of(binding), task_rows) * binding->pool->kv_heads;
+static int64_t row_tasks_of(const cpu_binding *binding, const cpu_sequence *sequence, const schedule *cut) {
+    return ceil_div(sequence->queries * group_of(binding), cut->task_rows) * binding->pool->kv_heads /
+           cut->task_heads;
 }
 
 static schedule plan(const cpu_binding *binding) {
@@ -74,8 +76,15 @@ static schedule plan(const cpu_binding *binding) {
     // The caller's keys are converted once per task, so those tasks are longer.
     cut.task_rows = min64(most_rows, pool->foreign_keys.data ? 4 * TASK_ROWS : TASK_ROWS);
     cut.block_keys = most_rows > 2 * TILE_ROWS ? BLOCK_KEYS : BLOCK_KEYS / 2;
+    cut.task_heads = 1;
+    if (pool->foreign_keys.data && most_rows <= 2 * TILE_ROWS) {
+        // Where a token's heads lie side by side, a decode takes them together, and so reads in order.
+        if (pool->foreign_keys.head < pool->foreign_keys.slot)
+            for (cut.task_heads = TASK_HEADS; pool->kv_heads % cut.task_heads;) cut.task_heads--;
+        cut.block_keys = cut.task_heads > 2 ? PANEL : MAX_PAGE;
+    }
     for (const cpu_sequence *s = pool->sequences; s < pool->sequences + pool->sequence_count; s++)
-        cut.row_tasks += row_tasks_of(binding, s, cut.task_rows);
+        cut.row_tasks += row_tasks_of(binding, s, &cut);
     if (cut.workers > 1 && cut.row_tasks) {
         cut.splits = max64(1, min64(TASKS_A_THREAD * cut.workers / cut.row_tasks, most_keys / SPLIT_KEYS));
         if (cut.splits > cut.workers) cut.splits -= cut.splits % cut.workers;
@@ -84,7 +93,7 @@ static schedule plan(const cpu_binding *binding) {
 
     uintptr_t worker_bytes = 0, split_bytes = 0;
     workspace sized = carve_workspace(&worker_bytes, pool, &cut);
-    if (cut.splits > 1) carve_results(&sized, &split_bytes, pool, cut.task_rows);
+    if (cut.splits > 1) carve_results(&sized, &split_bytes, pool, cut.task_rows * cut.task_heads);
     cut.worker_bytes = (int64_t)worker_bytes, cut.split_bytes = (int64_t)split_bytes;
     return cut;
 }
@@ -98,7 +107,7 @@ static workspace split_results(const job *j, workspace w, int64_t index) {
     const cpu_pool *pool = j->binding->pool;
     uintptr_t at =
         (uintptr_t)(pool->scratch + j->cut.workers * j->cut.worker_bytes + index * j->cut.split_bytes);
-    carve_results(&w, &at, pool, j->cut.task_rows);
+    carve_results(&w, &at, pool, j->cut.task_rows * j->cut.task_heads);
     return w;
 }
 
@@ -123,7 +132,10 @@ static const cpu_sequence *seek(const job *j, walk *w, task_counter *count, int6
 }
 
 static walk start_walk(const job *j) {
-    return (walk){.task = {.binding = j->binding, .call = j->call, .block_keys = j->cut.block_keys}};
+    return (walk){.task = {.binding = j->binding,
+                           .call = j->call,
+                           .kv_heads = j->cut.task_heads,
+                           .block_keys = j->cut.block_keys}};
 }
 
 static int64_t take(job *j) { return atomic_fetch_add_explicit(&j->next, 1, memory_order_relaxed); }
@@ -151,7 +163,7 @@ static void append_worker(void *data, size_t worker) {
 }
 
 static int64_t count_row_tasks(const job *j, const cpu_sequence *s) {
-    return row_tasks_of(j->binding, s, j->cut.task_rows);
+    return row_tasks_of(j->binding, s, &j->cut);
 }
 
 // Row task `index`, with all the keys that it sees. One kv head's tasks follow each other, so that its keys
@@ -162,7 +174,7 @@ static bool find_rows(const job *j, walk *w, int64_t index) {
     task *t = &w->task;
     const int64_t group = group_of(j->binding), rows = s->queries * group,
                   parts = ceil_div(rows, j->cut.task_rows);
-    t->kv_head = index / parts;
+    t->kv_head = index / parts * t->kv_heads;
     t->first_row = (parts - 1 - index % parts) * j->cut.task_rows;
     t->rows = min64(j->cut.task_rows, rows - t->first_row);
     const int64_t first_position = s->length - s->queries;
@@ -181,7 +193,7 @@ static void split_keys(task *t, int64_t part, int64_t parts) {
 // Folds another part's softmax into ours, by log-sum-exp.
 static void merge(const task *t, workspace ours, workspace theirs) {
     const int64_t width = padded(t->binding->pool->value_dim);
-    for (int64_t row = 0; row < t->rows; row++) {
+    for (int64_t row = 0; row < all_rows(t); row++) {
         softmax_state *a = &ours.states[row], *b = &theirs.states[row];
         const float peak = fmaxf(a->peak, b->peak), keep = exp2f(a->peak - peak), add = exp2f(b->peak - peak);
         a->peak = peak, a->total = a->total * keep + b->total * add;
@@ -193,7 +205,7 @@ static void merge(const task *t, workspace ours, workspace theirs) {
 static void write_output(const task *t, workspace w) {
     const cpu_binding *binding = t->binding;
     const int64_t dim = binding->pool->value_dim;
-    for (int64_t row = 0; row < t->rows; row++) {
+    for (int64_t row = 0; row < all_rows(t); row++) {
         const row_place place = place_of(t, row);
         const softmax_state *state = &w.states[row];
         double total = state->total;

@@ -73,11 +73,13 @@ typedef struct {
     const float *alibi, *sinks;
 } cpu_binding;
 
-// A piece of work for one thread, within one kv head of one sequence.
+// A piece of work for one thread, within one sequence.
 typedef struct {
     const cpu_binding *binding;
     const ea_call *call;
     int64_t sequence, kv_head;
+    int64_t
+        kv_heads; // 1, or the neighbours in the caller's pages that it reads together; `rows` counts for each
     int64_t first_query, first_appended; // the sequence's first rows in q, and in k and v
     int64_t first_row, rows;             // row r is query r / group, in head r % group of the group
     int64_t first_key, end_key;
@@ -100,7 +102,7 @@ typedef struct {
     int32_t sum;
 } query_row;
 
-// A worker's scratch. With d and dv the padded dims, and n the task's rows:
+// A worker's scratch. With d and dv the padded dims, and n all the task's rows:
 typedef struct {
     query_row *rows;       // [n]
     float *queries;        // [n][d]
@@ -136,9 +138,11 @@ typedef struct {
     int64_t query, head; // the query counts within its sequence
 } row_place;
 
+static inline int64_t all_rows(const task *t) { return t->kv_heads * t->rows; }
+
 static inline row_place place_of(const task *t, int64_t row) {
-    const int64_t group = group_of(t->binding), index = t->first_row + row;
-    return (row_place){index / group, t->kv_head * group + index % group};
+    const int64_t group = group_of(t->binding), index = t->first_row + row % t->rows;
+    return (row_place){index / group, (t->kv_head + row / t->rows) * group + index % group};
 }
 
 static inline float *output_of(const task *t, row_place place) {

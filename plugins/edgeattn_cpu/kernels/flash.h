@@ -64,15 +64,15 @@ INLINE void warm_tlb(const char *slab, int64_t size) {
 }
 
 // Points the block at the slabs of `keys`, after converting them if they are the caller's.
-static void load_block(const task *t, char *scratch, block *b, range keys) {
+static void load_block(const task *t, int64_t head, char *scratch, block *b, range keys) {
     const cpu_pool *pool = t->binding->pool;
     const int64_t page_size = pool->slab.page_size;
     for (int64_t page = 0, first = b->first; first < keys.end; page++, first += page_size) {
         if (pool->foreign_keys.data) {
             const range part = {max64(first, keys.first), min64(first + page_size, keys.end)};
             b->slabs[page] = b->ahead[page] = scratch + page * pool->slab.bytes;
-            convert(t, false, b->slabs[page], part);
-            convert(t, true, b->slabs[page], part);
+            convert(t, head, false, b->slabs[page], part);
+            convert(t, head, true, b->slabs[page], part);
         } else {
             b->slabs[page] = slab_of(t, first);
             if (first + 2 * t->block_keys < t->end_key)
@@ -102,40 +102,48 @@ static range seen_by_tile(const task *work, const tile *t, range keys) {
 INLINE int64_t block_end(const task *t, int64_t first) {
     const cpu_slab *shape = &t->binding->pool->slab;
     const bool coarse = OPERAND_BITS == 8 && shape->type == INT8;
-    return min64(first + (coarse && first == 0 ? shape->page_size : t->block_keys), t->end_key);
+    const int64_t start = first & -min64(shape->page_size, t->block_keys);
+    return min64(start + (coarse && start == 0 ? shape->page_size : t->block_keys), t->end_key);
+}
+
+static void attend_block(const task *t, workspace w, block *b, range keys) {
+    const cpu_pool *pool = t->binding->pool;
+    // Tiles are as even as can be: eight rows are 4 + 4, not 6 + 2.
+    const int64_t tile_rows = ceil_div(t->rows, ceil_div(t->rows, TILE_ROWS));
+    for (int64_t row = 0; row < t->rows; row += tile_rows) {
+        tile next;
+        next.pool = pool, next.block = b;
+        next.rows = (int)min64(tile_rows, t->rows - row), next.at = from_row(w, pool, row);
+        next.keys = seen_by_tile(t, &next, (range){keys.first - b->first, keys.end - b->first});
+        if (next.keys.first >= next.keys.end) continue;
+        score(&next);
+        softmax(t, &next);
+        weigh_values(&next);
+        if (row == 0 && t->rows > tile_rows) memcpy(b->ahead, b->slabs, sizeof b->ahead); // once is enough
+    }
 }
 
 static void attend(const task *t, workspace w) {
     const cpu_pool *pool = t->binding->pool;
-    for (int64_t row = 0; row < t->rows; row++) {
+    for (int64_t row = 0; row < all_rows(t); row++) {
         const row_place place = place_of(t, row);
         for (int64_t i = 0; i < pool->head_dim; i += 16)
             prefetch(row_at(t->call->q, t->first_query + place.query, place.head) + i, 0);
     }
-    for (int64_t row = 0; row < t->rows; row++) {
+    for (int64_t row = 0; row < all_rows(t); row++) {
         const row_place place = place_of(t, row);
         start_row(t, from_row(w, pool, row), place.query, place.head);
         for (int64_t i = 0; i < pool->value_dim; i += 16) prefetch(output_of(t, place) + i, 0);
     }
-    memset(w.sums, 0, t->rows * padded(pool->value_dim) * sizeof(float));
+    memset(w.sums, 0, all_rows(t) * padded(pool->value_dim) * sizeof(float));
 
-    // Tiles are as even as can be: eight rows are 4 + 4, not 6 + 2.
-    const int64_t tile_rows = ceil_div(t->rows, ceil_div(t->rows, TILE_ROWS));
     block b;
     for (range keys = {t->first_key, t->first_key}; keys.end < t->end_key; keys.first = keys.end) {
         b.first = keys.first & -pool->slab.page_size;
-        keys.end = block_end(t, b.first);
-        load_block(t, w.slabs, &b, keys);
-        for (int64_t row = 0; row < t->rows; row += tile_rows) {
-            tile next;
-            next.pool = pool, next.block = &b;
-            next.rows = (int)min64(tile_rows, t->rows - row), next.at = from_row(w, pool, row);
-            next.keys = seen_by_tile(t, &next, (range){keys.first - b.first, keys.end - b.first});
-            if (next.keys.first >= next.keys.end) continue;
-            score(&next);
-            softmax(t, &next);
-            weigh_values(&next);
-            if (row == 0 && t->rows > tile_rows) memcpy(b.ahead, b.slabs, sizeof b.ahead); // once is enough
+        keys.end = block_end(t, keys.first);
+        for (int64_t head = 0; head < t->kv_heads; head++) {
+            load_block(t, head, w.slabs, &b, keys);
+            attend_block(t, from_row(w, pool, head * t->rows), &b, keys);
         }
     }
 }

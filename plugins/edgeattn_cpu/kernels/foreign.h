@@ -23,7 +23,7 @@ INLINE floats widen(element_type type, const char *from) {
     return load_halves(&x) * 256;
 }
 
-// Walks one sequence's tokens in one kv head, with no division per token.
+// Walks one sequence's tokens, with no division per token. It stands at the task's first kv head.
 typedef struct {
     const cpu_foreign *pages;
     const char *head;
@@ -37,10 +37,12 @@ INLINE cursor cursor_at(const task *t, const cpu_foreign *pages, int64_t token) 
     return (cursor){pages, head, table + token / pages->page_size, token % pages->page_size};
 }
 
-INLINE const char *next_token(cursor *c) {
-    const char *token = c->head + *c->page * c->pages->page + c->slot * c->pages->slot;
+INLINE const char *token_at(const cursor *c, int64_t head) {
+    return c->head + *c->page * c->pages->page + c->slot * c->pages->slot + head * c->pages->head;
+}
+
+INLINE void advance(cursor *c) {
     if (++c->slot == c->pages->page_size) c->slot = 0, c->page++;
-    return token;
 }
 
 // One token's channels, times `descale`, with panel i of them at to + i * stride.
@@ -82,14 +84,16 @@ INLINE void transpose_four(float *columns, const float *rows, int64_t dim) {
 
 // Tokens `keys`, which share a slab, into its keys or its values. Slots outside them are left as zeros in
 // the keys' panels, and untouched in the values.
-INLINE void convert_as(element_type type, const task *t, bool values, char *slab, range keys) {
-    enum { AHEAD = 16 }; // tokens: the caller's lie too far apart for the hardware to prefetch
+INLINE void convert_as(element_type type, const task *t, int64_t head, bool values, char *slab, range keys) {
     const cpu_pool *pool = t->binding->pool;
     const cpu_foreign *pages = values ? &pool->foreign_values : &pool->foreign_keys;
     const int64_t dim = values ? pool->value_dim : pool->head_dim, width = padded(dim);
-    const float descale = pages->descale[t->sequence * pool->kv_heads + t->kv_head];
-    cursor now = cursor_at(t, pages, keys.first),
-           soon = cursor_at(t, pages, min64(keys.first + AHEAD, t->end_key));
+    const float descale = pages->descale[t->sequence * pool->kv_heads + t->kv_head + head];
+    // The hardware cannot guess the next page. So each head prefetches its share of the tokens that all heads
+    // read next, in the order in which those lie in memory.
+    const int64_t share = head * (keys.end - keys.first);
+    int64_t later = keys.first + PANEL + share / t->kv_heads, later_head = share % t->kv_heads;
+    cursor now = cursor_at(t, pages, keys.first), soon = cursor_at(t, pages, min64(later, t->end_key));
     float rows[4 * MAX_DIM];
 
     const range slots = values ? keys : (range){keys.first & -PANEL, padded(keys.end)};
@@ -99,25 +103,28 @@ INLINE void convert_as(element_type type, const task *t, bool values, char *slab
         if (token < keys.first || token >= keys.end) {
             memset(row, 0, width * sizeof(float));
         } else {
-            if (token + AHEAD < t->end_key) {
-                const char *later = next_token(&soon);
-                for (int64_t i = 0; i < dim * foreign_bytes(type); i += 64) prefetch(later, i);
+            if (later < t->end_key) {
+                const char *wanted = token_at(&soon, later_head);
+                for (int64_t i = 0; i < dim * foreign_bytes(type); i += 64)
+                    __builtin_prefetch(wanted + i, 0, 2); // all heads' share outgrows L1
+                if (++later_head == t->kv_heads) later_head = 0, later++, advance(&soon);
             }
-            widen_row(type, row, values ? MAX_PAGE * PANEL : PANEL, next_token(&now), pages->channel, dim,
+            widen_row(type, row, values ? MAX_PAGE * PANEL : PANEL, token_at(&now, head), pages->channel, dim,
                       descale);
+            advance(&now);
         }
         if (!values && slot % 4 == 3)
             transpose_four((float *)slab + (slot & -PANEL) * width + slot % PANEL - 3, rows, width);
     }
 }
 
-static void convert(const task *t, bool values, char *slab, range keys) {
+static void convert(const task *t, int64_t head, bool values, char *slab, range keys) {
     const cpu_pool *pool = t->binding->pool;
     switch (values ? pool->foreign_values.type : pool->foreign_keys.type) {
-    case FLOAT32: convert_as(FLOAT32, t, values, slab, keys); break;
-    case FLOAT16: convert_as(FLOAT16, t, values, slab, keys); break;
-    case BFLOAT16: convert_as(BFLOAT16, t, values, slab, keys); break;
-    case FLOAT8_E4M3: convert_as(FLOAT8_E4M3, t, values, slab, keys); break;
-    default: convert_as(FLOAT8_E5M2, t, values, slab, keys);
+    case FLOAT32: convert_as(FLOAT32, t, head, values, slab, keys); break;
+    case FLOAT16: convert_as(FLOAT16, t, head, values, slab, keys); break;
+    case BFLOAT16: convert_as(BFLOAT16, t, head, values, slab, keys); break;
+    case FLOAT8_E4M3: convert_as(FLOAT8_E4M3, t, head, values, slab, keys); break;
+    default: convert_as(FLOAT8_E5M2, t, head, values, slab, keys);
     }
 }
