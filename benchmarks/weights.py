@@ -8,22 +8,14 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 import onnxruntime
-from tokenizers import Tokenizer
+from prose import divergence, prose
 
 from edgeattn_models import WEIGHTS, convert, locate, read_json
 
 TOKENS, PREFILL, ROUNDS = 1024, 128, 5
-
-
-def prose(folder):
-    """The start of the Python language reference's data model, which comes with the interpreter."""
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-    return np.array([tokenizer.encode(" ".join((topics["objects"] + topics["types"]).split())).ids[:TOKENS]])
 
 
 def runner(graph, config, threads):
@@ -37,11 +29,6 @@ def runner(graph, config, threads):
     return lambda ids: session.run(
         ["logits"], {"input_ids": ids, "attention_mask": np.ones_like(ids), **past}
     )[0][0]
-
-
-def log_softmax(logits):
-    logits = logits - logits.max(axis=-1, keepdims=True)
-    return logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
 
 
 def tokens_per_second(run, ids, repeats):
@@ -58,7 +45,7 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     folder = locate(arguments.model, progress=True).folder
-    ids, config = prose(folder), read_json(folder / "config.json")
+    ids, config = np.array([prose(folder, TOKENS)]), read_json(folder / "config.json")
 
     with tempfile.TemporaryDirectory() as scratch:
         graphs = {
@@ -74,15 +61,13 @@ def main():
                     [tokens_per_second(run, ids[:, :n], k) for n, k in ((PREFILL, 1), (1, 8))]
                 )
 
-        exact = log_softmax(runs["float32"](ids))
+        exact = runs["float32"](ids)
         print("| Weights | File, MiB | Mean KL | Same top token | Prefill, tokens/s | Decode, tokens/s |")
         for name, run in runs.items():
             size = sum(path.stat().st_size for path in locate(graphs[name], progress=False).files) / 2**20
-            rounded = log_softmax(run(ids))
-            divergence = (np.exp(exact) * (exact - rounded)).sum(axis=-1).mean()
-            same = (exact.argmax(axis=-1) == rounded.argmax(axis=-1)).mean()
+            kl, same = divergence(exact, run(ids))
             prefill, decode = (statistics.median(column) for column in zip(*speeds[name], strict=True))
-            print(f"| {name} | {size:.0f} | {divergence:.4f} | {same:.1%} | {prefill:.0f} | {decode:.0f} |")
+            print(f"| {name} | {size:.0f} | {kl:.4f} | {same:.1%} | {prefill:.0f} | {decode:.0f} |")
 
 
 if __name__ == "__main__":

@@ -2,12 +2,13 @@
 
 import os
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import edgeattn
-from edgeattn.plugin import HostAllocator
+from edgeattn.testing import FailingAllocator
 from support import need_backend
 
 WINDOWS, HEADS, DIM, LONGEST, MOST_CACHES = (None, 24), 2, 8, 120, 5
@@ -16,26 +17,9 @@ TOLERANCE = {"float32": 1e-5, "float16": 5e-3, "int8": 0.08}
 VOCABULARY = np.random.default_rng(0).standard_normal((500, len(WINDOWS), 2, HEADS, DIM), np.float32)
 
 
-class Flaky(HostAllocator):
-    def __init__(self):
-        self.live, self.fail_in, self.refused = set(), None, 0
-
-    def allocate(self, nbytes, place):
-        if self.fail_in is not None:
-            self.fail_in -= 1
-            if self.fail_in < 0:
-                self.refused += 1
-                raise edgeattn.OutOfMemory("planted")
-        self.live.add(block := super().allocate(nbytes, place))
-        return block
-
-    def free(self, block):
-        self.live.remove(block)
-
-
 class Machine:
     def __init__(self, backend, kv, seed, path):
-        self.random, self.kv, self.path, self.allocator = random.Random(seed), kv, path, Flaky()
+        self.random, self.kv, self.path, self.allocator = random.Random(seed), kv, path, FailingAllocator()
         self.manager = edgeattn.CacheManager(
             layers=len(WINDOWS),
             kv_heads=HEADS,
@@ -54,15 +38,15 @@ class Machine:
         operations = [self.append] * 5 + [self.fork, self.truncate, self.keep, self.close, self.trim]
         operation = self.random.choice([*operations, self.save, self.load, self.abandon])
         cache = self.random.choice(list(self.tokens))
-        self.allocator.fail_in = self.random.randrange(3) if self.random.random() < 0.3 else None
+        faults, faulty = self.allocator.faults, self.random.random() < 0.3
         try:
-            operation(cache)
+            with self.allocator.failing(after=self.random.randrange(3)) if faulty else nullcontext():
+                operation(cache)
         except edgeattn.OutOfMemory:
-            assert self.allocator.fail_in is not None
+            assert self.allocator.faults > faults
         except edgeattn.Error as error:
             assert "have dropped" in str(error) and operation in (self.truncate, self.keep)
             assert len(self.tokens[cache]) >= WINDOWS[1]
-        self.allocator.fail_in = None
         assert [len(each) for each in self.tokens] == [len(each) for each in self.tokens.values()]
         self.check(self.random.choice(list(self.tokens)))
 
@@ -135,7 +119,8 @@ def run(backend, kv, operations, seed, tmp_path, monkeypatch):
     for cache in machine.tokens:
         machine.check(cache)
     machine.manager.close()
-    assert machine.allocator.refused and not machine.allocator.live
+    machine.allocator.verify()
+    assert machine.allocator.faults
 
 
 @pytest.mark.parametrize("kv", TOLERANCE)
