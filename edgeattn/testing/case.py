@@ -19,7 +19,7 @@ class Declined(SkipTest):
 
 
 class Skipped(SkipTest):
-    """The case needs a package that is not installed."""
+    """The case does not apply to the backend, or needs a package that is not installed."""
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,14 @@ def is_in_the_large_grid(case):
     return "/vllm-" in case.name and not case.quick
 
 
-def assert_conforms(backend, chosen, may_decline=()):
+def assert_conforms(backend, chosen, may_decline=(), may_skip=()):
+    excuses = {"declined": may_decline, "skipped": may_skip}
     results = list(testing.check(support.need_backend(backend), chosen))
     unexpected = [
         f"{each.outcome} {each.case}: {each.reason}"
         for each in results
         if each.outcome != "passed"
-        and not (each.outcome == "declined" and any(words in each.reason for words in may_decline))
+        and not any(words in each.reason for words in excuses.get(each.outcome, ()))
     ]
     assert not unexpected, "\n".join(unexpected)
 
@@ -51,9 +52,9 @@ SIZES = ["quick", *(pytest.param(size, marks=SLOW) for size in ("all-but-the-lar
 
 @pytest.mark.parametrize("size", SIZES)
 def test_the_reference_conforms(size):
-    assert_conforms("reference", sample(size), may_decline=["no native function"])
+    assert_conforms("reference", sample(size), may_skip=["no native function"])
 
 
 @pytest.mark.parametrize("size", SIZES)
 def test_the_example_conforms_but_declines_sinks(size):
-    assert_conforms("example", sample(size), may_decline=["no native function", "no sinks"])
+    assert_conforms("example", sample(size), may_decline=["no sinks"], may_skip=["no native function"])

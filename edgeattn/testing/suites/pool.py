@@ -6,11 +6,10 @@ from contextlib import closing
 
 import numpy as np
 
-from edgeattn.errors import Unsupported
 from edgeattn.op import Array, checks
 from edgeattn.plugin import PageLayout, Pool, SequencePlan, StepPlan, native, records
 from edgeattn.testing import compare, expected
-from edgeattn.testing.case import case
+from edgeattn.testing.case import Skipped, case
 from edgeattn.testing.compare import require
 from edgeattn.testing.mirror import STORED_AXES
 from edgeattn.testing.rig import Rig
@@ -108,7 +107,7 @@ def writes_only_its_output(rig: Rig, *sizes: int) -> None:
     """The function pointer that a session calls. Here the output has guards too."""
     bench = _Bench(rig, *sizes)
     if not isinstance(bench.pool, native.NativePool):
-        raise Unsupported(f"backend {rig.choice.name} has no native function: sessions call it in Python")
+        raise Skipped(f"not applicable, as backend {rig.choice.name} has no native function and needs none")
     binding, plan = bench.pool.bind(1, bench.spec), bench.plan(_PAGES, bench.length)
     bench.pool.enter(plan)
     block = rig.allocator.allocate(bench.length * 4 * bench.spec.value_dim * 4, "host")
