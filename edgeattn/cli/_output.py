@@ -8,10 +8,13 @@ from typing import TextIO
 
 # C0 but for tab and newline, DEL, C1, and the marks that reorder the rest of a line.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_line_is_open = False
 
 
 def say(text: str = "", *, end: str = "\n") -> None:
     """Write a result."""
+    global _line_is_open
+    _line_is_open = not (text + end).endswith("\n")
     _write(sys.stdout, text + end)
 
 
@@ -33,7 +36,9 @@ class Notes(logging.Handler):
     """The library's warnings, one line each."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        note(f"edgeattn: {record.getMessage()}")
+        # On a terminal, it may come in the middle of an answer's line.
+        shared = _line_is_open and sys.stderr is not None and sys.stderr.isatty()
+        note("\n" * shared + f"edgeattn: {record.getMessage()}")
 
 
 def _write(stream: TextIO | None, text: str) -> None:

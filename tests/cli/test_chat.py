@@ -48,6 +48,9 @@ class Terminal:
     def type(self, keys, until="\x1b[?2004h> "):
         """Returns what appears before `until`, by default the next prompt."""
         os.write(self.screen, keys.encode())
+        # CPython's readline loop misses a signal that comes while it is still echoing a key.
+        if keys == CTRL_C and not select.select([self.screen], [], [], 5)[0]:
+            os.write(self.screen, keys.encode())
         shown = b""
         while until.encode() not in shown:
             assert select.select([self.screen], [], [], 60)[0], shown
