@@ -1,0 +1,211 @@
+"""What a conversation costs beyond its kernels: sampling, a second start, batches, resuming and sliding.
+
+python benchmarks/conversation.py [sampling] [overhead] [start] [batch] [resume] [slide] [--model NAME]
+"""
+
+import argparse
+import itertools
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+from timing import interleaved, print_header, print_row, print_setting
+
+import edgeattn
+from edgeattn.text.answer import Answer
+from edgeattn.text.folder import TextFiles
+from edgeattn.text.options import settle
+from edgeattn.text.tokenizer import Detokenizer
+from edgeattn_models import locate
+
+QUESTION = "What is the capital of France?"
+ROUNDS = 3
+SCRATCH = 2**19  # bytes of the budget, beside the pages
+
+
+def tokenizer_of(name):
+    return TextFiles(locate(name, progress=True).folder).tokenizer
+
+
+def prose(name, count):
+    """The Python language reference, which comes with the interpreter, with no paragraph twice."""
+    texts = (
+        topics[topic] for topic in ("objects", "types", "execmodel", "specialnames", "compound", "calls")
+    )
+    paragraphs = dict.fromkeys(" ".join(each.split()) for text in texts for each in text.split("\n\n"))
+    tokens = tokenizer_of(name).encode("\n\n".join(paragraphs))
+    assert len(tokens) >= count
+    return tokens[:count]
+
+
+def sampling(name):
+    """From the model's own logits to a piece of text."""
+    tokenizer, prompt = tokenizer_of(name), np.array(prose(name, 128), np.int32)
+    with edgeattn.load(name) as model:
+        rows = itertools.cycle(model.conversation().feed(prompt, all_logits=True))
+
+    def by_sorting():
+        logits = next(rows)
+        order = np.argsort(-logits)
+        totals = np.exp(logits[order] - logits[order[0]]).cumsum()
+        return tokenizer.decode([order[totals.searchsorted(np.random.random() * 0.9 * totals[-1])]])
+
+    def ours(**options):
+        answer = Answer(prompt, settle(options, {}, ()), Detokenizer(tokenizer), None)
+        return lambda: answer.add(next(rows))
+
+    contenders = {
+        "greedy": ours(),
+        "top-p 0.9": ours(top_p=0.9),
+        "top-p 0.9, temperature 0.7": ours(top_p=0.9, temperature=0.7),
+        "top-p 0.9, top-k 40": ours(top_p=0.9, top_k=40),
+        "top-p 0.9 by sorting, in NumPy": by_sorting,
+    }
+    print_header(["Sampling and detokenising", "ms a token"])
+    for label, timing in interleaved(contenders, rounds=9).items():
+        print_row([label, f"{timing.seconds * 1e3:.3f}"])
+
+
+def overhead(name):
+    """All that a decoded token costs outside the decoder, with the caches that its weights leave cold."""
+    with edgeattn.load(name) as model:
+        decoder, calls = model._engine.runner.decoder, []
+
+        def timed(*arguments, forward=decoder.forward, **options):
+            begun = time.perf_counter()
+            logits = forward(*arguments, **options)
+            calls.append((begun, time.perf_counter()))
+            return logits
+
+        decoder.forward = timed
+        print_header(["Between two steps of a real answer", "ms a token"])
+        for label, options in {"greedy": {}, "top-p 0.9": {"top_p": 0.9, "seed": 0}}.items():
+            calls.clear()
+            list(model.generate("Write a long story.", max_tokens=100, **options))
+            gaps = [begun - ended for (_, ended), (begun, _) in itertools.pairwise(calls)]
+            print_row([label, f"{statistics.median(gaps) * 1e3:.3f}"])
+
+
+def start(name):
+    def process(*arguments):
+        return lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+
+    contenders = {
+        "import edgeattn": process("-c", "import edgeattn"),
+        "edgeattn --help": process("-m", "edgeattn", "--help"),
+        "edgeattn run, one token": process("-m", "edgeattn", "run", name, QUESTION, "--max-tokens", "1"),
+    }
+    print_header(["Whole process", "Seconds"])
+    for label, timing in interleaved(contenders).items():
+        print_row([f"`{label}`", f"{timing.seconds:.2f}"])
+
+
+def batch(name):
+    prompts = [f"{number}. Write a long story about a lighthouse." for number in range(8)]
+    with edgeattn.load(name) as model:
+        contenders = {
+            "one by one": lambda: (
+                model.trim(),
+                [list(model.generate(each, max_tokens=32)) for each in prompts],
+            ),
+            "generate_batch": lambda: (model.trim(), model.generate_batch(prompts, max_tokens=32)),
+        }
+        timings = interleaved(contenders, rounds=3)
+    print_header(["8 prompts, 32 tokens each", "Seconds"])
+    for label, timing in timings.items():
+        print_row([label, f"{timing.seconds:.2f}"])
+
+
+def resume(name):
+    tokens = prose(name, 4097)
+    with edgeattn.load(name) as model, tempfile.TemporaryDirectory() as folder:
+        path, prefills, resumes = Path(folder) / "chat", [], []
+        for _ in range(ROUNDS):
+            begun = time.perf_counter()
+            conversation = model.conversation()
+            conversation.feed(tokens[:-1])
+            prefills.append(time.perf_counter() - begun)
+            conversation.save(path)
+            expected = conversation.feed(tokens[-1:])
+            del conversation
+            model.trim()
+
+            begun = time.perf_counter()
+            logits = model.resume(path).feed(tokens[-1:])
+            resumes.append(time.perf_counter() - begun)
+            assert np.array_equal(logits, expected)
+            model.trim()
+        prefill, resumed = statistics.median(prefills), statistics.median(resumes)
+        print_header(["4,096 tokens: prefill, s", "Resume and one more token, s", "Ratio", "File, MiB"])
+        print_row(
+            [f"{prefill:.2f}", f"{resumed:.3f}", f"{prefill / resumed:.0f}x", path.stat().st_size >> 20]
+        )
+
+
+def slide(name, total=20_000, window=2000, turn=100):
+    """Turns of `turn` tokens. Every few, a fresh conversation of `window` tokens scores the same turn."""
+    tokens = prose(name, total + 1)
+
+    def loss(conversation, at):
+        logits = conversation.feed(tokens[at : at + turn], all_logits=True)
+        logits -= logits.max(axis=1, keepdims=True)
+        wanted = logits[np.arange(turn), tokens[at + 1 : at + turn + 1]]
+        return float((np.log(np.exp(logits, out=logits).sum(axis=1)) - wanted).mean())
+
+    with edgeattn.load(name) as model:
+        conversation = model.conversation()
+        conversation.feed(tokens[:1])
+        budget = model.cache_nbytes * window // 64 + SCRATCH
+    losses, memory, seconds, computed = {}, {}, {False: [], True: []}, 0
+    with edgeattn.load(name, budget=budget, on_full="slide") as model:
+        conversation = model.conversation()
+        for at in range(0, total, turn):
+            begun = time.perf_counter()
+            losses[at] = loss(conversation, at)
+            seconds[conversation._slot.computed - computed > turn].append(time.perf_counter() - begun)
+            computed = conversation._slot.computed
+            memory[at + turn] = resident_mib()
+        held = model.cache_nbytes
+    scored = range(window + 2 * turn, total, 7 * turn)  # out of step with the slides
+    with edgeattn.load(name) as model:
+        fresh = []
+        for at in scored:
+            conversation = model.conversation()
+            conversation.feed(tokens[at + turn - window : at])
+            fresh.append(loss(conversation, at))
+
+    ours, theirs = np.exp(np.mean([losses[at] for at in scored])), np.exp(np.mean(fresh))
+    print_header(["Tokens scored", "Perplexity, sliding", "Fresh window", "Difference"])
+    print_row([len(scored) * turn, f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs - 1:+.1%}"])
+    print_header(["Tokens", "Resident, MiB"])
+    for at in range(total // 5, total + 1, total // 5):
+        print_row([at, memory[at]])
+    print_header(["Budget, MiB", "Cache, MiB", "Tokens computed", "Turn, s", "Turn with a slide, s"])
+    times = [statistics.median(seconds[slid]) for slid in (False, True)]
+    sizes = [f"{budget / 2**20:.1f}", f"{held / 2**20:.1f}", computed]
+    print_row([*sizes, *(f"{each:.2f}" for each in times)])
+
+
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() >> 20
+
+
+def main():
+    parts = {part.__name__: part for part in (slide, sampling, overhead, start, batch, resume)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    arguments = parser.parse_args()
+    print_setting("onnxruntime", "tokenizers", "numpy")
+    for part in arguments.parts or parts:
+        parts[part](arguments.model)
+
+
+if __name__ == "__main__":
+    main()
