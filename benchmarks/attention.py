@@ -66,7 +66,7 @@ def against_peers(shapes: list[Shape], rounds: int) -> None:
         limits = {
             f"limit {kv}": reader(nbytes) if decode else multiplier() for kv, (_, nbytes) in ours.items()
         }
-        times = interleaved(steps | limits, rounds=rounds)
+        times = interleaved(steps | limits, rounds=rounds, turn=0.1)
 
         cells = []
         for kv in KV:

@@ -1,25 +1,20 @@
 """The one seam through which edgeattn and its backends take memory."""
 
-import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from functools import cached_property
+from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
 
 from edgeattn.errors import OutOfMemory
 from edgeattn.op import Array
+from edgeattn.plugin.mapping import Mapper
 
 Place: TypeAlias = Literal["host", "device"]
 
 ALIGNMENT = 64
-# Where it can, the system maps a block whole: one fault instead of hundreds, and pages that lie together.
-_PRIVATE: dict[str, Any] = (
-    {"flags": mmap.MAP_PRIVATE | mmap.MAP_POPULATE}
-    if hasattr(mmap, "MAP_POPULATE")
-    else {"access": mmap.ACCESS_COPY}
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +35,13 @@ class Allocator(Protocol):
 
 
 class HostAllocator:
-    """The default. Large blocks are mappings of their own, so that freeing one lowers resident memory."""
+    """The default. Large blocks are mapped, so that freeing one lowers resident memory."""
 
     _MAP_FROM = 64 * 1024
+
+    @cached_property
+    def _mapper(self) -> Mapper:
+        return Mapper()
 
     def allocate(self, nbytes: int, place: Place) -> Block:
         try:
@@ -55,7 +54,7 @@ class HostAllocator:
 
     def _bytes(self, nbytes: int) -> Array:
         if nbytes >= self._MAP_FROM:
-            return np.frombuffer(mmap.mmap(-1, nbytes, **_PRIVATE), np.uint8)
+            return self._mapper.map(nbytes)
         spare = np.empty(nbytes + ALIGNMENT, np.uint8)
         start = -spare.ctypes.data % ALIGNMENT
         return spare[start : start + nbytes]
