@@ -17,7 +17,7 @@ class KVCache:
     def __init__(self, store: Store, tables: Tables) -> None:
         self._store = store
         self._key = store.add(tables)
-        self._forget = weakref.finalize(self, store.sequences.pop, self._key, None)
+        weakref.finalize(self, store.dropped.append, self._key).atexit = False
 
     def __len__(self) -> int:
         return self._store.tables(self._key)[0].length
@@ -69,7 +69,7 @@ class KVCache:
 
     def close(self) -> None:
         with self._store.lock:
-            self._forget()
+            self._store.sequences.pop(self._key, None)
 
     def __enter__(self) -> "KVCache":
         return self

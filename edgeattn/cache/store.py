@@ -42,6 +42,8 @@ class Store:
         self.lock = threading.RLock()
         self.sequences: dict[int, Tables] = {}
         """By a cache's key. One `update` commits a whole step, so no interrupt can split it."""
+        self.dropped: list[int] = []
+        """Keys of collected caches. The collector may strike mid-change, so they leave before the next."""
         self.shelves: list[Shelf] = []
         self._keys = itertools.count()
         self._changing = self._committed = False
@@ -88,6 +90,8 @@ class Store:
         with self.lock:
             self._require_open()
             self._require_idle()
+            while self.dropped:
+                self.sequences.pop(self.dropped.pop(), None)
             sizes = [shelf.size for shelf in self.shelves]
             try:
                 self._changing, self._committed = True, False
@@ -120,7 +124,7 @@ class Store:
                         table._replace(pages=moved[table.pages])
                         for table, (_, moved) in zip(tables, packed, strict=True)
                     )
-                    for key, tables in self.sequences.copy().items()
+                    for key, tables in self.sequences.items()
                 }
             )
             for shelf, (count, _) in zip(self.shelves, packed, strict=True):
@@ -147,5 +151,4 @@ def _close(shelves: list[Shelf]) -> None:
 
 
 def _column(sequences: dict[int, Tables], shelf: int) -> Callable[[], Iterable[Table]]:
-    # A copy, because the garbage collector may close a cache at any moment.
-    return lambda: [tables[shelf] for tables in sequences.copy().values()]
+    return lambda: (tables[shelf] for tables in sequences.values())

@@ -101,6 +101,7 @@ def ctrl_c():
         (lambda: bytes(2**60), edgeattn.OutOfMemory),
     ],
 )
+@pytest.mark.native
 def test_what_a_backend_raises_comes_out_as_itself_and_nothing_is_lost(
     tmp_path, faulty, fault, raised, layer
 ):
@@ -118,6 +119,7 @@ def test_what_a_backend_raises_comes_out_as_itself_and_nothing_is_lost(
     np.testing.assert_array_equal(decoder.forward([(cache, IDS[:5])]), expected)
 
 
+@pytest.mark.native
 def test_a_native_backend_runs_with_no_python_for_each_layer(tmp_path, monkeypatch):
     decoder = open_decoder(tmp_path, "genai-llama-fp32")
     monkeypatch.delattr(edgeattn.cache.Step, "run")
@@ -216,6 +218,7 @@ def test_a_manifest_that_is_damaged_or_belies_its_graph_is_refused(tmp_path, cha
         (6, np.ones((1, 1, 1, 5, 8), np.float32), "more than four axes"),
     ],
 )
+@pytest.mark.native
 def test_a_forged_node_is_stopped_before_a_kernel_sees_it(tmp_path, place, array, message):
     fuse_decoder(exports.path("genai-llama-fp32"), tmp_path)
     graph = onnx.load(tmp_path / "fused.onnx", load_external_data=False)

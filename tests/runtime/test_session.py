@@ -79,6 +79,7 @@ def test_handles_that_are_fed_back_are_not_copied(name):
     assert pages(loop.past[KEY]) == 2
 
 
+@pytest.mark.native
 def test_an_older_handle_still_means_what_it_meant(name, loops):
     for loop in loops:
         past, mask = dict(loop.past), loop.mask
@@ -185,6 +186,7 @@ def test_onnxruntimes_own_arguments_are_taken_and_its_options_can_be_used_again(
         ),
     ],
 )
+@pytest.mark.native
 def test_a_wrong_feed_is_named_and_nothing_is_lost(name, loops, spoil, message):
     feeds = copy.copy(loops[0]).feeds(IDS[:, :1])
     spoil(feeds)
