@@ -6,6 +6,7 @@ CMAKE_ARGS ?=
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 BUILT := pyproject.toml CMakeLists.txt $(shell find edgeattn plugins kernels_cl -type f \
 	\( -name '*.[ch]' -o -name '*.cl' -o -name CMakeLists.txt -o -path 'plugins/example/*.py' \))
 
@@ -15,11 +16,11 @@ run: install
 	$(BIN)/edgeattn run "$(MODEL)" "$(PROMPT)"
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Also the long grids: hours, on two cores.
 test-all: install
-	$(BIN)/pytest --slow
+	$(PYTEST) --slow
 
 lint: install
 	$(BIN)/ruff check .
@@ -32,7 +33,7 @@ sanitize: $(BIN)/python
 	rm -f .venv/installed
 	CMAKE_ARGS="$(CMAKE_ARGS) -DEDGEATTN_SANITIZE=ON" $(INSTALL) --editable '.[test]' ./plugins/example
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
-		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 $(BIN)/pytest -m native --capture=sys
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 $(PYTEST) -m native --dist=load
 
 bench: install
 	$(INSTALL) threadpoolctl

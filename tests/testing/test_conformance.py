@@ -32,12 +32,11 @@ def sample(size):
     return [case for case in testing.cases() if is_in_the_large_grid(case) == (size == "large-grid")]
 
 
-@pytest.mark.native
 @pytest.mark.parametrize(
     ("isa", "size"),
     [
         (BEST, "all-but-the-large-grid"),
-        *((isa, "quick") for isa in OTHER_SETS),
+        *(pytest.param(isa, "quick", marks=pytest.mark.native) for isa in (BEST, *OTHER_SETS)),
         *(pytest.param(isa, "all-but-the-large-grid", marks=SLOW) for isa in OTHER_SETS),
         *(pytest.param(isa, "large-grid", marks=SLOW) for isa in (BEST, *OTHER_SETS)),
     ],
