@@ -193,7 +193,7 @@ def main():
     print_setting("onnxruntime")
     if {*arguments.parts} & {*parts[:5]}:
         print_header(["Model", "Agreement", "Error", "onnxruntime", "edgeattn", "Ratio"])
-    for part in arguments.parts:
+    for part in sorted(arguments.parts, key=lambda part: part not in parts[:5]):
         if part in parts[:4]:
             (decoder if part in parts[:2] else encoder_decoder)(folder / f"optimum-{part}", threads)
         elif part == "minilm":

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeattn.graph.facts import INTEGERS, Fact, Facts
-from edgeattn.graph.nodes import RESHAPES, attribute, kind
+from edgeattn.graph.nodes import COMPARISONS, RESHAPES, attribute, kind
 from edgeattn.graph.shapes import cuts, permutation
 from edgeattn.graph.sizes import Size, at_least, divide, product
 from edgeattn.op import Array
@@ -80,7 +80,7 @@ def evaluate(facts: Facts, node: ir.Node, output: Fact) -> Array | None:
         if output.dtype in INTEGERS and result.dtype == object:
             return None if any(isinstance(each, int) and abs(each) >> 63 for each in result.flat) else result
         if result.dtype == object and not all(isinstance(each, int) for each in result.flat):
-            return None
+            return result if kind(node) in COMPARISONS else None  # for a Where, which keeps the gaps
         result = result.astype(output.dtype.numpy())
         return result.astype(object) if output.dtype in INTEGERS else result
 
@@ -125,7 +125,8 @@ def _compute(facts: Facts, node: ir.Node, shape: Any) -> Any:
     if op == "Concat":
         return np.concatenate(arrays, attribute(node, "axis"))
     if op == "Where":
-        return np.where(*arrays)
+        unknown = np.equal(first, None)  # type: ignore[call-overload]
+        return np.where(unknown, None, np.where(*arrays)) if unknown.any() else np.where(*arrays)
     if first.dtype != object:
         return ON_NUMBERS[op](*arrays) if op in ON_NUMBERS else None
     if op in ON_SIZES:

@@ -137,9 +137,14 @@ class Facts:
         return Fact(tensor.dtype, shape, contents.astype(object) if tensor.dtype in INTEGERS else contents)
 
 
+def is_named(size: Size | None) -> bool:
+    """Whether it is made of the sizes of the model's inputs alone."""
+    return size is not None and not any(name.startswith("?") for name in symbols_of(size))
+
+
 def is_positive(size: Size) -> bool:
     """For a size with no negative term. A model's inputs are taken not to be empty, but for the past."""
-    return size != 0 and not any(name.startswith("?") or name.endswith(PAST) for name in symbols_of(size))
+    return size != 0 and is_named(size) and not any(name.endswith(PAST) for name in symbols_of(size))
 
 
 def at_most_small(shape: Shape) -> bool:

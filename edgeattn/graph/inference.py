@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from edgeattn.errors import BadInput
 from edgeattn.graph import contents
-from edgeattn.graph.facts import Fact, Facts, at_most_small
+from edgeattn.graph.facts import Fact, Facts, at_most_small, is_named
 from edgeattn.graph.nodes import COMPARISONS, RESHAPES, WRONG_GRAPH, attribute, kind, label, subgraphs
 from edgeattn.graph.shapes import RULES, Sizes
 
@@ -103,13 +103,16 @@ def _type(facts: Facts, node: ir.Node) -> ir.DataType | None:
 
 
 def _common_to_branches(facts: Facts, node: ir.Node) -> list[tuple[ir.DataType | None, Sizes | None]]:
-    """Only fixed sizes: a symbol from inside a branch means nothing outside it."""
+    """A symbol from inside a branch means nothing outside it."""
+    branches = subgraphs(node)
+    if (taken := facts.number(node.inputs[0])) is not None:
+        branches = [attribute(node, "then_branch" if taken else "else_branch")]
     outputs: list[tuple[ir.DataType | None, Sizes | None]] = []
-    for values in zip(*(branch.outputs for branch in subgraphs(node)), strict=False):
+    for values in zip(*(branch.outputs for branch in branches), strict=False):
         a, b = facts[values[0]].shape, facts[values[-1]].shape
         sizes = None
         if a is not None and b is not None and len(a) == len(b):
-            sizes = [m if m == n and isinstance(m, int) else None for m, n in zip(a, b, strict=True)]
+            sizes = [m if m == n and is_named(m) else None for m, n in zip(a, b, strict=True)]
         outputs.append((facts[values[0]].dtype, sizes))
     return outputs
 

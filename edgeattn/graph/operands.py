@@ -161,8 +161,8 @@ def _trail(scope: Scope, found: Operands, views: Sequence[View]) -> list[_Held]:
             past, new = input_behind(facts, join.inputs[0]), join.inputs[1]
             if private and past is not None and new is not None and output in scope.output_names:
                 sizes = [facts.shape(new, 4)[2] if each == TOKEN else view.size(each) for each in BY_HEAD]
-                if facts.shape(new)[1:] == tuple(sizes[1:]):
-                    owned.append(_Held("growing", view, View.of(facts, new, BY_HEAD), past, output))
+                step = View.of(facts, new, BY_HEAD, shape=tuple(sizes))
+                owned.append(_Held("growing", view, step, past, output))
         elif present := _present_beside(scope, view, original):
             owned.append(_Held("fresh", view, view, None, present))
     return owned + plain[::-1] if scope.output_names else plain[::-1]

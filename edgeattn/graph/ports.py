@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from edgeattn.graph.facts import PAST, Fact, Facts
 from edgeattn.graph.manifest import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, Agreement, Port
-from edgeattn.graph.nodes import attribute, kind, made_by, only_reader
+from edgeattn.graph.nodes import attribute, kind, made_by
 from edgeattn.graph.sizes import Size, symbol
 
 TOKENS = "<tokens>"
@@ -117,13 +117,20 @@ def _grows_in(value: ir.Value) -> ir.Graph | None:
     """The graph in which this input, with the step's tokens after it, becomes an output."""
     if len(value.shape or ()) < 4:
         return None
-    if kind(cast := only_reader(value)) == "Cast":
-        value = cast.outputs[0]  # type: ignore[union-attr]
-    for node, index in value.uses():
+    for node, index in (use for each in _copies(value) for use in each.uses()):
         joined = kind(node) == "Concat" and index == 0 and attribute(node, "axis") in (2, -2)
-        if (joined and output_ahead(node.outputs[0])) or index in _PAST_INPUTS.get(kind(node), ()):
+        kept = joined and any(each.is_graph_output() for each in _copies(node.outputs[0]))
+        if kept or index in _PAST_INPUTS.get(kind(node), ()):
             return node.graph
     return None
+
+
+def _copies(value: ir.Value) -> list[ir.Value]:
+    """`value`, and what only Cast and Identity make of it."""
+    copies = [value]
+    for each in copies:
+        copies += [node.outputs[0] for node in each.consumers() if kind(node) in ("Cast", "Identity")]
+    return copies
 
 
 def _describe(value: ir.Value) -> Port:

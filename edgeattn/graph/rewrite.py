@@ -10,7 +10,7 @@ from edgeattn.errors import BadInput
 from edgeattn.graph import rope, splice, tidy
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.context import context_length, vocabulary
-from edgeattn.graph.facts import Fact, Facts
+from edgeattn.graph.facts import Fact, Facts, is_named
 from edgeattn.graph.forms import FORMS
 from edgeattn.graph.inference import learn
 from edgeattn.graph.manifest import DOMAIN, Attention, Cache, Fused, Left, Manifest
@@ -127,7 +127,7 @@ class Rewrite:
         splice.splice(builder, site, len(self.attentions))
 
         # Scratch is planned anew when sizes change, so sizes that are not known to agree may share it.
-        sizes = [None if cache.kind == "scratch" and "?" in str(size) else size for size in site.sizes]
+        sizes = [None if cache.kind == "scratch" and not is_named(size) else size for size in site.sizes]
         key = (cache, builder.graph, *sizes, found.kv_heads, found.head_dim, found.value_dim, found.dtype)
         others = (each for each in self._groups.values() if each.graph is builder.graph)
         cache = replace(cache, store=sum(each.cache.kind != "scratch" for each in others))

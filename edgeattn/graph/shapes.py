@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from edgeattn.graph.facts import Facts, Shape, is_positive
+from edgeattn.graph.facts import Facts, Shape, is_named, is_positive
 from edgeattn.graph.nodes import (
     BROADCASTING,
     NORMS,
@@ -35,13 +35,15 @@ def rule(*kinds: str) -> Callable[[Rule], Rule]:
 
 
 def broadcast(shapes: Sequence[Sizes], *, first_wins: bool = False) -> Sizes:
-    """With `first_wins`, two sizes that are not known to differ are taken to be the first."""
+    """A size that could not be followed is taken to fit a named one. With `first_wins`, so is any."""
     result: list[Size | None] = []
     for axis in range(-max(map(len, shapes)), 0):
         sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1] or [1]
         fixed = [size for size in sizes if isinstance(size, int)]
         largest = [a for a in sizes if all(a == b or (_ordered(b, a) and is_positive(b or 0)) for b in sizes)]
-        result.append(next(iter(fixed or (sizes if first_wins else largest)), None))
+        named = [size for size in dict.fromkeys(sizes) if is_named(size)]
+        likeliest = sizes if first_wins else named if len(named) == 1 else largest
+        result.append(next(iter(fixed or likeliest), None))
     return result
 
 

@@ -18,6 +18,7 @@ from edgeattn.plugin.native import NativePool
 from edgeattn.runtime.bridge import Bridge, Sizes
 from edgeattn.runtime.engine import Engine, memory_errors
 from edgeattn.runtime.feeds import numpy_type
+from edgeattn.runtime.loading import own_options
 from edgeattn.runtime.report import Report
 
 PREFILL_SIZE = 256
@@ -228,6 +229,7 @@ class _Host(NamedTuple):
 
 
 def _options() -> Any:
-    import onnxruntime
-
-    return onnxruntime.SessionOptions()
+    options = own_options()
+    # A pattern is one more block for each count of tokens: it costs memory, and measures no faster.
+    options.enable_mem_pattern = False
+    return options

@@ -20,6 +20,15 @@ _EMPTY_MODEL = b"\x08\x08B\x02\x10\x12:\x19\x12\x01gZ\t" + _PORT + b"b\t" + _POR
 _lock = threading.Lock()
 
 
+def own_options() -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    # Threads take ever smaller shares of a product, so that none waits long for the last: 4% of a decode.
+    options.add_session_config_entry("session.dynamic_block_base", "4")
+    return options
+
+
 def open_session(
     fused: Fused, options: Any, threads: int, *, borrowed: bool = False, **arguments: Any
 ) -> Any:

@@ -21,6 +21,7 @@ from edgeattn.runtime.caches import Kept, Scratch
 from edgeattn.runtime.engine import Engine, memory_errors
 from edgeattn.runtime.feeds import Feeds
 from edgeattn.runtime.lengths import Lengths, read_lengths
+from edgeattn.runtime.loading import own_options
 from edgeattn.runtime.present import Present
 from edgeattn.runtime.report import Report
 
@@ -61,7 +62,7 @@ class InferenceSession:
 
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise BadInput(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
-        options = onnxruntime.SessionOptions() if sess_options is None else sess_options
+        options = own_options() if sess_options is None else sess_options
         if not isinstance(options, onnxruntime.SessionOptions):
             raise BadInput(f"sess_options must be onnxruntime's SessionOptions, not {type(options).__name__}")
         held = None if kv is None else checks.kv_type(kv)

@@ -156,6 +156,8 @@ def _factors(facts: Facts, node: ir.Node) -> tuple[View, View, View]:
     q, k = required(node, 0), required(node, 1)
     *lead, queries, dim = facts.shape(q)
     keys = facts.shape(k)[-2 if attribute(node, "transB") else -1]
+    if isinstance(dim, Poly):
+        dim = facts.shape(k)[-1 if attribute(node, "transB") else -2]
     outer, last = _outer_axes(tuple(lead)), (_axis(CHANNEL, dim), _axis(TOKEN, keys))
     k_layout = (
         *_shared_axes(outer, facts.shape(k)[:-2]),
