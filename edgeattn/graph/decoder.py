@@ -42,10 +42,8 @@ def fuse(path: Path) -> Fused:
 
     unfused = _unfused_layers(rewrite)
     if not unfused and (rewrite.left or not rewrite.attentions):
-        why = (
-            f"{rewrite.left[0].node!r}, because {rewrite.left[0].reason}" if rewrite.left else "any attention"
-        )
-        raise Unsupported(f"{path} cannot generate text: there is no way to keep a cache for {why}")
+        why = f"{rewrite.left[0].node!r} ({rewrite.left[0].reason})" if rewrite.left else "any attention"
+        raise Unsupported(f"{path} can keep no cache for {why}, {_NO_DECODER}")
     presents = {name for each in unfused for name in each.present}
     graph.outputs[:] = [logits, *(each for each in graph.outputs if each.name in presents)]
     tidy.remove_dead(graph)
