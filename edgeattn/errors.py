@@ -1,5 +1,8 @@
 """Every error that edgeattn raises on purpose. Each message is one line: the cause, then what to do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """The base of edgeattn's errors."""
@@ -19,3 +22,14 @@ class Unsupported(Error):
 
 class DeviceLost(Error):
     """A device stopped working, and what it held is gone."""
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    """What Python or NumPy cannot allocate is OutOfMemory too."""
+    try:
+        yield
+    except OutOfMemory:
+        raise
+    except MemoryError as error:
+        raise OutOfMemory(f"the system refused more memory: {error}") from error

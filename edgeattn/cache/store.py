@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from edgeattn.cache.shelf import EMPTY, Shelf, Table
-from edgeattn.errors import BadInput, DeviceLost, Error, OutOfMemory
+from edgeattn.errors import BadInput, DeviceLost, Error, OutOfMemory, memory_errors
 from edgeattn.op import Rope, checks
 from edgeattn.plugin import Allocator, PageLayout
 from edgeattn.plugin.choice import Choice
@@ -87,7 +87,7 @@ class Store:
     @contextmanager
     def change(self) -> Iterator[None]:
         """One change at a time: other threads wait. If it fails, the memory that it took goes back."""
-        with self.lock:
+        with self.lock, memory_errors():
             self._require_open()
             self._require_idle()
             while self.dropped:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edgeattn.cache import CacheManager, KVCache, Step
-from edgeattn.errors import BadInput, Unsupported
+from edgeattn.errors import BadInput, Unsupported, memory_errors
 from edgeattn.graph import manifest as names
 from edgeattn.graph.manifest import Attention, Fused
 from edgeattn.op import Array, AttentionSpec, checks
@@ -16,7 +16,7 @@ from edgeattn.plugin import Allocator
 from edgeattn.plugin.choice import choose
 from edgeattn.plugin.native import NativePool
 from edgeattn.runtime.bridge import Bridge, Sizes
-from edgeattn.runtime.engine import Engine, memory_errors
+from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.feeds import numpy_type
 from edgeattn.runtime.loading import own_options
 from edgeattn.runtime.report import Report

@@ -3,8 +3,7 @@
 import ctypes
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,16 +63,6 @@ class Engine:
         arrays = {name: np.asarray(each, order="C") for name, each in feeds.items()}
         values = {name: wrap(each) for name, each in arrays.items()}
         return [unwrap(each) for each in self.session.run_with_ort_values(names, values, options)]
-
-
-@contextmanager
-def memory_errors() -> Iterator[None]:
-    try:
-        yield
-    except OutOfMemory:
-        raise
-    except MemoryError as error:
-        raise OutOfMemory(f"the system refused more memory: {error}") from error
 
 
 def translated(error: Exception, what: str) -> Error:

@@ -1,13 +1,12 @@
 """The op on its own: `attention` and `paged_attention`."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from edgeattn.errors import BadInput, OutOfMemory
+from edgeattn.errors import BadInput, memory_errors
 from edgeattn.op import KV, Array, AttentionSpec, CallerPages, checks
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import Allocator, HostAllocator, PageLayout, SequencePlan, StepPlan
@@ -51,7 +50,7 @@ def attention(
     checks.count("the number of queries, batch times tokens,", batch * queries, least=0)
     checks.count("the number of keys, batch times tokens,", batch * k.shape[2], least=0)
 
-    with _memory_errors():
+    with memory_errors():
         out = paged_attention(
             q.transpose(0, 2, 1, 3).reshape(batch * queries, heads, dim),
             k.transpose(0, 2, 1, 3),
@@ -153,7 +152,7 @@ def paged_attention(
     choice = choose(backend, threads, [spec])
     allocator = HostAllocator() if allocator is None else allocator
 
-    with _memory_errors():
+    with memory_errors():
         q = q.astype(np.float32, copy=False)
         if q_descale is not None:
             descale = checks.factors("q_descale", q_descale, per_head)
@@ -194,16 +193,6 @@ def _through_a_pool(
                     pool.attend(plan, 0, own, q[rows], *pages.gather(index)), queries, spec
                 )
     return out
-
-
-@contextmanager
-def _memory_errors() -> Iterator[None]:
-    try:
-        yield
-    except OutOfMemory:
-        raise
-    except MemoryError as error:
-        raise OutOfMemory(f"attention ran out of memory: {error}") from error
 
 
 def _own_precision(keys: Array, values: Array) -> KV:

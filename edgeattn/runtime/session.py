@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from edgeattn.cache import CacheManager
-from edgeattn.errors import BadInput, Unsupported
+from edgeattn.errors import BadInput, Unsupported, memory_errors
 from edgeattn.graph import fuse_model
 from edgeattn.graph.manifest import POSITIONS, SHAPE_OF, TICKET, Attention, Manifest
 from edgeattn.op import KV, Array, AttentionSpec, checks
 from edgeattn.plugin.choice import Choice, choose
 from edgeattn.runtime.bridge import Bridge, Sizes
 from edgeattn.runtime.caches import Kept, Scratch
-from edgeattn.runtime.engine import Engine, memory_errors
+from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.feeds import Feeds
 from edgeattn.runtime.lengths import Lengths, read_lengths
 from edgeattn.runtime.loading import own_options

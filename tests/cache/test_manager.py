@@ -139,6 +139,14 @@ def test_a_misused_step_says_why_and_changes_nothing(message):
         step.attend(0, X, X, X)
 
 
+def test_memory_that_numpy_is_refused_is_out_of_memory_too():
+    owner = manager()
+    cache = filled(owner, tokens(5))
+    with pytest.raises(edgeattn.OutOfMemory), owner.step([(cache, 2)]):
+        np.empty(2**60, np.uint8)
+    assert len(cache) == 5
+
+
 def test_what_is_closed_says_so():
     owner = manager()
     cache, other = owner.new(), owner.new()
