@@ -60,8 +60,11 @@ def _bytes_per_token(attention: Attention, kv: Any) -> int:
 
 def _contradictions(layers: Sequence[Attention], config: Mapping[str, Any]) -> Iterator[str]:
     def number(key: str) -> float | None:
-        value = config.get(key)
-        return value if type(value) in (int, float) and 0 < value < math.inf else None  # type: ignore[operator]
+        try:
+            value = float(config[key])
+        except (KeyError, TypeError, ValueError, OverflowError):
+            return None
+        return value if 0 < value < math.inf else None
 
     def differs(key: str, name: str, found: Sequence[float | None], wanted: float | None) -> Iterator[str]:
         if wanted is not None and not any(
