@@ -35,45 +35,63 @@ class Runner:
         self._auto = backend.strip().lower() == "auto"
         self._allocator = HostAllocator() if allocator is None else allocator
         self._left: set[str] = set()
-        self._current: tuple[Decoder, _Watched] | None = self._open(backend)
+        self._watched = _Watched(self._allocator)
+        self._decoder: Decoder | None = None
+        try:
+            self._decoder = self._open(backend, self._watched)
+        except BadInput:
+            raise
+        except Error as error:
+            if not self._auto:
+                raise
+            first = choose("auto", options["threads"], [])
+            self._watched.on_device |= isinstance(first.backend, Accelerates)
+            if not self._leave(first.name, error, lambda: None):
+                raise
 
     @property
     def decoder(self) -> Decoder:
-        if self._current is None:
+        if self._decoder is None:
             raise BadInput("this model is closed: load it again")
-        return self._current[0]
+        return self._decoder
 
     def move(self, error: BaseException, drop_caches: Callable[[], None]) -> bool:
-        """Go on with the next backend, if there is one. When the host is full, none is better off."""
-        old, on_device = self.decoder, self._current is not None and self._current[1].on_device
-        if not self._auto or not (on_device or isinstance(error, DeviceLost)):
+        """Go on with the next backend, if there is one."""
+        old = self.decoder
+        if not self._auto or not self._leave(old.manager.backend, error, drop_caches):
             return False
-        left = self._left | {old.manager.backend.partition(":")[0]}
-        if not isinstance(error, DeviceLost):  # another driver has the same memory to offer
+        with suppress(DeviceLost):
+            old.close()
+        return True
+
+    def close(self) -> None:
+        decoder, self._decoder = self._decoder, None
+        if decoder:
+            with suppress(DeviceLost):
+                decoder.close()
+
+    def _leave(self, backend: str, error: BaseException, drop_caches: Callable[[], None]) -> bool:
+        """Open the decoder on another backend. When the host is full, none is better off."""
+        if not (self._watched.on_device or isinstance(error, DeviceLost)):
+            return False
+        left = self._left | {backend.partition(":")[0]}
+        if isinstance(error, MemoryError):  # another driver has the same memory to offer
             left |= {name for name, each in registry().backends.items() if isinstance(each, Accelerates)}
         while True:
             try:
                 choice = choose("auto", self._options["threads"], [], without=left)
             except Unsupported:
                 return False
+            watched = _Watched(self._allocator)
             try:
-                new = self._open(choice.name)
+                new = self._open(choice.name, watched)
                 break
             except Error:
                 left.add(choice.backend.name)
         drop_caches()
-        self._current, self._left = new, left
-        _log.warning(f"moving from backend {old.manager.backend} to {choice.name}, because {error}")
-        with suppress(DeviceLost):
-            old.close()
+        self._decoder, self._watched, self._left = new, watched, left
+        _log.warning(f"moving from backend {backend} to {choice.name}, because {error}")
         return True
 
-    def close(self) -> None:
-        current, self._current = self._current, None
-        if current:
-            with suppress(DeviceLost):
-                current[0].close()
-
-    def _open(self, backend: str) -> tuple[Decoder, _Watched]:
-        allocator = _Watched(self._allocator)
-        return Decoder(self._folder, backend=backend, allocator=allocator, **self._options), allocator
+    def _open(self, backend: str, allocator: Allocator) -> Decoder:
+        return Decoder(self._folder, backend=backend, allocator=allocator, **self._options)

@@ -158,6 +158,22 @@ def test_auto_finishes_the_answer_on_the_next_backend(load, gpu, caplog, fault):
     assert [record.message.startswith("moving from backend gpu") for record in caplog.records] == [True]
 
 
+@pytest.mark.parametrize("kind", [edgeattn.DeviceLost, edgeattn.OutOfMemory, edgeattn.Unsupported])
+def test_auto_loads_on_the_next_backend_when_a_device_fails_at_once(load, gpu, caplog, kind):
+    def pool(layout, allocator, target):
+        allocator.free(allocator.allocate(1, "device"))
+        raise kind("the device gave up")
+
+    gpu.pool, allocator = pool, Scarce()
+    with pytest.raises(kind, match="the device gave up"):
+        load(backend="gpu")
+    with load(allocator=allocator) as model:
+        name = model.report.backend
+        assert say(model.conversation(), "One") == say(load(backend="reference").conversation(), "One")
+    assert caplog.messages == [f"moving from backend gpu to {name}, because the device gave up"]
+    assert allocator.held == 0
+
+
 def test_a_batch_outlives_its_device(load, gpu):
     prompts = ["one", "two", "three"]
     expected = load().generate_batch(prompts, max_tokens=9)
@@ -208,36 +224,63 @@ def test_a_chat_slides_within_a_budget_that_also_holds_scratch(load, caplog):
 _EXHAUST = """
 import json, resource, sys
 import edgeattn
+from edgeattn.runtime.decoder import Decoder
 
-model = edgeattn.load(sys.argv[1], kv="float32", threads=1)
-list(model.generate("a", max_tokens=1))
+refusals = set()
+
+def forward(*arguments, forward=Decoder.forward, **options):
+    try:
+        return forward(*arguments, **options)
+    except edgeattn.OutOfMemory as refusal:
+        refusals.add("onnxruntime" if "onnxruntime" in str(refusal) else "cache")
+        raise
+
+Decoder.forward = forward
+folder, spare_mib, count = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+model = edgeattn.load(folder, kv="float32", weights="float32", threads=1, prefill_size=1024)
 conversation = model.conversation()
 conversation.feed([1, 2, 3])
-expected = conversation.feed([4] * 600).tolist()
-conversation.undo()
 with open("/proc/self/statm") as statm:
     mapped = int(statm.read().split()[0]) * resource.getpagesize()
 before = resource.getrlimit(resource.RLIMIT_AS)
-resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**20 * int(sys.argv[2]), before[1]))
+resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**20 * spare_mib, before[1]))
 try:
-    conversation.feed([5] * 30000)
-    error = None
+    logits, error = conversation.feed([5] * count), None
 except edgeattn.OutOfMemory as refusal:
-    error = str(refusal)
+    logits, error = None, str(refusal)
 resource.setrlimit(resource.RLIMIT_AS, before)
-print(json.dumps([error, conversation.tokens, conversation.feed([4] * 600).tolist() == expected]))
+tokens = conversation.tokens
+if error:
+    logits = conversation.feed([5] * 600)
+print(json.dumps([sorted(refusals), error, tokens, logits.tolist()]))
 """
 
 
-@pytest.mark.parametrize("spare_mib", [1, pytest.param(40, marks=pytest.mark.slow)])
-def test_real_exhaustion_is_out_of_memory_and_loses_nothing(tmp_path, spare_mib):
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """600 tokens take 5 MiB of cache, and several times that in onnxruntime."""
+    sizes = {"head_dim": 128, "num_key_value_heads": 4, "intermediate_size": 8192}
+    return write_chat_model(tmp_path_factory.mktemp("wide"), max_position_embeddings=2**15, **sizes)
+
+
+def exhaust(folder, spare_mib, count):
+    """Feeds `count` tokens with that much address space to spare, and 600 with no limit if that fails."""
     if sys.platform != "linux":
         missing("the address space is measured through /proc")
-    wide = {"head_dim": 256, "num_key_value_heads": 4, "intermediate_size": 8192}
-    folder = write_chat_model(tmp_path, max_position_embeddings=2**15, **wide)
-    child = subprocess.run(
-        [sys.executable, "-c", _EXHAUST, folder, str(spare_mib)], capture_output=True, text=True
-    )
+    command = [sys.executable, "-c", _EXHAUST, folder, str(spare_mib), str(count)]
+    child = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (child.returncode, child.stderr) == (0, "")
-    error, tokens, same = json.loads(child.stdout)
-    assert ("30003 tokens need" in error, tokens, same) == (True, [1, 2, 3], True)
+    return json.loads(child.stdout)
+
+
+@pytest.mark.parametrize("spare_mib", [2, pytest.param(40, marks=pytest.mark.slow)])
+def test_real_exhaustion_is_out_of_memory_and_loses_nothing(wide, plain, spare_mib):
+    refusals, error, tokens, logits = exhaust(wide, spare_mib, 30000)
+    assert ("cache" in refusals, "30003 tokens need" in error, tokens) == (True, True, [1, 2, 3])
+    np.testing.assert_allclose(logits, plain([1, 2, 3] + [5] * 600, wide)[-1], atol=1e-3)
+
+
+def test_a_prompt_is_read_in_smaller_slices_when_the_system_refuses_onnxruntime(wide, plain):
+    refusals, error, tokens, logits = exhaust(wide, 24, 600)
+    assert ("onnxruntime" in refusals, error, tokens) == (True, None, [1, 2, 3] + [5] * 600)
+    np.testing.assert_allclose(logits, plain(tokens, wide)[-1], atol=1e-3)
