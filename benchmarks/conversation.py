@@ -12,9 +12,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
+from prose import long_prose
 from timing import interleaved, print_header, print_row, print_setting
 
 import edgeattn
@@ -29,24 +29,14 @@ ROUNDS = 3
 SCRATCH = 2**19  # bytes of the budget, beside the pages
 
 
-def tokenizer_of(name):
-    return TextFiles(locate(name, progress=True).folder).tokenizer
-
-
-def prose(name, count):
-    """The Python language reference, which comes with the interpreter, with no paragraph twice."""
-    texts = (
-        topics[topic] for topic in ("objects", "types", "execmodel", "specialnames", "compound", "calls")
-    )
-    paragraphs = dict.fromkeys(" ".join(each.split()) for text in texts for each in text.split("\n\n"))
-    tokens = tokenizer_of(name).encode("\n\n".join(paragraphs))
-    assert len(tokens) >= count
-    return tokens[:count]
+def tokens_of(name, count):
+    return long_prose(locate(name, progress=True).folder, count)
 
 
 def sampling(name):
     """From the model's own logits to a piece of text."""
-    tokenizer, prompt = tokenizer_of(name), np.array(prose(name, 128), np.int32)
+    tokenizer = TextFiles(locate(name, progress=True).folder).tokenizer
+    prompt = np.array(tokens_of(name, 128), np.int32)
     with edgeattn.load(name) as model:
         rows = itertools.cycle(model.conversation().feed(prompt, all_logits=True))
 
@@ -123,7 +113,7 @@ def batch(name):
 
 
 def resume(name):
-    tokens = prose(name, 4097)
+    tokens = tokens_of(name, 4097)
     with edgeattn.load(name) as model, tempfile.TemporaryDirectory() as folder:
         path, prefills, resumes = Path(folder) / "chat", [], []
         for _ in range(ROUNDS):
@@ -150,7 +140,7 @@ def resume(name):
 
 def slide(name, total=20_000, window=2000, turn=100):
     """Turns of `turn` tokens. Every few, a fresh conversation of `window` tokens scores the same turn."""
-    tokens = prose(name, total + 1)
+    tokens = tokens_of(name, total + 1)
 
     def loss(conversation, at):
         logits = conversation.feed(tokens[at : at + turn], all_logits=True)
