@@ -35,5 +35,6 @@ def test_a_folder_from_onnxruntime_genai_s_builder_answers_paris(checkpoint, tmp
         missing("onnxruntime-genai's builder is not installed: it is in the `compare` extra")
     flags = ["-i", checkpoint, "-o", tmp_path / "built", "-c", tmp_path / "cache", "-p", "int4", "-e", "cpu"]
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
-    subprocess.run([*builder, *flags, "--extra_options", "hf_token=false"], check=True, capture_output=True)
-    assert "Paris" in edgeattn_process("run", tmp_path / "built", QUESTION).stdout
+    subprocess.run([*builder, *flags, "--extra_options", "hf_token=false"], check=True, timeout=300)
+    result = edgeattn_process("run", tmp_path / "built", QUESTION)
+    assert (result.returncode, "Paris" in result.stdout) == (0, True), result
