@@ -5,7 +5,7 @@ from typing import Any
 
 from edgeattn.errors import BadInput, OutOfMemory
 from edgeattn.op import checks
-from edgeattn.plugin import Allocator, Block, Place
+from edgeattn.plugin import Allocator, Block, HostAllocator, Place
 from edgeattn.plugin.memory import format_bytes
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)(b?)|b|bytes?)?", re.IGNORECASE)
@@ -25,6 +25,14 @@ def parse_bytes(value: Any) -> int:
             min(float(amount), 2.0**64) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0)
         )
     return checks.count("budget", value, most=2**62)
+
+
+def checked_allocator(allocator: Allocator | None) -> Allocator:
+    if allocator is None:
+        return HostAllocator()
+    if isinstance(allocator, type) or not all(hasattr(allocator, name) for name in ("allocate", "free")):
+        raise BadInput(f"allocator must be an instance that has allocate and free, not {allocator!r}")
+    return allocator
 
 
 class Budget:

@@ -5,14 +5,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from os import PathLike
 from typing import Any, TypeVar
 
-from edgeattn.cache.budget import Budget, parse_bytes
+from edgeattn.cache.budget import Budget, checked_allocator, parse_bytes
 from edgeattn.cache.kvcache import KVCache
 from edgeattn.cache.step import Request, Step, stepping
 from edgeattn.cache.store import Store
 from edgeattn.errors import BadInput
 from edgeattn.op import MAX_DIM, Rope, checks
 from edgeattn.op.spec import MAX_TOKENS
-from edgeattn.plugin import Allocator, HostAllocator, PageLayout, Pool
+from edgeattn.plugin import Allocator, PageLayout, Pool
 from edgeattn.plugin.choice import choose
 from edgeattn.plugin.memory import format_bytes
 from edgeattn.plugin.plan import PAGE_SIZES
@@ -64,7 +64,7 @@ class CacheManager:
 
         sizes = (layout.kv_heads, layout.kv_heads, layout.head_dim, layout.value_dim)
         specs = [checks.spec(*sizes, kv=layout.kv, causal=True, window=each) for each in set(all_windows)]
-        self._budget = Budget(HostAllocator() if allocator is None else allocator, limit)
+        self._budget = Budget(checked_allocator(allocator), limit)
         self._store = Store(
             choose(backend, threads, specs), layout, all_windows, ropes, self._budget, max_tokens
         )
@@ -171,7 +171,8 @@ class CacheManager:
         if self._budget.limit is not None and self._budget.limit < one_chunk:
             raise BadInput(
                 f"the budget of {format_bytes(self._budget.limit)} is below one chunk of "
-                f"{layout.chunk_pages * layout.page_size} tokens, which takes {format_bytes(one_chunk)}"
+                f"{layout.chunk_pages * layout.page_size} tokens, which takes {format_bytes(one_chunk)}: "
+                "raise it"
             )
         for shelf in shelves:
             kept = tokens if shelf.window is None else min(tokens, shelf.window + layout.page_size)

@@ -103,7 +103,8 @@ def test_the_budget_bounds_pages_and_scratch_together():
         ({"rope": edgeattn.Rope.from_theta(32)}, "32 channels.*16"),
         ({"budget": "lots"}, "'lots' is not a size"),
         ({"budget": "-5MB"}, "not a size"),
-        ({"budget": 1000}, "1000 bytes is below one chunk of 64 tokens"),
+        ({"budget": 1000}, "1000 bytes is below one chunk of 64 tokens.*raise it"),
+        ({"allocator": "host"}, "allocator must be an instance.*'host'"),
         ({"capacity_hint": 10**6, "budget": "1MB"}, "would pass the budget"),
     ],
 )
