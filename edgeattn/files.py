@@ -1,5 +1,6 @@
 """Where edgeattn keeps what it can rebuild, and how it writes so that no reader sees half a file."""
 
+import glob
 import os
 import shutil
 import uuid
@@ -29,14 +30,27 @@ def installed_file(package: str, name: str) -> Path:
 
 @contextmanager
 def writing_file(path: Path) -> Iterator[BinaryIO]:
-    """A stream that replaces `path` once it is whole and on disk. A failure leaves the old file."""
+    """A stream that replaces `path` once it is whole and on disk. A failure leaves the old file.
+
+    The new file has the old one's permissions. Drafts of it that killed processes left are removed first.
+    """
+    for other in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.part"):
+        with suppress(OSError):
+            if other.stat().st_size:  # an empty one may be just about to be locked
+                with _locked(other) as abandoned:
+                    if abandoned:
+                        other.unlink()
     draft = _draft_of(path)
     try:
-        with draft.open("xb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(path)
+        with ExitStack() as lock:
+            with draft.open("xb") as stream:
+                lock.enter_context(_locked(draft))
+                with suppress(OSError):
+                    shutil.copymode(path, draft)
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -68,14 +82,14 @@ def writing_folder(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[bool]:
+def _locked(draft: Path) -> Iterator[bool]:
     """Whether the lock was had. It ends with its process, however that ends."""
     with ExitStack() as stack:
         had = False
         with suppress(ImportError, OSError):  # Windows and some network file systems have no such lock
             import fcntl
 
-            handle = os.open(folder, os.O_RDONLY)
+            handle = os.open(draft, os.O_RDONLY)
             stack.callback(os.close, handle)
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
             had = True
