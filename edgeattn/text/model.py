@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import edgeattn_models
-from edgeattn.cache.budget import parse_bytes
+from edgeattn.cache.budget import checked_allocator, parse_bytes
 from edgeattn.errors import BadInput
 from edgeattn.op import checks
 from edgeattn.plugin import Allocator
@@ -58,6 +58,9 @@ def load(
     weights = None if weights is None else checks.one_of("weights", weights, edgeattn_models.WEIGHTS)
     budget = None if budget is None else parse_bytes(budget)
     prefill_size = None if prefill_size is None else checks.count("prefill_size", prefill_size)
+    allocator = checked_allocator(allocator)
+    if progress is not None and not callable(progress):
+        raise BadInput(f"progress must be a function of (label, done, total), or None, not {progress!r}")
     choose(backend, threads, [])
 
     source = edgeattn_models.locate(model, progress=progress is not None)

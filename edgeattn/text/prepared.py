@@ -56,9 +56,14 @@ def _kept(
         with writing_folder(folder) as draft:
             make(draft)
             (draft / _SIZES).write_text(json.dumps(_sizes(draft)))
-    except OSError as error:
-        raise Error(
-            f"cannot write the model to {folder.parent} ({error.strerror or error}): "
+    except BadInput:
+        raise
+    except (OSError, Error) as error:
+        cause = error if isinstance(error, OSError) else error.__cause__
+        if not isinstance(cause, OSError):
+            raise
+        raise Error(  # the writer's own message names the draft, which is gone by now
+            f"cannot write the model to {folder.parent} ({cause.strerror or cause}): "
             "make room there, or set EDGEATTN_CACHE to another folder"
         ) from None
     return folder

@@ -39,13 +39,15 @@ class Prompts:
 
     def answer(self, tokens: Array, options: Mapping[str, Any], *, raw: bool = False) -> Answer:
         engine, files = self._engine, self.files
-        settings = settle(options, files.sampling, files.stop_tokens(raw=raw))
+        settings = settle(options, files.sampling, own_stops := files.stop_tokens(raw=raw))
         if not len(tokens):
             raise BadInput("the prompt is empty: the model's tokenizer makes no tokens of it")
         if (last := int(tokens.max())) >= (size := engine.runner.decoder.vocab_size):
             raise BadInput(
                 f"the tokenizer gives token {last}, but the model has {size}: use its own tokenizer"
             )
+        if (stop := max(settings.stop_tokens.difference(own_stops), default=0)) >= size:
+            raise BadInput(f"stop token {stop} can never come: the model's tokens are 0 to {size - 1}")
         engine.require_room(len(tokens))
         # The last token is never fed back, so it needs no room. A sliding answer has to end somewhere too.
         room = engine.context

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeattn.errors import BadInput, DeviceLost, Error, Unsupported
-from edgeattn.plugin import Allocator, Block, HostAllocator, Place
+from edgeattn.plugin import Allocator, Block, Place
 from edgeattn.plugin.choice import choose
 from edgeattn.plugin.interface import Accelerates
 from edgeattn.plugin.registry import registry
@@ -30,10 +30,10 @@ class _Watched:
 
 
 class Runner:
-    def __init__(self, folder: Path, backend: str, allocator: Allocator | None, **options: Any) -> None:
+    def __init__(self, folder: Path, backend: str, allocator: Allocator, **options: Any) -> None:
         self._folder, self._options = folder, options
         self._auto = backend.strip().lower() == "auto"
-        self._allocator = HostAllocator() if allocator is None else allocator
+        self._allocator = allocator
         self._left: set[str] = set()
         self._watched = _Watched(self._allocator)
         self._decoder: Decoder | None = None

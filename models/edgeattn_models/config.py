@@ -138,6 +138,10 @@ def architecture(config: dict[str, Any], place: object) -> tuple[str, dict[str, 
     if config.get("quantization_config") or config.get("quantization"):
         raise Unsupported(f"{place} describes weights that are already quantised: name the original model")
     family = config.get("model_type")
+    if not family:
+        raise BadInput(
+            f"{place} has no model_type, which names the architecture: add it, or download it again"
+        )
     if family == "gemma3" and isinstance(config.get("text_config"), dict):
         family, config = "gemma3_text", config["text_config"]
     if not isinstance(family, str) or family not in _DEFAULTS:

@@ -85,6 +85,7 @@ def test_an_ascii_terminal_gets_escapes(folder):
         (["--file", "absent.txt"], b"", "absent.txt"),
         (["--file", "."], b"", "directory"),
         (["a", "--backend", "nowhere"], b"", "no backend 'nowhere'"),
+        (["a", "--stop-token", "269"], b"", "0 to 268"),
         (["a", "--top-p", "90"], b"", "top_p"),
         (["a", "--max-tokens", "many"], b"", "--max-tokens"),
         (["a", "--raw", "--system", "b"], b"", "--raw"),

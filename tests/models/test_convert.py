@@ -154,6 +154,7 @@ def test_a_config_saved_by_any_editor_is_read(encoding, model, converted):
     ("changes", "error", "words"),
     [
         ({"model_type": "mamba"}, Unsupported, "'mamba'.*llama"),
+        ({"model_type": None}, BadInput, "no model_type"),
         ({"model_type": ["llama"]}, Unsupported, "architecture"),
         ({"rope_scaling": {"rope_type": "longrope"}}, Unsupported, "longrope"),
         ({"rope_scaling": {"rope_type": "llama3"}}, BadInput, "no low_freq_factor"),

@@ -9,6 +9,7 @@ import pytest
 import edgeattn
 import edgeattn_models
 from chatmodels import write_chat_model
+from edgeattn.plugin import HostAllocator
 
 
 @pytest.fixture
@@ -65,6 +66,16 @@ def test_a_cache_folder_that_cannot_be_written_is_named(load, cache):
         load()
 
 
+def test_a_disk_that_fills_while_converting_names_the_cache_folder(load, cache):
+    def fill(label, done, total):
+        if done > total / 2:
+            raise OSError(errno.ENOSPC, "No space left")
+
+    with pytest.raises(edgeattn.Error, match=r"models \(No space left\).*EDGEATTN_CACHE"):
+        load(progress=fill)
+    assert not list(cache.iterdir())
+
+
 def test_what_a_killed_conversion_left_is_removed_and_a_live_one_is_not(load, folder, cache):
     script = f"import edgeattn; edgeattn.load({str(folder)!r}, progress=lambda *_: input('\\n'))"
     with subprocess.Popen(
@@ -88,6 +99,10 @@ def test_what_a_killed_conversion_left_is_removed_and_a_live_one_is_not(load, fo
         {"budget": "lots"},
         {"on_full": "drop"},
         {"prefill_size": 0},
+        {"allocator": 3},
+        {"allocator": HostAllocator},
+        {"progress": True},
+        {"progress": False},
     ],
 )
 def test_a_wrong_option_is_refused_before_the_model_is_looked_for(options):
