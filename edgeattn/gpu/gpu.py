@@ -15,16 +15,25 @@ class Gpu:
         self.device = driver.open_device(index)
         self.description = self.device.description
         self._driver = driver
-        self.lock = threading.RLock()
-        """Held around every use of the device."""
+        self._lock = threading.RLock()
         self.counts: Counter[str] = Counter() if counts is None else counts
         """Of builds, allocations, recordings, submits and dispatches."""
         self.failed = False
         self.times: dict[str, float] | None = None
         self._kernels: dict[Variant, Kernel] = {}
 
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Around every use of the device: other threads wait, and whichever call finds it lost is noted."""
+        with self._lock:
+            try:
+                yield
+            except DeviceLost:
+                self.failed = True
+                raise
+
     def kernel(self, variant: Variant) -> Kernel:
-        with self.lock:
+        with self.in_use():
             if variant not in self._kernels:
                 self._kernels[variant] = self._build(variant)
                 self.counts["builds"] += 1
@@ -70,15 +79,11 @@ class Program:
     def run(self) -> None:
         gpu, times = self._gpu, self._gpu.times
         timed = times is not None
-        with gpu.lock:
-            try:
-                if timed not in self._recordings:
-                    self._recordings[timed] = gpu.device.record(self._commands, timed=timed)
-                    gpu.counts["recordings"] += 1
-                seconds = self._recordings[timed].run()
-            except DeviceLost:
-                gpu.failed = True
-                raise
+        with gpu.in_use():
+            if timed not in self._recordings:
+                self._recordings[timed] = gpu.device.record(self._commands, timed=timed)
+                gpu.counts["recordings"] += 1
+            seconds = self._recordings[timed].run()
             gpu.counts["submits"] += 1
             gpu.counts["dispatches"] += self._dispatches
             if times is not None:
@@ -86,6 +91,6 @@ class Program:
                     times[command.kernel.variant.name if isinstance(command, Dispatch) else "copy"] += took
 
     def free(self) -> None:
-        with self._gpu.lock:
+        with self._gpu.in_use():
             while self._recordings:
                 self._recordings.popitem()[1].free()

@@ -32,7 +32,7 @@ class Memory:
             )
         block = self._allocator.allocate(nbytes, "device")
         try:
-            with self.gpu.lock:
+            with self.gpu.in_use():
                 buffer = self.gpu.device.allocate(nbytes, mappable=mappable or description.unified)
                 self._held[buffer] = block
         except BaseException:
@@ -53,7 +53,7 @@ class Memory:
     def free(self, buffer: Buffer) -> None:
         block = self._held.pop(buffer)
         try:
-            with self.gpu.lock:
+            with self.gpu.in_use():
                 buffer.free()
         finally:
             self._allocator.free(block)
@@ -65,7 +65,7 @@ class Memory:
     @contextmanager
     def mapped(self, buffer: Buffer, offset: int, nbytes: int, *, write: bool) -> Iterator[Array]:
         """`Buffer.mapped` for any buffer, through a staging buffer where it must be."""
-        with self.gpu.lock:
+        with self.gpu.in_use():
             if self.gpu.description.unified:
                 with buffer.mapped(offset, nbytes, write=write) as view:
                     yield view

@@ -32,13 +32,13 @@ class GpuPool:
         self.read, self.write, self.copy = self._pages.read, self._pages.write, self._pages.copy
 
     def resize(self, pages: int) -> None:
-        with self._gpu.lock:
+        with self._gpu.in_use():
             if not self._pages.count <= pages <= self._pages.capacity:
                 self._scratch.release()  # its programs name buffers that are about to go
             self._pages.resize(pages)
 
     def close(self) -> None:
-        with self._gpu.lock:
+        with self._gpu.in_use():
             self._scratch.release()
             self._memory.close()
 
@@ -48,7 +48,7 @@ class GpuPool:
             return out
         layout = self._layout
         kernels = self._kernels(Shape(layout.kv, layout.page_size, spec.group, spec.head_dim, spec.value_dim))
-        with self._gpu.lock:
+        with self._gpu.in_use():
             try:
                 for parts in cut(plan, functools.partial(kernels.load, spec)):
                     self._run(kernels, parts, layer, spec, (q, k, v), out)

@@ -17,7 +17,12 @@ except OSError as error:
 __all__ = ["FAILURES", "checked", "vk"]
 
 FAILURES = (vk.VkError, vk.VkException, KeyError)  # the last is a code that is newer than the package
-_NO_MEMORY = (vk.VkErrorOutOfHostMemory, vk.VkErrorOutOfDeviceMemory, vk.VkErrorTooManyObjects)
+_NO_MEMORY = (
+    vk.VkErrorOutOfHostMemory,
+    vk.VkErrorOutOfDeviceMemory,
+    vk.VkErrorTooManyObjects,
+    vk.VkErrorMemoryMapFailed,  # no address space is left
+)
 
 
 @contextmanager
