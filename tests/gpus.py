@@ -57,11 +57,11 @@ def _refusing_features(variant):
         raise Unsupported("internal compiler error")
 
 
-def _ungrouping(*names):
+def _ungrouping(*names, head_dim=None):
     """These kernels are told that there are no more heads than kv heads."""
 
     def alter(dispatch):
-        if dispatch.kernel.variant.name not in names:
+        if dispatch.kernel.variant.name not in names or head_dim not in (None, dispatch.args[8]):
             return dispatch
         return dispatch._replace(args=dispatch.args[4:8] + dispatch.args[4:])
 
@@ -73,6 +73,7 @@ cramped_opencl, cramped_vulkan = (Altered(api, unified=False, buffer_bytes=2**19
 no_local_memory = Altered("vulkan", local_bytes=4096)
 wrong = Altered("vulkan", features=(), on_dispatch=_ungrouping("merge"))
 wrong_when_fused = Altered("vulkan", features=(), on_dispatch=_ungrouping("flash"))
+wrong_for_heads_of_32 = Altered("vulkan", features=(), on_dispatch=_ungrouping("flash", head_dim=32))
 crashing = Altered("vulkan", features=(), on_build=_crashing_on("rearrange"))
 crashing_when_fused = Altered("vulkan", features=(), on_build=_crashing_on("flash"))
 refusing_features = Altered("vulkan", on_build=_refusing_features)

@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from edgeattn.errors import Unsupported
@@ -91,9 +92,13 @@ class Selector:
         return self._problems[kv, way]
 
     def _tune(self, shape: Shape, way: Way) -> dict[Any, Tiling] | None:
+        """Raises Unsupported if this way fails on this shape, though it passed on the sample."""
         try:
             found = self._in_child("tunings", "tune", shape, way)
         except Unsupported as error:
+            # The search starts from the untuned kernels, which may be what crashed or was wrong.
+            with suppress(stash.NotNow):
+                self._in_child("verdicts", "self_test", shape, way)
             _log.info("%s stays untuned: %s", self._description.name, error)
             return None
         return {role: Tiling._make([*sizes, tuple(features)]) for role, (*sizes, features) in found.items()}

@@ -40,7 +40,12 @@ def test_a_bad_driver_is_refused_with_the_reason(driver, words, monkeypatch):
     ("driver", "kernel", "words"),
     [
         ("wrong_when_fused", "qkv", "passed (staged); fused failed: int8 prefill"),
-        ("crashing_when_fused", "qkv", "passed (staged); fused failed: the driver crashed"),
+        pytest.param(
+            "crashing_when_fused",
+            "qkv",
+            "passed (staged); fused failed: the driver crashed",
+            marks=pytest.mark.slow,
+        ),
         ("refusing_features", "flash", "failed: internal compiler error"),
     ],
 )
@@ -49,6 +54,15 @@ def test_what_fails_is_replaced_by_what_passes(driver, kernel, words, monkeypatc
     assert kernel in kernels_used(backend)
     assert words.rpartition("failed: ")[2] in caplog.text
     assert words in backend.probe().devices[0].details["self-test"]
+
+
+@pytest.mark.slow
+def test_kernels_that_pass_on_the_sample_but_fail_on_a_model_s_shape_are_replaced(monkeypatch, caplog):
+    monkeypatch.setenv("EDGEATTN_GPU_TUNE", "1")
+    backend = gpus.register(monkeypatch, "wrong_for_heads_of_32")
+    assert backend.probe().devices[0].details["self-test"] == "passed (fused)"
+    assert "qkv" in kernels_used(backend)
+    assert "is wrong by" in caplog.text
 
 
 @pytest.mark.parametrize("driver", ["vulkan", "crashing"])
