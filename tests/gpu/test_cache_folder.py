@@ -70,7 +70,7 @@ def test_a_folder_that_cannot_be_written_costs_only_time(trouble, new_cache_fold
         assert not [path for path in new_cache_folder.rglob("*") if path.is_file()]
     else:
         new_cache_folder.write_text("a file")  # which stops root too, as a mode would not
-        gpus.assert_conforms(gpus.register(monkeypatch, "vulkan"), "options-together", kv="int8")
+        gpus.assert_conforms(gpus.register(monkeypatch, "vulkan"), "options-together/dense", kv="int8")
 
 
 def test_a_refusal_is_kept_for_a_day_and_bad_luck_not_at_all(new_cache_folder, monkeypatch):

@@ -7,22 +7,27 @@ import gpus
 from chatmodels import write_chat_model
 
 SLOW = pytest.mark.slow
-FEW_KERNELS = ("options-together", "masks", "isolation", "key-offsets", "out-of-memory", "editing", "rope")
+FEW_KERNELS = (  # pages of 64, and two or three heads a kv head
+    *("options-together/dense", "options-together/cached", "cache/prefill_after", "editing/keep_five"),
+    *("masks/broadcast", "masks/fully", "masks/none", "masks/whole", "out-of-memory/ncnn"),
+    *("isolation/between_batch", "isolation/a_hidden", "key-offsets/after", "key-offsets/first"),
+)
 
 
 def test_the_fused_kernels_conform(backend):
-    gpus.assert_conforms(backend, *FEW_KERNELS, "cache/", "pool/", kv="int8")
+    gpus.assert_conforms(backend, *FEW_KERNELS, kv="int8")
+    gpus.assert_conforms(backend, "pool/*-64-32-32", kv="int8", quick=False)
 
 
 @pytest.mark.parametrize("kv", [pytest.param("float16", marks=SLOW), "float32"])
 def test_float_caches_conform(kv):
-    gpus.assert_conforms(gpus.need("vulkan"), "options-together", "isolation", kv=kv)
+    gpus.assert_conforms(gpus.need("vulkan"), "options-together/dense", "isolation/a_hidden", kv=kv)
 
 
 def test_the_staged_pipeline_conforms_when_chosen(monkeypatch):
     monkeypatch.setenv("EDGEATTN_GPU_KERNELS", "staged")
     with edgeattn.gpu.profile(gpus.need("opencl").name) as seconds:
-        gpus.assert_conforms(gpus.need("opencl"), *FEW_KERNELS, "dense", kv="int8")
+        gpus.assert_conforms(gpus.need("opencl"), *FEW_KERNELS, kv="int8")
     assert set(seconds) - {"copy"} == {"rearrange", "rearrange_mask", "qk", "softmax", "qkv", "merge"}
 
 

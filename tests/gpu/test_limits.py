@@ -25,8 +25,10 @@ def error_of(backend, queries, keys, *, dim=32, kv="int8", allocator=None, **opt
     return np.linalg.norm(out - right) / np.linalg.norm(right)
 
 
-@pytest.mark.parametrize("driver", ["small_opencl", pytest.param("small_vulkan", marks=SLOW)])
+@SLOW
+@pytest.mark.parametrize("driver", ["small_opencl", "small_vulkan"])
 def test_256_threads_16_kb_and_no_features_are_enough(driver, monkeypatch):
+    """The quick runs have this too: Oclgrind is such a device."""
     backend = gpus.register(monkeypatch, driver)
     with edgeattn.gpu.profile(backend.name) as seconds:
         assert error_of(backend, 40, 100, causal=True) < 1e-2
@@ -72,7 +74,7 @@ def test_a_cache_above_the_largest_buffer_is_split(driver, kernels, monkeypatch)
     assert error_of(backend, 3, 4000, mask=mask) < 1e-2
 
 
-@pytest.mark.parametrize("driver", [pytest.param("cramped_opencl", marks=SLOW), "cramped_vulkan"])
+@pytest.mark.parametrize("driver", ["cramped_opencl", pytest.param("cramped_vulkan", marks=SLOW)])
 def test_split_and_staged_buffers_keep_every_token_as_they_grow_and_shrink(driver, monkeypatch):
     backend, stored = gpus.register(monkeypatch, driver), []
     for name in (backend.name, getattr(gpus, driver).api):

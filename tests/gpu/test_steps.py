@@ -10,6 +10,7 @@ import edgeattn
 import gpus
 from edgeattn.testing import FailingAllocator, GuardedAllocator
 
+SLOW = pytest.mark.slow
 LAYERS = 3
 
 
@@ -71,6 +72,26 @@ def test_growth_leaves_an_eighth_and_peaks_at_one_more_layer(backend):
     allocator.verify()
 
 
+@pytest.mark.parametrize("api", [pytest.param("opencl", marks=SLOW), "vulkan"])
+def test_memory_is_the_tokens_bytes_and_15_percent_with_one_more_layer_while_growing(api):
+    """Scratch included, at the fullest moment: the token that makes the pool grow."""
+    layers, allocator, shares = 8, GuardedAllocator(), []
+    token_bytes = layers * 2 * (2 * 32 + 12 + 4 * 32 / 64)  # keys, values, three scales, a page's offset
+    with edgeattn.CacheManager(
+        layers=layers, kv_heads=2, head_dim=32, backend=gpus.need(api).name, allocator=allocator
+    ) as manager:
+        cache = manager.new()
+        gpus.step(manager, cache, 4096, layers=layers, window=1)
+        while len(cache) < 6000:
+            before = allocator.peak = allocator.held
+            gpus.step(manager, cache, 1, layers=layers, window=1)
+            shares.append(allocator.held / (len(cache) * token_bytes))
+            assert allocator.peak <= max(before, allocator.held * (1 + 1 / layers))
+            gpus.step(manager, cache, 63, layers=layers, window=1)
+    print(f"at most {max(shares):.3f} times the tokens' bytes")
+    assert 1.1 < max(shares) <= 1.15
+
+
 def test_growth_takes_just_what_it_needs_if_an_eighth_is_refused(backend):
     with manager_on(backend) as probe:
         page = probe.pool(0)[0].page_nbytes
@@ -80,7 +101,7 @@ def test_growth_takes_just_what_it_needs_if_an_eighth_is_refused(backend):
         assert allocator.held == 65 * page
 
 
-@pytest.mark.parametrize("driver", ["opencl", "cramped_vulkan"])
+@pytest.mark.parametrize("driver", ["cramped_opencl", pytest.param("cramped_vulkan", marks=SLOW)])
 def test_each_failed_allocation_of_a_growing_step_can_be_retried(driver, monkeypatch):
     def run(granted):
         allocator = FailingAllocator()
@@ -132,6 +153,18 @@ def _failing_enqueue(monkeypatch):
     )
 
 
+def _failing_map(monkeypatch):
+    """Which is how a device that was lost between two steps first shows."""
+    import pyopencl as cl
+
+    enqueue = cl.enqueue_map_buffer
+    monkeypatch.setattr(
+        cl,
+        "enqueue_map_buffer",
+        lambda queue, buffer, flags, _, *rest: enqueue(queue, buffer, flags, 2**40, *rest),
+    )
+
+
 def _failing_submit(monkeypatch):
     import vulkan
 
@@ -141,13 +174,18 @@ def _failing_submit(monkeypatch):
     monkeypatch.setattr(vulkan, "vkQueueSubmit", submit)
 
 
-@pytest.mark.parametrize(("api", "fail"), [("opencl", _failing_enqueue), ("vulkan", _failing_submit)])
-def test_a_failed_submit_is_a_lost_device_and_a_new_cache_opens_it_again(api, fail, monkeypatch):
+@pytest.mark.parametrize(
+    ("api", "fail"), [("opencl", _failing_enqueue), ("opencl", _failing_map), ("vulkan", _failing_submit)]
+)
+def test_a_failed_call_is_a_lost_device_and_a_new_cache_opens_it_again(api, fail, monkeypatch):
     backend, allocator = gpus.register(monkeypatch, api), GuardedAllocator()
     with manager_on(backend, allocator=allocator) as manager:
         cache, lost = manager.new(), backend.gpu(0)
         right = gpus.step(manager, cache, 5, layers=LAYERS)
-        with monkeypatch.context() as patch, pytest.raises(edgeattn.DeviceLost, match="running kernels"):
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(edgeattn.DeviceLost, match=r"running kernels|mapping"),
+        ):
             fail(patch)
             gpus.step(manager, cache, 1, layers=LAYERS)
         assert len(cache) == 5

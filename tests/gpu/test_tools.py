@@ -54,7 +54,7 @@ def test_oclgrind_finds_no_race_and_no_stray_access(kv, way, tmp_path):
         *(pytest.param(kv, 3, 64, 1024, marks=SLOW) for kv in ("float16", "float32")),
         *(
             pytest.param("int8", *sizes, marks=SLOW)
-            for sizes in ((4, 128, 1024), (8, 64, 1024), (3, 64, 4096))
+            for sizes in ((4, 128, 1024), (8, 64, 1024), (3, 64, 4096), (16, 128, 2048))
         ),
     ],
 )
@@ -73,9 +73,10 @@ def test_prefill_reads_each_key_once_for_32_rows():
 @pytest.mark.parametrize(
     ("checks", "kv", "way"),
     [
-        pytest.param(checks, *each.values, marks=SLOW if number else ())
-        for checks in ("SYNCHRONIZATION_VALIDATION", "GPU_ASSISTED")
-        for number, each in enumerate(WAYS)
+        pytest.param(checks, *each.values, marks=() if each.values == quick else SLOW)
+        # With the GPU-assisted checks in it, the fused kernel takes half a minute to compile.
+        for checks, quick in zip(("SYNCHRONIZATION_VALIDATION", "GPU_ASSISTED"), QUICK_WAYS, strict=True)
+        for each in WAYS
     ],
 )
 def test_vulkan_s_validation_reports_nothing(checks, kv, way):
