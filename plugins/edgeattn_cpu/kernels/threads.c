@@ -7,7 +7,7 @@
 #include "cpu.h"
 #include "system.h"
 
-enum { SPINS = 1 << 12 }; // about 100 microseconds: the gap between two layers of a decode step
+enum { SPINS = 1 << 15 }; // about a millisecond: the last task of a call, and the gap until the next layer
 
 static struct crew {
     atomic_flag busy;
