@@ -73,13 +73,13 @@ def against_peers(shapes: list[Shape], rounds: int) -> None:
             seconds, rivals = times[kv].seconds, peers[: 2 if kv == "int8" else 1]
             ratios[kv].append(min(times[name].seconds for name in rivals) / seconds)
             ideal = times[f"limit {kv}"].seconds * (1 if decode else shape.multiply_adds / GEMM**3)
-            cells.append(f"{seconds * 1e3:.3g}, {ratios[kv][-1]:.2f}x, {ideal / seconds:.0%}")
+            cells.append(f"{seconds * 1e3:,.2f}, {ratios[kv][-1]:.2f}x, {ideal / seconds:.0%}")
         spread = max(times[name].spread for name in steps)
         print_row(
             [
                 shape,
                 f"{shape.keys:,}",
-                *(f"{times[name].seconds * 1e3:,.4g}" for name in peers),
+                *(f"{times[name].seconds * 1e3:,.2f}" for name in peers),
                 *cells,
                 f"{spread:.0%}",
             ]
@@ -151,7 +151,7 @@ def threads(rounds: int) -> None:
         cells = []
         for kv in KV:
             one, two = interleaved(
-                {f"{n}": edgeattn_step(shape, kv, n)[0] for n in (1, 2)}, rounds=rounds
+                {f"{n}": edgeattn_step(shape, kv, n)[0] for n in (1, 2)}, rounds=rounds, turn=0.2
             ).values()
             cells.append(f"{one.seconds / two.seconds:.2f}x")
         print_row([f"{'Decode at' if shape.tokens == 1 else 'Prefill of'} {shape.keys:,}, {shape}", *cells])
