@@ -18,6 +18,7 @@ from timing import interleaved, print_header, print_row, print_setting
 
 import edgeattn
 import edgeattn.gpu
+from edgeattn.cache import RuntimeManager
 from edgeattn.plugin.choice import choose
 
 HEADS = ((9, 3, 64), (32, 8, 128))
@@ -62,7 +63,7 @@ class Ncnn:
 def our_step(backend, kv, q, k, v):
     """A call that adds the last len(q) tokens to a cache with the earlier ones, and attends over all."""
     past = len(k) - len(q)
-    manager = edgeattn.CacheManager(
+    manager = RuntimeManager(
         layers=1, kv_heads=k.shape[1], head_dim=k.shape[2], kv=kv, backend=backend, capacity_hint=len(k)
     )
     cache = manager.new()

@@ -2,6 +2,7 @@
 
 from edgeattn.cache.kvcache import KVCache
 from edgeattn.cache.manager import CacheManager
+from edgeattn.cache.runtime import RuntimeManager, RuntimeStep
 from edgeattn.cache.step import Step
 
-__all__ = ["CacheManager", "KVCache", "Step"]
+__all__ = ["CacheManager", "KVCache", "RuntimeManager", "RuntimeStep", "Step"]

@@ -1,7 +1,7 @@
 """The owner of a model's KV memory."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from os import PathLike
 from typing import Any, TypeVar
 
@@ -12,12 +12,13 @@ from edgeattn.cache.store import Store
 from edgeattn.errors import BadInput
 from edgeattn.op import MAX_DIM, Rope, checks
 from edgeattn.op.spec import MAX_TOKENS
-from edgeattn.plugin import Allocator, PageLayout, Pool
+from edgeattn.plugin import Allocator, PageLayout
 from edgeattn.plugin.choice import choose
 from edgeattn.plugin.memory import format_bytes
 from edgeattn.plugin.plan import PAGE_SIZES
 
 T = TypeVar("T")
+M = TypeVar("M", bound="CacheManager")
 
 
 class CacheManager:
@@ -88,15 +89,6 @@ class CacheManager:
         """What the pages take. Scratch, which does not grow with the context, comes on top."""
         return sum(shelf.size * shelf.pool.page_nbytes for shelf in self._store.shelves)
 
-    def nbytes_for(self, tokens: int) -> int:
-        """The least that the pages of one sequence of this length take."""
-        layout = self._store.layout
-        chunk = layout.chunk_pages * layout.page_size
-        return sum(
-            -(-min(tokens, shelf.window or tokens) // chunk) * layout.chunk_pages * shelf.pool.page_nbytes
-            for shelf in self._store.shelves
-        )
-
     def new(self) -> KVCache:
         return KVCache(self._store, self._store.empty)
 
@@ -114,7 +106,7 @@ class CacheManager:
 
         If anything is raised, every sequence stays as it was.
         """
-        return self.uneven_step((cache, count, count) for cache, count in _pairs(tokens))
+        return stepping(self._store, self._requests((each, n, n) for each, n in _pairs(tokens)), Step)
 
     def trim(self) -> None:
         """Give back the memory that no sequence uses."""
@@ -126,14 +118,13 @@ class CacheManager:
         if self._store.interrupted:  # otherwise what is left is a backend's leak, which tests should see
             self._budget.free_all()
 
-    def __enter__(self) -> "CacheManager":
+    def __enter__(self: M) -> M:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def uneven_step(self, tokens: Iterable[tuple[KVCache, int, int]]) -> AbstractContextManager[Step]:
-        """For the runtime: `step` with (cache, new tokens, queries), as cross attention needs."""
+    def _requests(self, tokens: Iterable[tuple[KVCache, int, int]]) -> list[Request]:
         requests = []
         for cache, appended, queries in tokens:
             if cache._store is not self._store:
@@ -143,27 +134,7 @@ class CacheManager:
             )
         if len({request.key for request in requests}) < len(requests):
             raise BadInput("a cache can be in a step only once: add its token counts, or fork it")
-        return stepping(self._store, requests)
-
-    @contextmanager
-    def atomically(self, caches: Sequence[KVCache]) -> Iterator[None]:
-        """For the runtime: several steps that these caches keep all of, or none."""
-        store = self._store
-        with store.lock, ExitStack() as stack:
-            before = [(cache, stack.enter_context(cache.fork())) for cache in caches]
-            try:
-                yield
-            except BaseException:
-                alive = [
-                    pair for pair in before if pair[0]._store is store and pair[0]._key in store.sequences
-                ]
-                store.commit({cache._key: store.tables(fork._key) for cache, fork in alive})
-                raise
-
-    def pool(self, layer: int) -> tuple[Pool, int]:
-        """For the runtime: the pool that holds `layer`, and the layer's number there."""
-        where = self._store.layer(layer)
-        return self._store.shelves[where.shelf].pool, where.number
+        return requests
 
     def _reserve(self, tokens: int) -> None:
         layout, shelves = self._store.layout, self._store.shelves

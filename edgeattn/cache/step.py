@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from edgeattn.errors import BadInput
 from edgeattn.op import Array, AttentionSpec, Rope, Rotation, checks
 from edgeattn.plugin import PageLayout, SequencePlan, StepPlan
 
+S = TypeVar("S", bound="Step")
 _AXES = ("tokens", "heads", "dim")
 _IMMUTABLE = frozenset({type(None), bool, int, float})
 
@@ -73,12 +74,12 @@ class Step:
         elif (spec := self._passed.get(call)) is None:
             spec = self._passed[call] = self._check(where, q, k, v, options)
         if q.itemsize == k.itemsize == v.itemsize == 4:
-            return self.run(layer, spec, q, k, v)
+            return self._run(layer, spec, q, k, v)
         wide = (x.astype(np.float32, copy=False) for x in (q, k, v))
-        return self.run(layer, spec, *wide).astype(checks.output_type(q), copy=False)
+        return self._run(layer, spec, *wide).astype(checks.output_type(q), copy=False)
 
-    def run(self, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
-        """For the runtime: `attend`, on float32 arrays and a spec that are already checked."""
+    def _run(self, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
+        """`attend`, on float32 arrays and a spec that are already checked."""
         if not self._open:
             raise BadInput("this step is over: attend inside its `with` block")
         where = self._store.layers[layer]
@@ -88,14 +89,6 @@ class Step:
         out = self._store.choice.check_result(out, plan.queries, spec)
         self._waiting.discard(layer)
         return out
-
-    def plan(self, layer: int) -> StepPlan:
-        """For the runtime: what the pool of `layer` must enter."""
-        return self._plans[self._store.layers[layer].shelf]
-
-    def ran_natively(self) -> None:
-        """For the runtime: every layer has been run through its binding."""
-        self._waiting.clear()
 
     def _check(self, where: Layer, q: Array, k: Array, v: Array, options: tuple[Any, ...]) -> AttentionSpec:
         layout, plan = self._store.layout, self._plans[0]
@@ -121,7 +114,7 @@ class Step:
 
 
 @contextmanager
-def stepping(store: Store, requests: Sequence[Request]) -> Iterator[Step]:
+def stepping(store: Store, requests: Sequence[Request], kind: type[S]) -> Iterator[S]:
     """Reserve first, and move the lengths last."""
     with store.change():
         before = [store.tables(request.key) for request in requests]
@@ -146,7 +139,7 @@ def stepping(store: Store, requests: Sequence[Request]) -> Iterator[Step]:
             )
             for tables in by_shelf
         ]
-        step = Step(store, plans)
+        step = kind(store, plans)
         try:
             yield step
         finally:

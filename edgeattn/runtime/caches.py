@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeattn.cache import CacheManager, Step
+from edgeattn.cache import RuntimeManager, RuntimeStep
 from edgeattn.errors import BadInput
 from edgeattn.graph.manifest import Attention, Cache
 from edgeattn.op import Array, AttentionSpec, Rotation, checks
@@ -62,7 +62,7 @@ class Kept:
         cache: Cache,
         layers: Sequence[Attention],
         spec: AttentionSpec,
-        manager: CacheManager,
+        manager: RuntimeManager,
         planned: Planned,
     ) -> None:
         self.cache, self.layers, self.manager = cache, layers, manager
@@ -72,7 +72,7 @@ class Kept:
         pool = manager.pool(0)[0]
         self._native = pool if isinstance(pool, NativePool) else None
         self._imported: tuple[list[Present], Snapshot] | None = None
-        self._step: Step | None = None
+        self._step: RuntimeStep | None = None
         self._real: Array | None = None
         self.snapshot: Snapshot | None = None
         """What this run's step leads to."""

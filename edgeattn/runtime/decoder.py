@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from edgeattn.cache import CacheManager, KVCache, Step
+from edgeattn.cache import KVCache, RuntimeManager, RuntimeStep
 from edgeattn.errors import BadInput, Unsupported, memory_errors
 from edgeattn.graph import manifest as names
 from edgeattn.graph.manifest import Attention, Fused
@@ -73,7 +73,7 @@ class Decoder:
                 "this model's layers differ in their kv heads or head size: use InferenceSession"
             )
         choice = choose(backend, threads, specs)
-        self.manager = CacheManager(
+        self.manager = RuntimeManager(
             layers=len(layers),
             kv_heads=layers[0].kv_heads,
             head_dim=layers[0].head_dim,
@@ -186,14 +186,14 @@ class Decoder:
             step.ran_natively()
             return logits[0].astype(np.float32, copy=False)  # type: ignore[no-any-return]
 
-    def _keep(self, step: Step, presents: Sequence[Array]) -> None:
+    def _keep(self, step: RuntimeStep, presents: Sequence[Array]) -> None:
         """Append the new tokens of the unfused layers. The step has queries, which the keys stand in for."""
         count = len(step.positions)
         new = [each[0, :, -count:].transpose(1, 0, 2).astype(np.float32) for each in presents]
         for index, (k, v) in enumerate(zip(new[::2], new[1::2], strict=True), self.report.fused):
             step.run(index, self._specs[index], k, k, v)
 
-    def _feeds(self, step: Step, pieces: Sequence[_Piece], all_logits: bool) -> dict[str, Array]:
+    def _feeds(self, step: RuntimeStep, pieces: Sequence[_Piece], all_logits: bool) -> dict[str, Array]:
         rows, end = [], 0
         for piece in pieces:
             end += len(piece.tokens)
@@ -219,7 +219,7 @@ class Decoder:
 
 
 class _Host(NamedTuple):
-    step: Step
+    step: RuntimeStep
 
     def plan(self, attention: Attention, sizes: Sizes) -> None:
         """The step was planned before the run, and the bridge refuses a node that has other sizes."""

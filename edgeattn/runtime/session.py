@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeattn.cache import CacheManager
+from edgeattn.cache import RuntimeManager
 from edgeattn.errors import BadInput, Unsupported, memory_errors
 from edgeattn.graph import fuse_model
 from edgeattn.graph.manifest import POSITIONS, SHAPE_OF, TICKET, Attention, Manifest
@@ -185,7 +185,7 @@ def _caches(
     manifest: Manifest, specs: Sequence[AttentionSpec], choice: Choice, bridge: Bridge
 ) -> list[Scratch | Kept]:
     caches: list[Scratch | Kept] = []
-    managers: dict[tuple[object, ...], CacheManager] = {}
+    managers: dict[tuple[object, ...], RuntimeManager] = {}
     for number, (cache, planned) in enumerate(zip(manifest.caches, bridge.planned, strict=True)):
         members = {index: each for index, each in enumerate(manifest.attentions) if each.cache == number}
         spec = specs[min(members)]
@@ -197,7 +197,7 @@ def _caches(
         # The two branches of a merged decoder share managers, so that one takes the other's handles.
         key = (cache.store, len(members), spec.kv_heads, spec.head_dim, spec.value_dim, spec.kv)
         if key not in managers:
-            managers[key] = CacheManager(
+            managers[key] = RuntimeManager(
                 layers=len(members),
                 kv_heads=spec.kv_heads,
                 head_dim=spec.head_dim,

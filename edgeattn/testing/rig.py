@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from edgeattn.cache import CacheManager
+from edgeattn.cache import RuntimeManager
 from edgeattn.errors import OutOfMemory
 from edgeattn.op import KV, Array
 from edgeattn.plugin.choice import choose
@@ -121,8 +121,8 @@ class Rig:
         out = self.call(paged_attention, q, keys, values, **options, **self.where)
         return compare.by_sequence(out, options["query_lens"])
 
-    def manager(self, **options: Any) -> CacheManager:
-        return self.closing.enter_context(CacheManager(**self.where | options))
+    def manager(self, **options: Any) -> RuntimeManager:
+        return self.closing.enter_context(RuntimeManager(**self.where | options))
 
     def expect(self, result: Array, right: Array, what: str = "the result") -> None:
         compare.close(result, right, self.limit, what=what)

@@ -8,6 +8,7 @@ import pytest
 
 import edgeattn
 import gpus
+from edgeattn.cache import RuntimeManager
 from edgeattn.testing import FailingAllocator, GuardedAllocator
 
 SLOW = pytest.mark.slow
@@ -15,7 +16,7 @@ LAYERS = 3
 
 
 def manager_on(backend, **options):
-    return edgeattn.CacheManager(layers=LAYERS, kv_heads=2, head_dim=32, backend=backend.name, **options)
+    return RuntimeManager(layers=LAYERS, kv_heads=2, head_dim=32, backend=backend.name, **options)
 
 
 @pytest.mark.parametrize("masked", [False, True])

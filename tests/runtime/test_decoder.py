@@ -122,7 +122,7 @@ def test_what_a_backend_raises_comes_out_as_itself_and_nothing_is_lost(
 @pytest.mark.native
 def test_a_native_backend_runs_with_no_python_for_each_layer(tmp_path, monkeypatch):
     decoder = open_decoder(tmp_path, "genai-llama-fp32")
-    monkeypatch.delattr(edgeattn.cache.Step, "run")
+    monkeypatch.delattr(edgeattn.cache.RuntimeStep, "run")
     assert decoder.forward([(decoder.manager.new(), IDS)]).shape == (1, 256)
 
 

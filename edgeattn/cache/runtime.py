@@ -1,0 +1,56 @@
+"""The manager and its step as our own runtime needs them. What these add is not public."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+from edgeattn.cache.kvcache import KVCache
+from edgeattn.cache.manager import CacheManager
+from edgeattn.cache.step import Step, stepping
+from edgeattn.plugin import Pool, StepPlan
+
+
+class RuntimeStep(Step):
+    run = Step._run
+
+    def plan(self, layer: int) -> StepPlan:
+        """What the pool of `layer` must enter."""
+        return self._plans[self._store.layers[layer].shelf]
+
+    def ran_natively(self) -> None:
+        """Every layer has been run through its binding."""
+        self._waiting.clear()
+
+
+class RuntimeManager(CacheManager):
+    def uneven_step(self, tokens: Iterable[tuple[KVCache, int, int]]) -> AbstractContextManager[RuntimeStep]:
+        """`step` with (cache, new tokens, queries), as cross attention needs."""
+        return stepping(self._store, self._requests(tokens), RuntimeStep)
+
+    @contextmanager
+    def atomically(self, caches: Sequence[KVCache]) -> Iterator[None]:
+        """Several steps that these caches keep all of, or none."""
+        store = self._store
+        with store.lock, ExitStack() as stack:
+            before = [(cache, stack.enter_context(cache.fork())) for cache in caches]
+            try:
+                yield
+            except BaseException:
+                alive = [
+                    pair for pair in before if pair[0]._store is store and pair[0]._key in store.sequences
+                ]
+                store.commit({cache._key: store.tables(fork._key) for cache, fork in alive})
+                raise
+
+    def pool(self, layer: int) -> tuple[Pool, int]:
+        """The pool that holds `layer`, and the layer's number there."""
+        where = self._store.layer(layer)
+        return self._store.shelves[where.shelf].pool, where.number
+
+    def nbytes_for(self, tokens: int) -> int:
+        """The least that the pages of one sequence of this length take."""
+        layout = self._store.layout
+        chunk = layout.chunk_pages * layout.page_size
+        return sum(
+            -(-min(tokens, shelf.window or tokens) // chunk) * layout.chunk_pages * shelf.pool.page_nbytes
+            for shelf in self._store.shelves
+        )
