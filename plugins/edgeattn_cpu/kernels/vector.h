@@ -73,8 +73,13 @@ INLINE floats load_bytes(const void *from) {
 INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
 INLINE floats keep_where(ints condition, floats x) { return (floats)(condition & (ints)x); }
 
+// On x86, into the second cache: the first keeps too few misses in flight, and gets half the bandwidth.
 INLINE void prefetch(const void *address, int64_t ahead) {
+#ifdef __x86_64__
+    __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)ahead), 0, 2);
+#else
     __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)ahead));
+#endif
 }
 
 // A decode is bound by memory, which is fastest when asked in order and without a pause. So while a slab is
