@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from edgeattn.errors import BadInput, OutOfMemory
+from edgeattn.errors import BadInput, OutOfMemory, OverBudget
 from edgeattn.op import checks
 from edgeattn.plugin import Allocator, Block, HostAllocator, Place
 from edgeattn.plugin.memory import format_bytes
@@ -18,7 +18,9 @@ def parse_bytes(value: Any) -> int:
     if isinstance(value, str):
         match = _SIZE.fullmatch(value.strip())
         if match is None:
-            raise BadInput(f"budget {value!r} is not a size: write it as 200MB, 1.5GiB, 512m or in bytes")
+            raise BadInput(
+                f"budget {value!r} is not a size: write it as 200MB, 1.5GiB, 512m or in bytes", about="budget"
+            )
         amount, prefix, binary, byte = match.groups()
         base = 1000 if byte and not binary else 1024
         value = round(
@@ -47,7 +49,7 @@ class Budget:
 
     def allocate(self, nbytes: int, place: Place) -> Block:
         if self.limit is not None and self.held + nbytes > self.limit:
-            raise OutOfMemory(
+            raise OverBudget(
                 f"{format_bytes(nbytes)} more on top of {format_bytes(self.held)} would pass the budget of "
                 f"{format_bytes(self.limit)}: raise it, or close or truncate a cache"
             )

@@ -143,7 +143,8 @@ class CacheManager:
             raise BadInput(
                 f"the budget of {format_bytes(self._budget.limit)} is below one chunk of "
                 f"{layout.chunk_pages * layout.page_size} tokens, which takes {format_bytes(one_chunk)}: "
-                "raise it"
+                "raise it",
+                about="budget",
             )
         for shelf in shelves:
             kept = tokens if shelf.window is None else min(tokens, shelf.window + layout.page_size)

@@ -14,7 +14,7 @@ from typing import NoReturn
 import click
 
 from edgeattn.cli._output import Notes, note
-from edgeattn.errors import BadInput, Error, Unsupported
+from edgeattn.errors import BadInput, Error, OverBudget, Unsupported
 
 FAILED, MISTAKE, INTERRUPTED, CLOSED_PIPE = 1, 2, 130, 141
 
@@ -55,6 +55,16 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     sys.exit(code)
 
 
+def explained(error: Exception) -> str:
+    """Its message, with the argument that it is about spelled as a flag."""
+    if name := getattr(error, "_about", None):
+        flag, context = f"--{name.replace('_', '-')}", click.Context(_group)
+        commands = (_group.get_command(context, each) for each in _group.list_commands(context))
+        if any(flag in option.opts for command in commands if command for option in command.params):
+            return str(error).replace(name, flag, 1)
+    return str(error)
+
+
 def _run(arguments: list[str]) -> int:
     try:
         with _group.make_context("edgeattn", arguments or ["--help"]) as context:
@@ -66,12 +76,12 @@ def _run(arguments: list[str]) -> int:
         return _fail(f"{error.format_message()} See `{where} --help`.", MISTAKE)
     except click.ClickException as error:
         return _fail(error.format_message(), error.exit_code)
-    except (BadInput, Unsupported) as error:
-        return _fail(str(error), MISTAKE)
+    except (BadInput, Unsupported, OverBudget) as error:
+        return _fail(explained(error), MISTAKE)
     except BrokenPipeError:
         raise
     except (Error, OSError) as error:
-        return _fail(str(error), FAILED)
+        return _fail(explained(error), FAILED)
     except MemoryError:
         return _fail("the system is out of memory: close other programs, or use a smaller model", FAILED)
     except (KeyboardInterrupt, click.Abort):

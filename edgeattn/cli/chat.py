@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgeattn.cli import _input, _model
+from edgeattn.cli import _input, _model, explained
 from edgeattn.cli._output import note
 from edgeattn.errors import BadInput, Error
 
@@ -40,7 +40,7 @@ def command(name: str, system: str | None, **flags: Any) -> None:
             except KeyboardInterrupt:
                 note()
             except Error as error:
-                note(f"edgeattn: {error}")
+                note(f"edgeattn: {explained(error)}")
 
 
 class _Chat:

@@ -5,6 +5,7 @@ Only `manifest` is needed to run the result, and importing it or this package do
 
 from pathlib import Path
 
+from edgeattn.errors import desktop_packages
 from edgeattn.graph.manifest import VERSION, Fused
 
 __all__ = ["VERSION", "fuse_decoder", "fuse_model"]
@@ -12,8 +13,9 @@ __all__ = ["VERSION", "fuse_decoder", "fuse_model"]
 
 def fuse_model(source: Path | bytes) -> Fused:
     """Any model, with its inputs and outputs as they were but for the pasts and presents in the manifest."""
-    from edgeattn.graph.model import fuse
-    from edgeattn.graph.source import refusing
+    with desktop_packages("fusing a model"):
+        from edgeattn.graph.model import fuse
+        from edgeattn.graph.source import refusing
 
     with refusing(source):
         return fuse(source)
@@ -24,8 +26,9 @@ def fuse_decoder(source: Path, target: Path) -> None:
 
     The weights stay where they are, and the manifest says where that is.
     """
-    from edgeattn.graph.decoder import fuse
-    from edgeattn.graph.source import refusing
+    with desktop_packages(f"fusing {source}"):
+        from edgeattn.graph.decoder import fuse
+        from edgeattn.graph.source import refusing
 
     with refusing(Path(source)):
         fused = fuse(Path(source))

@@ -85,9 +85,9 @@ def factors(name: str, value: Any, shape: tuple[int, ...], *, may_be_absent: boo
 
 def count(name: str, value: Any, *, least: int = 1, most: int = MAX_TOKENS) -> int:
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
-        raise BadInput(f"{name} must be a whole number, not {value!r}")
+        raise BadInput(f"{name} must be a whole number, not {value!r}", about=name)
     if not least <= int(value) <= most:
-        raise BadInput(f"{name} is {value}, but must lie between {least} and {most}")
+        raise BadInput(f"{name} is {value}, but must lie between {least} and {most}", about=name)
     return int(value)
 
 
@@ -97,7 +97,7 @@ def number(name: str, value: Any) -> float:
     except (TypeError, ValueError, OverflowError):
         result = math.nan
     if not abs(result) <= _FLOAT32_MAX:
-        raise BadInput(f"{name} must be a finite number, not {value!r}")
+        raise BadInput(f"{name} must be a finite number, not {value!r}", about=name)
     return result
 
 
@@ -106,7 +106,7 @@ def one_of(name: str, value: Any, choices: Sequence[Word]) -> Word:
     for choice in choices:
         if isinstance(value, str) and value.strip().lower() == choice:
             return choice
-    raise BadInput(f"{name} is {value!r}, but must be one of {', '.join(choices)}")
+    raise BadInput(f"{name} is {value!r}, but must be one of {', '.join(choices)}", about=name)
 
 
 def kv_type(value: Any) -> KV:

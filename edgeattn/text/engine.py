@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from edgeattn.cache import KVCache
-from edgeattn.errors import BadInput, DeviceLost, OutOfMemory
+from edgeattn.errors import BadInput, DeviceLost, OutOfMemory, OverBudget
 from edgeattn.op import Array
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin.memory import format_bytes
@@ -59,10 +59,11 @@ class Engine:
         if self.context is not None and tokens > self.context:
             raise BadInput(
                 f"{tokens} tokens are beyond the model's context of {self.context}: "
-                "shorten the prompt, or set on_full to slide"
+                "shorten the prompt, or set on_full to slide",
+                about="on_full",
             )
         if self._budget is not None and manager.nbytes_for(tokens) > self._budget:
-            raise self._full(tokens, f"which passes the budget of {format_bytes(self._budget)}")
+            raise self._full(tokens, f"which passes the budget of {format_bytes(self._budget)}", OverBudget)
 
     def logits(self, slot: Slot, tokens: Array, rows: int = 1) -> Array:
         """float32 (rows, vocab): what follows each of the last `rows` tokens."""
@@ -137,7 +138,8 @@ class Engine:
                 else:
                     self.rewind(slot, tokens[:start])
                     self.tidy()
-                    raise self._full(len(tokens), f"but {str(error).partition(': ')[0]}") from error
+                    kind = OverBudget if isinstance(error, OverBudget) else OutOfMemory
+                    raise self._full(len(tokens), f"but {str(error).partition(': ')[0]}", kind) from error
                 continue
             slot.computed += len(piece)
             if len(piece) > work.unwanted:
@@ -176,8 +178,8 @@ class Engine:
         slot.limit = held
         return True
 
-    def _full(self, tokens: int, why: str) -> OutOfMemory:
+    def _full(self, tokens: int, why: str, kind: type[OutOfMemory]) -> OutOfMemory:
         needed = format_bytes(self.runner.decoder.manager.nbytes_for(tokens))
-        first = "free some memory" if self._budget is None else "raise the budget"
+        first = "raise the budget" if kind is OverBudget else "free some memory"
         second = "close a conversation" if self.slides else "set on_full to slide"
-        return OutOfMemory(f"{tokens} tokens need {needed} of cache, {why}: {first}, or {second}")
+        return kind(f"{tokens} tokens need {needed} of cache, {why}: {first}, or {second}", about="on_full")

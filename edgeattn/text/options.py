@@ -45,14 +45,20 @@ def settle(options: Mapping[str, Any], defaults: Mapping[str, Any], stop_tokens:
     top_p = checks.number("top_p", values.get("top_p", 1))
     penalty = checks.number("repetition_penalty", values.get("repetition_penalty", 1))
     if temperature < 0:
-        raise BadInput(f"temperature is {temperature}, but must be positive, or 0 for the likeliest token")
+        raise BadInput(
+            f"temperature is {temperature}, but must be positive, or 0 for the likeliest token",
+            about="temperature",
+        )
     if not 0 < top_p <= 1:
-        raise BadInput(f"top_p is {top_p}, but must be above 0 and at most 1")
+        raise BadInput(f"top_p is {top_p}, but must be above 0 and at most 1", about="top_p")
     if not 1e-3 <= penalty <= 1e3:
-        raise BadInput(f"repetition_penalty is {penalty}, but must lie between 0.001 and 1000 (1 for none)")
+        raise BadInput(
+            f"repetition_penalty is {penalty}, but must lie between 0.001 and 1000 (1 for none)",
+            about="repetition_penalty",
+        )
     stop = _listed(values.get("stop", ()))
     if not all(isinstance(each, str) and each for each in stop):
-        raise BadInput(f"stop is {values['stop']!r}, but must be a string or a list of them, none empty")
+        raise BadInput(f"stop takes strings that are not empty, not {values['stop']!r}", about="stop")
     more_stops = (
         checks.count("a stop token", each, least=0) for each in _listed(values.get("stop_tokens", ()))
     )

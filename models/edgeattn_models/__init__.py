@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, get_args
 
-from edgeattn.errors import BadInput, Unsupported
+from edgeattn.errors import BadInput, desktop_packages
 from edgeattn_models.formats import read_json
 from edgeattn_models.source import Source, locate
 
@@ -33,16 +33,11 @@ def convert(
     """
     if weights not in WEIGHTS:
         raise BadInput(f"weights is {weights!r}: choose one of {', '.join(WEIGHTS)}")
-    try:
+    with desktop_packages(f"converting {source_folder}"):
         from edgeattn_models.checkpoint import Checkpoint
         from edgeattn_models.config import read_config
         from edgeattn_models.decoder import build_decoder
         from edgeattn_models.parameters import read_parameters
-    except ImportError as error:
-        raise Unsupported(
-            f"converting {source_folder} needs the {error.name} package: "
-            "install it, or convert the model on another machine"
-        ) from error
     config = read_config(source_folder)
     parameters = read_parameters(config, Checkpoint(source_folder), balance=weights.startswith("int"))
     return build_decoder(config, parameters, weights).save(target_folder / "model.onnx", progress)

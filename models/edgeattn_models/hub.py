@@ -16,7 +16,7 @@ import huggingface_hub as hf
 from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-from edgeattn.errors import BadInput, Error
+from edgeattn.errors import BadInput, Error, Unsupported
 from edgeattn_models.address import Address
 from edgeattn_models.external import external_files
 from edgeattn_models.formats import PICKLES, gguf_error, pickle_error, read_json
@@ -34,7 +34,7 @@ _SMALL_FILES = (
 )
 
 
-class Unreachable(Error):
+class Unreachable(Unsupported):
     """The hub did not answer."""
 
 

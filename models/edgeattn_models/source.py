@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgeattn.errors import BadInput, Unsupported
+from edgeattn.errors import BadInput, desktop_packages
 from edgeattn_models.address import parse_address
 from edgeattn_models.external import external_files
 from edgeattn_models.formats import PICKLES, check_file, pickle_error
@@ -35,13 +35,8 @@ def locate(name: str | os.PathLike[str], *, progress: bool) -> Source:
             raise BadInput(
                 f"{text!r} does not exist: give a folder, an .onnx file or a hub name (owner/model)"
             )
-        try:
+        with desktop_packages(f"{text} is not a path here, and downloading"):
             from edgeattn_models.hub import download
-        except ImportError as error:
-            raise Unsupported(
-                f"{text} is not a path here, and downloading needs the {error.name} package: "
-                "install it, or copy the model's folder to this machine"
-            ) from error
         path = download(address, progress=progress)
     try:
         return _in_folder(path.absolute()) if path.is_dir() else _of_file(path.absolute())

@@ -146,4 +146,4 @@ for call in (lambda: models.locate("a/b", progress=False), lambda: models.conver
     found, download, conversion = result.stdout.splitlines()
     assert found == "weights"
     assert "needs the huggingface_hub package" in download
-    assert "another machine" in conversion
+    assert "`edgeattn prepare` on a desktop" in conversion
