@@ -56,12 +56,8 @@ def loaded(name: str, flags: dict[str, Any]) -> Iterator[tuple[Model, dict[str, 
 
     answering = {key: value for key, value in flags.items() if key not in _LOADING}
     settle(answering, {}, ())  # a wrong one should not wait for a download
-    bar = ProgressBar()
-    try:
-        with load(name, progress=bar, **{key: flags[key] for key in _LOADING}) as model:
-            yield model, answering
-    finally:
-        bar.clear()
+    with ProgressBar() as bar, load(name, progress=bar, **{key: flags[key] for key in _LOADING}) as model:
+        yield model, answering
 
 
 def stream(answer: Stream) -> None:
@@ -110,6 +106,12 @@ class ProgressBar:
         elif not self._shown and time.monotonic() - self._since > _WORTH_SHOWING:
             self._shown = f"{label} ..."
             note(self._shown)
+
+    def __enter__(self) -> ProgressBar:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.clear()
 
     def clear(self) -> None:
         if self._shown and sys.stderr.isatty():

@@ -2,7 +2,7 @@ from dataclasses import asdict
 
 import click
 
-from edgeattn.cli import _onnx, _options
+from edgeattn.cli import _model, _options
 from edgeattn.cli._output import say, say_json
 
 
@@ -16,11 +16,17 @@ def command(model: str, weights: str | None, as_json: bool) -> None:
     MODEL is an .onnx file, a folder or a hub name.
     """
     from edgeattn.graph import fuse_model
+    from edgeattn.graph.manifest import Fused
     from edgeattn.plugin.memory import format_bytes
     from edgeattn.runtime.inspection import describe, inspect
+    from edgeattn.text.folder import TextFiles
+    from edgeattn.text.origin import find
+    from edgeattn.text.original import Original
 
-    with _onnx.located(model, weights) as (path, config):
-        found = inspect(fuse_model(path).manifest, config)
+    origin = find(model, weights, progress=True)
+    with _model.ProgressBar() as bar:
+        fused = fuse_model(origin.onnx(bar)[0]) if isinstance(origin, Original) else Fused.read(origin.folder)
+    found = inspect(fused.manifest, TextFiles(origin.folder).config)
     if as_json:
         say_json(asdict(found))
         return

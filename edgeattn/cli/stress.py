@@ -1,6 +1,5 @@
 from collections import Counter
 from dataclasses import asdict
-from pathlib import Path
 
 import click
 
@@ -25,20 +24,20 @@ def command(
     from edgeattn import testing
     from edgeattn.plugin.choice import choose
     from edgeattn.testing.life import OPERATIONS
+    from edgeattn.text.origin import find
 
     if weights is not None and model is None:
         raise BadInput("--weights says how a model is converted: add --model, or leave it out")
     backend = choose(backend, threads, []).name
-    names, faults, bar = [each.name for each in OPERATIONS], [], _model.ProgressBar()
-    try:
-        folder = None if model is None else _prepared(model, weights, bar)
-        for fault in testing.stress(backend, kv=kv, threads=threads, model=folder):
-            faults.append(fault)
-            bar("Injecting faults", names.index(fault.operation), len(names))
-    except testing.Failure as failure:
-        raise click.ClickException(str(failure)) from failure
-    finally:
-        bar.clear()
+    names, faults = [each.name for each in OPERATIONS], []
+    with _model.ProgressBar() as bar:
+        folder = None if model is None else find(model, weights, progress=True).fused(bar)
+        try:
+            for fault in testing.stress(backend, kv=kv, threads=threads, model=folder):
+                faults.append(fault)
+                bar("Injecting faults", names.index(fault.operation), len(names))
+        except testing.Failure as failure:
+            raise click.ClickException(str(failure)) from failure
 
     lost = [fault for fault in faults if fault.problem]
     injected, survived, leaked = len(faults), len(faults) - len(lost), sum(fault.leaked for fault in faults)
@@ -56,10 +55,3 @@ def command(
         say(f"{backend}, {kv}: {injected} faults injected, {survived} survived, {leaked} bytes leaked")
     if lost:
         raise click.exceptions.Exit(FAILED)
-
-
-def _prepared(model: str, weights: str | None, bar: _model.ProgressBar) -> Path:
-    import edgeattn_models
-    from edgeattn.text.prepared import prepared
-
-    return prepared(edgeattn_models.locate(model, progress=True), weights, bar)

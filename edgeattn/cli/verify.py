@@ -3,8 +3,9 @@ from typing import Any
 
 import click
 
-from edgeattn.cli import FAILED, _onnx, _options
+from edgeattn.cli import FAILED, _model, _options
 from edgeattn.cli._output import say, say_json
+from edgeattn.errors import BadInput
 
 _LIMIT = click.FloatRange(min=0)
 
@@ -25,9 +26,16 @@ def command(model: str, weights: str | None, as_json: bool, **settings: Any) -> 
     Without --kv the cache has the model's precision. Without a limit, one that suits it is chosen.
     """
     from edgeattn.runtime.verification import verify
+    from edgeattn.text.folder import TextFiles
+    from edgeattn.text.origin import find
+    from edgeattn.text.original import Original
 
-    with _onnx.located(model, weights) as (path, config):
-        verdict = verify(path, config, **settings)
+    origin = find(model, weights, progress=True)
+    if not isinstance(origin, Original):
+        raise BadInput(f"{model} is prepared, and plain onnxruntime cannot run that: name its original")
+    with _model.ProgressBar() as bar:
+        path, _ = origin.onnx(bar)
+    verdict = verify(path, TextFiles(origin.folder).config, **settings)
     if as_json:
         say_json(asdict(verdict))
     else:

@@ -1,5 +1,6 @@
 """What a model's folder says about text: its context, stop tokens, sampling defaults and chat template."""
 
+import logging
 import threading
 from contextlib import suppress
 from functools import cached_property
@@ -13,6 +14,7 @@ from edgeattn.text.template import Template
 from edgeattn.text.tokenizer import Tokenizer
 from edgeattn_models import read_json
 
+_log = logging.getLogger("edgeattn")
 _SAMPLING = ("temperature", "top_k", "top_p")
 
 
@@ -23,9 +25,9 @@ class TextFiles:
         self._folder = folder
         self._tokenizer: Tokenizer | None = None
         self._loading = threading.Lock()
-        config, genai = self._json("config.json"), self._json("genai_config.json")
+        self.config, genai = self._json("config.json"), self._json("genai_config.json")
         self._generation = self._json("generation_config.json") or _section(genai, "search")
-        self._configs = (_section(genai, "model"), _section(config, "text_config"), config)
+        self._configs = (_section(genai, "model"), _section(self.config, "text_config"), self.config)
 
     @property
     def context_length(self) -> int | None:
@@ -47,6 +49,13 @@ class TextFiles:
             if self._tokenizer is None:
                 self._tokenizer = Tokenizer(self._folder / "tokenizer.json")
             return self._tokenizer
+
+    def check(self) -> None:
+        """Read now what there is, so that a broken file shows."""
+        if not (self._folder / "tokenizer.json").exists():
+            _log.warning(f"{self._folder} has no tokenizer.json, so the model will take only token ids")
+        else:
+            self.stop_tokens(raw=not self.has_template)
 
     def read_ahead(self) -> None:
         """Load the tokenizer on another core, while the weights load. A failure shows when it is used."""

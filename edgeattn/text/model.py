@@ -18,7 +18,7 @@ from edgeattn.text.conversation import Conversation
 from edgeattn.text.engine import Engine, Progress
 from edgeattn.text.folder import TextFiles
 from edgeattn.text.history import History
-from edgeattn.text.prepared import prepared
+from edgeattn.text.origin import find
 from edgeattn.text.prompts import Prompts
 from edgeattn.text.reading import checked_text
 from edgeattn.text.runner import Runner
@@ -45,7 +45,7 @@ def load(
     allocator: Allocator | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """A language model from a hub name, a folder or an .onnx file.
+    """A language model from a hub name, an .onnx file or a folder, which may be a prepared one.
 
     `weights` is what safetensors are converted to, int8 by default. `on_full` is "error" or "slide".
     `progress` is called with a label, how much is done and how much there is.
@@ -63,16 +63,16 @@ def load(
         raise BadInput(f"progress must be a function of (label, done, total), or None, not {progress!r}")
     choose(backend, threads, [])
 
-    source = edgeattn_models.locate(model, progress=progress is not None)
-    files = TextFiles(source.folder)
+    origin = find(model, weights, progress=progress is not None)
+    files = TextFiles(origin.folder)
     files.read_ahead()
-    folder = prepared(source, weights, progress)
+    folder = origin.fused(progress)
     runner = Runner(
         folder, backend, allocator, kv=kv, threads=threads, budget=budget, prefill_size=prefill_size
     )
     context = min(filter(None, (runner.decoder.context_length, files.context_length)), default=None)
     engine = Engine(runner, context, budget, slides, progress)
-    return Model(engine, Prompts(files, engine), Saver(engine, source, weights))
+    return Model(engine, Prompts(files, engine), Saver(engine, origin))
 
 
 class Model:

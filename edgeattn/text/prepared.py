@@ -1,90 +1,168 @@
-"""A model's converted and fused forms, made on first use and kept in the cache folder.
+"""The folder that `edgeattn prepare` writes. Every later release must open it; docs/android.md describes it.
 
-Each is `models/NAME-KIND-PLACE-STATE`. PLACE stands for where its source lies, and STATE for the sizes and
-times of the source's files: a new state replaces the old.
+    edgeattn.json    the format's version, where the model came from, and every other file's size and hash
+    fused.onnx ...   what `Fused.write` writes
+    weights/         the files that the graph reads, as they were
+    config.json ...  the model's configs, tokenizer and chat template
+
+Nothing in it is a link or an absolute path, and no time or permission matters, so any copy of it works.
 """
 
-import hashlib
+from __future__ import annotations
+
+import dataclasses
 import json
-import re
+import os
 import shutil
-from collections.abc import Callable, Sequence
+import tempfile
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import edgeattn_models
-from edgeattn import graph
-from edgeattn.errors import BadInput, Error
-from edgeattn.files import cache_folder, writing_folder
+from edgeattn.errors import BadInput, Error, Unsupported
+from edgeattn.graph.manifest import GRAPH_FILE, MANIFEST_FILE, Fused
+from edgeattn.text import digests
 from edgeattn.text.engine import Progress
-from edgeattn_models import Source
+from edgeattn.text.folder import TextFiles
+from edgeattn_models import TEXT_FILES, WEIGHTS, read_json
+from edgeattn_models.layout import inside
 
-DEFAULT_WEIGHTS = "int8"
-_SIZES = "sizes.json"
+if TYPE_CHECKING:
+    from edgeattn.text.origin import Origin
 
-
-def prepared(source: Source, weights: str | None, progress: Progress | None) -> Path:
-    """The folder of the fused graph."""
-    title, onnx, files = _title(source.folder), source.onnx, source.files
-    if onnx is None:
-        weights = weights or DEFAULT_WEIGHTS
-        converting = progress and partial(progress, "Converting the model")
-        convert = partial(edgeattn_models.convert, source.folder, weights=weights, progress=converting)
-        folder = _kept(f"{title}-{weights}", source.folder, files, edgeattn_models.VERSION, convert)
-        onnx, files = folder / "model.onnx", tuple(sorted(folder.iterdir()))
-        place = source.folder / weights
-    elif weights is not None:
-        raise BadInput(f"{onnx} keeps its own weights: leave weights out, or name a safetensors model")
-    else:
-        place = onnx
-    return _kept(f"{title}-fused", place, files, graph.VERSION, partial(graph.fuse_decoder, onnx))
+FORMAT, VERSION = "edgeattn model", 1
+INDEX_FILE, WEIGHTS_FOLDER = "edgeattn.json", "weights"
+_AGAIN = "copy the whole folder again"
 
 
-def _kept(
-    name: str, place: Path, files: Sequence[Path], version: int, make: Callable[[Path], object]
-) -> Path:
-    state = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    prefix = f"{name}-{_digest(str(place.parent.resolve() / place.name))}-"
-    folder = cache_folder().absolute() / "models" / f"{prefix}{_digest(state, version)}"
-    if _is_whole(folder):
-        return folder
+def prepared_folder(name: str | os.PathLike[str]) -> Path | None:
+    """The prepared folder, whole or not, that `name` is. Its graph and its index stand for it too."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path's raises for an unknown ~user)
+    folder = path.parent if path.name in (INDEX_FILE, GRAPH_FILE) else path
+
+    def has(file: str) -> bool:
+        return os.path.isfile(folder / file)  # noqa: PTH113  (Path's raises for a name that is too long)
+
+    found = os.fspath(name) and (has(INDEX_FILE) or (has(GRAPH_FILE) and has(MANIFEST_FILE)))
+    return folder.absolute() if found else None
+
+
+class Prepared:
+    """An Origin. Making one checks the folder."""
+
+    def __init__(self, folder: Path, weights: str | None) -> None:
+        index = _read_index(folder / INDEX_FILE)
+        self.folder = folder
+        self.weights: str | None = index["weights"]
+        self.fingerprint: str = index["model"]
+        if weights not in (None, self.weights):
+            raise BadInput(
+                f"weights is {weights}, but {folder} was prepared with {self.weights or 'its own'}: "
+                "leave it out, or prepare the model again",
+                about="weights",
+            )
+        for name, entry in index["files"].items():
+            _check_file(folder / inside(name, folder / INDEX_FILE), entry)
+        _require_own_weights(folder, index["files"])
+
+    def fused(self, progress: Progress | None) -> Path:
+        return self.folder
+
+
+def require_vacant(target: Path) -> None:
+    """Nothing is ever overwritten: an earlier model's folder may hold saved conversations too."""
     try:
-        for stale in folder.parent.glob(f"{prefix}*"):
-            if stale != folder or not _is_whole(stale):
-                shutil.rmtree(stale)
-        with writing_folder(folder) as draft:
-            make(draft)
-            (draft / _SIZES).write_text(json.dumps(_sizes(draft)))
-    except BadInput:
-        raise
-    except (OSError, Error) as error:
-        cause = error if isinstance(error, OSError) else error.__cause__
-        if not isinstance(cause, OSError):
-            raise
-        raise Error(  # the writer's own message names the draft, which is gone by now
-            f"cannot write the model to {folder.parent} ({cause.strerror or cause}): "
-            "make room there, or set EDGEATTN_CACHE to another folder"
+        if not any(target.iterdir()):
+            return
+        problem = "is not empty"
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        problem = f"cannot be used ({error.strerror})"
+    raise BadInput(f"{target} {problem}: name a new or an empty folder")
+
+
+def write(origin: Origin, target: Path, progress: Progress | None) -> int:
+    """Into a vacant `target`, which a failure leaves as it was. Returns the bytes written."""
+    TextFiles(origin.folder).check()
+    fused, is_new = Fused.read(origin.fused(progress)), not target.exists()
+    require_vacant(target)
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        # Inside the target, which may be the working folder or a mount point, and so cannot be replaced.
+        with tempfile.TemporaryDirectory(prefix="unfinished-", dir=target) as draft:
+            nbytes = _fill(Path(draft), origin, fused, progress)
+            for path in sorted(Path(draft).iterdir(), key=lambda path: path.name == INDEX_FILE):
+                path.rename(target / path.name)
+        return nbytes
+    except OSError as error:
+        raise Error(
+            f"cannot write {target} ({error.strerror or error}): make room there, or name another folder"
         ) from None
-    return folder
+    finally:
+        if is_new:
+            with suppress(OSError):  # only a failure leaves it empty
+                target.rmdir()
 
 
-def _is_whole(folder: Path) -> bool:
-    """Cleaners of caches remove single files, and a power cut leaves them short."""
-    with suppress(OSError, ValueError):
-        return bool(json.loads((folder / _SIZES).read_bytes()) == _sizes(folder))
-    return False
+def _fill(folder: Path, origin: Origin, fused: Fused, progress: Progress | None) -> int:
+    manifest = fused.manifest
+    portable = dataclasses.replace(manifest, weights_folder=WEIGHTS_FOLDER)
+    dataclasses.replace(fused, manifest=portable).write(folder)
+    copies = {name: origin.folder / name for name in TEXT_FILES if (origin.folder / name).exists()}
+    copies |= {f"{WEIGHTS_FOLDER}/{name}": Path(manifest.weights_folder, name) for name in manifest.weights}
+    done, total = 0, sum(source.stat().st_size for source in copies.values())
+    for name, source in copies.items():
+        if progress is not None:
+            progress("Copying the weights", done, total)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        done += shutil.copyfile(source, folder / name).stat().st_size
+
+    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    index = {"format": FORMAT, "version": VERSION, "model": origin.fingerprint, "weights": origin.weights}
+    files = {
+        name: {"bytes": path.stat().st_size, "hash": digests.sampled(path).hex()}
+        for name, path in sorted(paths.items())
+    }
+    nbytes = (folder / INDEX_FILE).write_bytes(json.dumps(index | {"files": files}, indent=2).encode())
+    return nbytes + sum(path.stat().st_size for path in paths.values())
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != _SIZES}
+def _read_index(path: Path) -> dict[str, Any]:
+    index = read_json(path)
+    match index:
+        case {"format": str(kind), "version": int(version)} if kind == FORMAT and version > VERSION:
+            raise Unsupported(
+                f"{path.parent} has format version {version}, and this edgeattn reads up to {VERSION}: "
+                "update edgeattn"
+            )
+        case {"format": kind, "version": 1, "model": str(), "weights": weights, "files": dict(files)} if (
+            kind == FORMAT
+            and weights in (None, *WEIGHTS)
+            and {GRAPH_FILE, MANIFEST_FILE} <= files.keys()
+            and all(isinstance(entry, dict) and {"bytes", "hash"} <= entry.keys() for entry in files.values())
+        ):
+            return index
+    raise BadInput(f"{path} is damaged, or `edgeattn prepare` did not write it: {_AGAIN}")
 
 
-def _title(folder: Path) -> str:
-    """For whoever looks into the cache folder. The hub keeps a model in models--OWNER--NAME/snapshots/."""
-    name = next((part for part in folder.parts if part.startswith("models--")), folder.name)
-    return re.sub(r"[^\w.]+", "_", name.rpartition("--")[2], flags=re.ASCII).strip("._")[:48] or "model"
+def _check_file(path: Path, entry: dict[str, Any]) -> None:
+    try:
+        size = path.stat().st_size
+    except FileNotFoundError:
+        raise BadInput(f"{path} is missing: {_AGAIN}") from None
+    except OSError as error:
+        raise BadInput(f"cannot read {path} ({error.strerror}): check the file and its permissions") from None
+    if size != entry["bytes"]:
+        raise BadInput(f"{path} has {size} bytes, and was prepared with {entry['bytes']}: {_AGAIN}")
+    if digests.sampled(path).hex() != entry["hash"]:
+        raise BadInput(f"{path} has changed since it was prepared: {_AGAIN}")
 
 
-def _digest(*values: object) -> str:
-    return hashlib.sha256(ascii(values).encode()).hexdigest()[:12]
+def _require_own_weights(folder: Path, files: dict[str, Any]) -> None:
+    """The folder may come from anyone, and its manifest could name any file of this machine."""
+    match read_json(folder / MANIFEST_FILE):
+        case {"weights_folder": place, "weights": dict(names)} if place == WEIGHTS_FOLDER:
+            if all(f"{place}/{name}" in files for name in names):
+                return
+    raise BadInput(f"{folder / MANIFEST_FILE} wants weights from outside its folder: prepare the model again")

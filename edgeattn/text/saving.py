@@ -1,8 +1,5 @@
 """A conversation as a file: its cache's file, with the rest in the notes. docs/text.md has the fields."""
 
-import hashlib
-import json
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +10,24 @@ from edgeattn.op import Array
 from edgeattn.text.chat import message
 from edgeattn.text.engine import Engine
 from edgeattn.text.history import History, Turn
-from edgeattn.text.prepared import DEFAULT_WEIGHTS
+from edgeattn.text.origin import Origin
 from edgeattn.text.reading import as_path, checked_text
 from edgeattn.text.slide import LEAST_LIMIT
 from edgeattn.text.slots import NO_TOKENS, Held, Slot
-from edgeattn_models import Source, read_json
 
 VERSION = 1
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 class Saver:
-    def __init__(self, engine: Engine, source: Source, weights: str | None) -> None:
-        self._engine, self._source = engine, source
-        self._weights = None if source.onnx else weights or DEFAULT_WEIGHTS
+    def __init__(self, engine: Engine, origin: Origin) -> None:
+        self._engine, self._origin = engine, origin
 
     def save(self, path: Any, history: History, slot: Slot) -> None:
         path, engine = as_path(path), self._engine
         notes = {
             "version": VERSION,
-            "model": self._fingerprint,
-            "weights": self._weights,
+            "model": self._origin.fingerprint,
+            "weights": self._origin.weights,
             "system": history.system,
             "tokens": history.tokens.tolist(),
             "turns": [
@@ -67,11 +61,11 @@ class Saver:
                 f"{path} has conversation version {version}, and this edgeattn reads up to {VERSION}: "
                 "update edgeattn"
             )
-        if notes.get("model") != self._fingerprint:
+        if notes.get("model") != self._origin.fingerprint:
             raise BadInput(f"{path} is from another model: resume it with the one that saved it")
         try:
             history, cached = _history(notes, vocab_size), _tokens(notes["cached"], vocab_size)
-            same_weights, limit = notes["weights"] == self._weights, notes["limit"]
+            same_weights, limit = notes["weights"] == self._origin.weights, notes["limit"]
         except (ValueError, LookupError, TypeError) as error:
             raise BadInput(f"{path} is damaged: {error!r:.200}") from None
         if engine.slides and type(limit) is int and LEAST_LIMIT <= limit <= (engine.context or limit):
@@ -93,26 +87,6 @@ class Saver:
                     raise BadInput(f"{path} is damaged: it lists {len(tokens)} tokens for {len(cache)} keys")
                 slot.held = Held(cache, tokens)
                 return
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        """The same on every machine, and quick: of the weights, it reads samples."""
-        return hashlib.sha256(b"".join(sorted(map(_digest, self._source.files)))).hexdigest()
-
-
-def _digest(path: Path) -> bytes:
-    if path.suffix == ".json":
-        return hashlib.sha256(json.dumps(read_json(path), sort_keys=True).encode()).digest()
-    try:
-        size = path.stat().st_size
-        digest = hashlib.sha256(str(size).encode())
-        with path.open("rb") as stream:
-            for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                stream.seek(start)
-                digest.update(stream.read(_SAMPLE_BYTES))
-    except OSError as error:
-        raise BadInput(f"cannot read {path} ({error.strerror}), which identifies the model") from None
-    return digest.digest()
 
 
 def _history(notes: dict[str, Any], vocab_size: int) -> History:

@@ -9,9 +9,10 @@ from typing import Literal, get_args
 
 from edgeattn.errors import BadInput, desktop_packages
 from edgeattn_models.formats import read_json
+from edgeattn_models.layout import TEXT_FILES
 from edgeattn_models.source import Source, locate
 
-__all__ = ["VERSION", "WEIGHTS", "Source", "Weights", "convert", "locate", "read_json"]
+__all__ = ["TEXT_FILES", "VERSION", "WEIGHTS", "Source", "Weights", "convert", "locate", "read_json"]
 
 VERSION = 3
 """Goes up whenever `convert` would write other bytes for the same checkpoint."""

@@ -20,18 +20,7 @@ from edgeattn.errors import BadInput, Error, Unsupported
 from edgeattn_models.address import Address
 from edgeattn_models.external import external_files
 from edgeattn_models.formats import PICKLES, gguf_error, pickle_error, read_json
-from edgeattn_models.layout import GENAI_CONFIG, checkpoint_files, choose_graph
-
-_SMALL_FILES = (
-    "config.json",
-    GENAI_CONFIG,
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
+from edgeattn_models.layout import TEXT_FILES, checkpoint_files, choose_graph
 
 
 class Unreachable(Unsupported):
@@ -90,7 +79,7 @@ class _Repository:
             return self.snapshot / name
         # The first file settles the commit, so that a push in between cannot mix two models.
         revision = self.snapshot.name if self.snapshot else self.address.revision
-        with _asking_hub(self.address), _progress_bars(self._progress and not name.endswith(_SMALL_FILES)):
+        with _asking_hub(self.address), _progress_bars(self._progress and not name.endswith(TEXT_FILES)):
             path = Path(hf.hf_hub_download(self.address.repo, name, revision=revision))
         self.snapshot = path.parents[name.count("/")]
         return path
@@ -108,7 +97,7 @@ def _fetch_model(repository: _Repository) -> Path:
     folder = posixpath.dirname(graph or "")
     above = posixpath.basename(repository.full_name(folder)) == "onnx"
     for place in (folder, posixpath.join(folder, "..")) if above else (folder,):
-        for name in (posixpath.join(place, name) for name in _SMALL_FILES):
+        for name in (posixpath.join(place, name) for name in TEXT_FILES):
             if repository.full_name(name) in repository.files:
                 repository.fetch(name)
 

@@ -9,6 +9,17 @@ from edgeattn_models.formats import PICKLES, gguf_error, pickle_error, read_json
 from edgeattn_models.settings import Settings
 
 GENAI_CONFIG = "genai_config.json"
+TEXT_FILES = (
+    "config.json",
+    GENAI_CONFIG,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+"""All that a model may have beside its graph or its checkpoint."""
 _INDEX = "model.safetensors.index.json"
 # optimum writes the first; older versions wrote the second beside two halves that cannot run alone.
 _USUAL_GRAPHS = ("model.onnx", "decoder_model_merged.onnx")

@@ -1,0 +1,29 @@
+import click
+
+from edgeattn.cli import _model, _options
+from edgeattn.cli._output import say, say_json
+
+
+@click.command("prepare")
+@click.argument("model")
+@click.option("-o", "--output", required=True, metavar="DIR", help="A new or empty folder.")
+@_options.weights
+@_options.as_json
+def command(model: str, output: str, weights: str | None, as_json: bool) -> None:
+    """Write MODEL as one folder that runs on a phone.
+
+    It is converted and fused here, so it needs no onnx package there.
+    """
+    from edgeattn.plugin.memory import format_bytes
+    from edgeattn.text import origin, prepared
+    from edgeattn.text.reading import as_path
+
+    folder = as_path(output)
+    prepared.require_vacant(folder)  # before a download
+    found = origin.find(model, weights, progress=True)
+    with _model.ProgressBar() as bar:
+        nbytes = prepared.write(found, folder, bar)
+    if as_json:
+        say_json({"folder": folder, "version": prepared.VERSION, "weights": found.weights, "nbytes": nbytes})
+    else:
+        say(f"wrote {format_bytes(nbytes)} to {folder}")

@@ -1,0 +1,31 @@
+"""What a model's name leads to: its original files, or a folder that `edgeattn prepare` made from them."""
+
+import os
+from pathlib import Path
+from typing import Protocol
+
+import edgeattn_models
+from edgeattn.text.engine import Progress
+from edgeattn.text.original import Original
+from edgeattn.text.prepared import Prepared, prepared_folder
+
+
+class Origin(Protocol):
+    folder: Path
+    """Where the configs, the tokenizer and the chat template lie."""
+    weights: str | None
+    """What a checkpoint is converted to. None for an ONNX model."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the original files, so the same on every machine."""
+
+    def fused(self, progress: Progress | None) -> Path:
+        """The folder of the fused graph."""
+
+
+def find(name: str | os.PathLike[str], weights: str | None, *, progress: bool) -> Origin:
+    """`progress` shows downloads."""
+    if folder := prepared_folder(name):
+        return Prepared(folder, weights)
+    return Original(edgeattn_models.locate(name, progress=progress), weights)

@@ -1,0 +1,185 @@
+import errno
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+import edgeattn
+import gpus
+import phone
+from chatmodels import write_chat_model, write_text_files
+from commands import assert_mistake, edgeattn_here, edgeattn_process
+from edgeattn.text import digests
+from support import export
+
+ASKING = ["Why?", "--max-tokens", 8, "--json"]
+
+
+def prepare(model, target, *flags):
+    result = edgeattn_here("prepare", model, "-o", target, *flags)
+    assert result.returncode == 0, result.stderr
+    return target
+
+
+def files_of(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def logits(path, **options):
+    with edgeattn.load(path, **options) as model:
+        return model.conversation().feed([5, 6, 7])
+
+
+@pytest.fixture(scope="module")
+def pristine(folder, tmp_path_factory):
+    return prepare(folder, tmp_path_factory.mktemp("prepared") / "my modèl")
+
+
+@pytest.fixture
+def copy(pristine, tmp_path):
+    """As `adb push` leaves it: elsewhere, and with neither times nor permissions."""
+    return shutil.copytree(pristine, tmp_path / "on the phône", copy_function=shutil.copyfile)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "vulkan", "opencl"])
+def test_it_gives_the_original_s_answer_with_only_a_phone_s_packages(folder, copy, tmp_path, backend):
+    if backend != "cpu":
+        gpus.need(backend)
+    flags = [*ASKING, "--backend", backend]
+    variables = phone.environment(tmp_path / "site", but=["pyopencl"] * (backend == "opencl"))
+    result = edgeattn_process("run", copy, *flags, env=variables)
+    assert result.returncode == 0, result.stderr
+    expected = json.loads(edgeattn_here("run", folder, *flags).stdout)
+    assert json.loads(result.stdout)["tokens"] == expected["tokens"]
+
+
+def test_a_phone_is_told_to_prepare_an_onnx_model_on_a_desktop(tmp_path):
+    result = edgeattn_process("run", export("optimum-llama"), "a", env=phone.environment(tmp_path / "site"))
+    assert_mistake(result, "needs the onnx", "`edgeattn prepare` on a desktop")
+
+
+def test_it_needs_neither_its_original_nor_a_place_to_write(tmp_path, monkeypatch):
+    original = write_chat_model(tmp_path / "original")
+    (original / "tokenizer.json").rename(tmp_path / "blob")
+    (original / "tokenizer.json").symlink_to(tmp_path / "blob")  # as in the hub's cache
+    monkeypatch.setenv("EDGEATTN_CACHE", str(tmp_path / "cache"))
+    expected, moved = logits(original), prepare(original, tmp_path / "a").rename(tmp_path / "b")
+    for gone in (original, tmp_path / "cache"):
+        shutil.rmtree(gone)
+    (tmp_path / "cache").touch()  # nothing can be written there, even by root
+    before = files_of(moved)
+    for path in (moved, *moved.rglob("*")):
+        path.chmod(0o555)
+    np.testing.assert_array_equal(logits(moved), expected)
+    assert files_of(moved) == before
+    assert not any(path.is_symlink() for path in moved.rglob("*"))
+    assert not any(tmp_path.name.encode() in content for content in before.values())
+
+
+@pytest.mark.parametrize("name", ["optimum-llama", "genai-llama-int4"], ids=["inside", "external"])
+def test_an_onnx_model_s_weights_are_copied_as_they_are(name, tmp_path):
+    original = write_text_files(shutil.copytree(export(name), tmp_path / "original"))
+    prepared = prepare(original, tmp_path / "prepared")
+    np.testing.assert_array_equal(logits(prepared), logits(original))
+    weights = files_of(prepared / "weights")
+    assert weights and weights.items() <= files_of(original).items()
+
+
+def test_preparing_again_gives_the_same_bytes(folder, pristine, tmp_path, monkeypatch):
+    monkeypatch.setenv("EDGEATTN_CACHE", str(tmp_path / "cache"))
+    assert files_of(prepare(folder, tmp_path / "a")) == files_of(pristine)
+    assert files_of(prepare(pristine, tmp_path / "b")) == files_of(pristine)
+
+
+@pytest.mark.parametrize("weights", ["int8", "float32"])
+def test_a_conversation_moves_between_the_original_and_the_prepared_model(folder, copy, tmp_path, weights):
+    with edgeattn.load(folder, weights=weights) as desktop, edgeattn.load(copy) as prepared:
+        conversation = desktop.conversation(system="Be brief.")
+        list(conversation.send("one", max_tokens=4))
+        conversation.save(tmp_path / "chat")
+        moved = prepared.resume(tmp_path / "chat")
+        answer = moved.send("two", max_tokens=4)
+        list(answer)
+        assert moved.messages[:3] == conversation.messages
+        assert (answer.stats.prefilled_tokens < len(conversation)) == (weights == "int8")
+        moved.save(tmp_path / "chat")
+        assert desktop.resume(tmp_path / "chat").messages == moved.messages
+
+
+def test_any_file_that_is_missing_short_or_changed_is_named(copy):
+    for name, content in files_of(copy).items():
+        for damaged in (None, b"", content[:-1], content[:9] + bytes(4) + content[13:]):
+            (copy / name).unlink() if damaged is None else (copy / name).write_bytes(damaged)
+            assert_mistake(edgeattn_here("run", copy, "a"), str(copy / name))
+        (copy / name).write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"version": 2, "files": "of a later kind"}, "version 2, and this edgeattn reads up to 1: update"),
+        *(({key: 0}, "is damaged") for key in ("format", "version", "model", "weights", "files")),
+        ({"files": {}}, "is damaged"),
+        ({"files": {"fused.onnx": {}, "manifest.json": None}}, "is damaged"),
+    ],
+)
+def test_an_index_that_is_newer_or_damaged_is_refused(copy, changes, words):
+    edit(copy / "edgeattn.json", **changes)
+    assert_mistake(edgeattn_here("run", copy, "a"), words)
+
+
+def test_weights_outside_the_folder_are_refused(copy, pristine):
+    manifest, index = copy / "manifest.json", copy / "edgeattn.json"
+    edit(manifest, weights_folder=str(pristine / "weights"))
+    entry = {"bytes": manifest.stat().st_size, "hash": digests.sampled(manifest).hex()}
+    edit(index, files=json.loads(index.read_text())["files"] | {manifest.name: entry})
+    assert_mistake(edgeattn_here("run", copy, "a"), "outside its folder")
+
+
+def test_other_commands_take_it_or_say_why_not(copy):
+    assert "2 of 2 attentions fused" in edgeattn_here("inspect", copy / "fused.onnx").stdout
+    assert edgeattn_here("run", copy / "edgeattn.json", *ASKING, "--weights", "INT8").returncode == 0
+    assert_mistake(edgeattn_here("run", copy, "a", "--weights", "int4"), "--weights is int4", "with int8")
+    assert_mistake(edgeattn_here("verify", copy), "name its original")
+
+
+def test_the_output_may_be_the_working_folder_or_under_a_new_one(folder, pristine, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert files_of(tmp_path / prepare(folder, ".")) == files_of(pristine)
+    told = json.loads(edgeattn_here("prepare", folder, "-o", "~/a/b", "--json").stdout)
+    assert told["nbytes"] == sum(map(len, files_of(tmp_path / "a" / "b").values()))
+
+
+def test_nothing_is_overwritten(copy):
+    before = files_of(copy)
+    assert_mistake(edgeattn_here("prepare", "never/downloaded", "-o", copy), "is not empty")
+    assert_mistake(edgeattn_here("prepare", copy, "-o", copy / "config.json"), "Not a directory")
+    assert files_of(copy) == before
+
+
+@pytest.mark.parametrize(
+    ("error", "code"), [(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), 1), (KeyboardInterrupt(), 130)]
+)
+def test_a_full_disk_or_ctrl_c_leaves_nothing(folder, pristine, tmp_path, monkeypatch, error, code):
+    def fail(source, target):
+        target.write_bytes(b"half")
+        raise error
+
+    monkeypatch.setattr(shutil, "copyfile", fail)
+    assert edgeattn_here("prepare", folder, "-o", tmp_path / "out").returncode == code
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_tokenizer_that_is_broken_or_absent_shows_on_the_desktop(tmp_path):
+    original = write_chat_model(tmp_path / "original")
+    (original / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1")
+    assert_mistake(edgeattn_here("prepare", original, "-o", tmp_path / "out"), "Git LFS pointer")
+    (original / "tokenizer.json").unlink()
+    assert "only token ids" in edgeattn_here("prepare", original, "-o", tmp_path / "out").stderr

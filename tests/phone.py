@@ -1,0 +1,13 @@
+"""A desktop made to lack what Android does."""
+
+import os
+
+LACKING = ("huggingface_hub", "ml_dtypes", "onnx", "onnx_ir", "pyopencl", "safetensors")
+
+
+def environment(folder, *, but=()):
+    """Variables under which these packages cannot be imported, in a process or in its children."""
+    folder.mkdir()
+    for name in set(LACKING).difference(but):
+        (folder / f"{name}.py").write_text(f"raise ModuleNotFoundError('no {name}', name={name!r})")
+    return os.environ | {"PYTHONPATH": str(folder)}
