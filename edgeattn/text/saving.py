@@ -49,7 +49,7 @@ class Saver:
                 write(None)
 
     def resume(self, path: Any) -> tuple[History, Slot]:
-        from edgeattn.cache.file import read_notes
+        from edgeattn.cache.archive import read_notes
 
         path, engine = as_path(path), self._engine
         notes, slot = read_notes(path).get("conversation"), engine.slots.new()
