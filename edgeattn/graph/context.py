@@ -36,6 +36,17 @@ def vocabulary(facts: Facts) -> int | None:
     return None
 
 
+def weight_nbytes(facts: Facts) -> int:
+    """Of the constants that are read whole, which the tables are not."""
+    whole = {
+        value
+        for node in facts.source.model.graph.all_nodes()
+        if kind(node) not in (*_LOOKUPS, "ms.GatherBlockQuantized")
+        for value in node.inputs
+    }
+    return sum(tensor.nbytes for value in whole if (tensor := facts.tensor(value)) is not None)
+
+
 def _offset(facts: Facts, index: ir.Value | None, ends: list[Size]) -> int | None:
     """What is added to the positions to give `index`, if it is made of them."""
     offset = 0

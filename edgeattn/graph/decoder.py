@@ -8,6 +8,7 @@ import onnx_ir as ir
 from edgeattn.errors import Unsupported
 from edgeattn.graph import manifest as names
 from edgeattn.graph import source, tidy, tokens
+from edgeattn.graph.context import weight_nbytes
 from edgeattn.graph.facts import PAST
 from edgeattn.graph.manifest import Fused, Generation, Unfused
 from edgeattn.graph.nodes import COMPARISONS, attribute, kind, made_by
@@ -64,7 +65,7 @@ def fuse(path: Path) -> Fused:
         raise Unsupported(f"{path} has no past, and none can be added: export it with one")
     # Activations that are quantised by the range of the whole row would tie each sequence to its neighbours.
     mixes &= not any(node.op_type.startswith("DynamicQuantize") for node in graph)
-    generation = Generation(str(graph.outputs[0].name), shape[2], mixes, unfused)
+    generation = Generation(str(graph.outputs[0].name), shape[2], mixes, unfused, weight_nbytes(facts))
     return replace(fused, manifest=replace(fused.manifest, generation=generation))
 
 

@@ -148,6 +148,8 @@ class Generation:
     mixes_sequences: bool
     """Whether that row may hold the tokens of several sequences."""
     unfused: tuple[Unfused, ...] = ()
+    weight_nbytes: int = 0
+    """Of the weights that each step reads whole."""
 
 
 @dataclass(frozen=True)

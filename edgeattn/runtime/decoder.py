@@ -37,6 +37,7 @@ class Decoder:
     """Runs what `edgeattn.graph.fuse_decoder` wrote into `folder`. It needs no onnx package.
 
     `prefill_size` bounds the tokens of one run of the graph, and with them the memory for activations.
+    With `trace`, onnxruntime times each node, and at `close` writes a file whose name starts so.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Decoder:
         budget: int | str | None = None,
         prefill_size: int | None = None,
         allocator: Allocator | None = None,
+        trace: Path | None = None,
     ) -> None:
         fused = Fused.read(Path(folder))
         self.manifest = manifest = fused.manifest
@@ -56,6 +58,7 @@ class Decoder:
             raise BadInput(f"{folder} does not hold a decoder: prepare the model again")
         self._generation = manifest.generation
         self.vocab_size = manifest.generation.vocab_size
+        self.weight_nbytes = manifest.generation.weight_nbytes
         self.context_length = manifest.context_length
         self.prefill_size = (
             PREFILL_SIZE if prefill_size is None else checks.count("prefill_size", prefill_size)
@@ -87,7 +90,7 @@ class Decoder:
         )
         self.report = Report(count := len(manifest.attentions), manifest.left, choice.name)
         try:
-            self._engine: Engine | None = Engine(fused, _options(), choice.target.threads)
+            self._engine: Engine | None = Engine(fused, _options(trace), choice.target.threads)
             self._bridge = Bridge(manifest.attentions, specs, 1)
             bound = [self._bridge.bind(layer, *self.manager.pool(layer)) for layer in range(count)]
         except BaseException:
@@ -228,8 +231,10 @@ class _Host(NamedTuple):
         return self.step.run(attention.layer, spec, q, k, v)
 
 
-def _options() -> Any:
+def _options(trace: Path | None) -> Any:
     options = own_options()
     # A pattern is one more block for each count of tokens: it costs memory, and measures no faster.
     options.enable_mem_pattern = False
+    if trace is not None:
+        options.enable_profiling, options.profile_file_prefix = True, str(trace)
     return options

@@ -1,0 +1,56 @@
+"""edgeattn and plain onnxruntime on a course, each in a process of its own."""
+
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeattn.bench.lap import Course, Lap, run_lap
+from edgeattn.graph.manifest import Manifest
+from edgeattn.op import Array
+from edgeattn.runtime.decoder import PREFILL_SIZE
+from edgeattn.runtime.engine import translated
+from edgeattn.runtime.loading import FATAL
+from edgeattn.runtime.probes import Probe
+from edgeattn.text.model import load
+
+
+def edgeattn_lap(model: str, vocab_size: int, course: Course, **options: Any) -> Lap:
+    """`options` are those of `load`."""
+    with load(model, **options) as loaded:
+
+        def continued(tokens: Any) -> Generator[int, None, None]:
+            conversation = loaded.conversation()
+            try:
+                while True:
+                    tokens = [int(conversation.feed(tokens).argmax())]
+                    yield tokens[0]
+            finally:
+                conversation.close()
+
+        return run_lap(continued, vocab_size, course)
+
+
+def onnxruntime_lap(path: Path, manifest: Manifest, course: Course, *, threads: int) -> Lap:
+    """The usual loop, whose presents go back in as the past. It reads a prompt in the slices that we do."""
+    import onnxruntime
+
+    generation = manifest.generation
+    assert generation is not None
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, FATAL
+
+    def continued(tokens: Array) -> Generator[int, None, None]:
+        probe = Probe(session, manifest, {}, 1)
+        while True:
+            for start in range(0, len(tokens), PREFILL_SIZE):
+                logits = probe.step(tokens[start : start + PREFILL_SIZE])[generation.logits]
+            tokens = np.array([logits[0, -1].argmax()])
+            yield int(tokens[0])
+
+    try:
+        session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        return run_lap(continued, generation.vocab_size, course)
+    except Exception as error:
+        raise translated(error, "plain onnxruntime cannot run this model") from error

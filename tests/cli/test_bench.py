@@ -1,0 +1,94 @@
+import json
+import os
+from xml.etree import ElementTree
+
+import pytest
+
+from commands import assert_mistake, edgeattn_here
+from edgeattn.bench.lap import Course, Lap, apart, run_lap
+from edgeattn.bench.results import in_turns
+from edgeattn.errors import Error, OutOfMemory
+
+QUICK = ("--backend", "cpu", "--kv", "int8", "--rounds", 1, "--tokens", 4, "--threads", 1)
+
+
+def test_it_measures_beside_onnxruntime_and_draws_and_profiles(folder, tmp_path):
+    pytest.importorskip("matplotlib")
+    picture = tmp_path / "speed.svg"
+    result = edgeattn_here("bench", folder, *QUICK, "--context", 70, "--profile", "--plot", picture, "--json")
+    assert result.returncode == 0, result.stderr
+    found = json.loads(result.stdout)
+    assert [(each["contender"], each["context"]) for each in found["results"]] == [
+        ("cpu int8", 70),
+        ("onnxruntime", 70),
+    ]
+    assert all(
+        each["prefill"] > 0 < each["decode"] and each["peak_nbytes"] > 2**20 for each in found["results"]
+    )
+    (profile,) = found["profiles"].values()
+    assert "FusedAttention" in profile["prefill"]["host"].keys() & profile["decode"]["host"].keys()
+    assert profile["weight_nbytes"] > 0 < profile["cache_nbytes"]
+    words = {each.text for each in ElementTree.parse(picture).iter()}
+    assert {"cpu int8", "onnxruntime", "Decode, tokens/s"} <= words
+
+
+def test_the_table_has_a_ratio_to_onnxruntime(folder):
+    result = edgeattn_here("bench", folder, *QUICK, "--context", 8)
+    _, _, ours, plain = (line.split() for line in result.stdout.splitlines())
+    assert (ours[:3], plain[:2], plain[4]) == (["8", "cpu", "int8"], ["8", "onnxruntime"], "1.00x")
+    assert float(ours[5][:-1]) == pytest.approx(float(ours[3]) / float(plain[2]), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--context", 10**6), ("1000000", "limit")),
+        (("--context", 0), ("context", "0")),
+        (("--rounds", 0), ("rounds", "0")),
+        (("--backend", "abacus"), ("abacus",)),
+        (("--plot", "speed.doc"), ("speed.doc", ".png")),
+        (("--plot", "no/such/folder/speed.png"), ("folder that exists",)),
+    ],
+)
+def test_a_mistake_is_told_before_anything_is_measured(folder, flags, words):
+    assert_mistake(edgeattn_here("bench", folder, *flags), *words)
+
+
+def test_a_lap_reads_the_whole_context_and_then_decodes_that_many_tokens():
+    answers = []
+
+    def continued(prompt):
+        answers.append([len(prompt), 0])
+        while True:
+            answers[-1][1] += 1
+            yield 0
+
+    run_lap(continued, 100, Course(2000, 7))
+    assert answers == [[64, 1 + 4], [2000, 1 + 7]]
+
+
+def test_one_that_fails_keeps_its_reason_while_the_others_take_their_turns():
+    turns = []
+
+    def sturdy(course):
+        turns.append(course.context)
+        return Lap(len(turns), 1, None)
+
+    def frail(course):
+        if course.context > 1:
+            raise OutOfMemory("too long")
+        return Lap(1, 1, 5)
+
+    results = in_turns({"frail": frail, "sturdy": sturdy}, [Course(1, 1), Course(2, 1)], 3, lambda *_: None)
+    assert turns == [1, 2] * 3
+    assert [(each.failure, each.prefill_rates) for each in results] == [
+        (None, [1, 1, 1]),
+        (None, [1, 3, 5]),
+        ("too long", []),
+        (None, [2, 4, 6]),
+    ]
+
+
+def test_a_process_that_dies_is_an_error():
+    with pytest.raises(Error, match="code 9"):
+        apart(os._exit, 9)
