@@ -1,0 +1,158 @@
+"""edgeattn, onnxruntime-genai and llama.cpp in turn, end to end, on one model.
+
+    python benchmarks/race.py FOLDER --llama-bench PATH [--results race.json] [--plot race.svg]
+
+FOLDER comes from genai's builder, and llama.cpp gets a GGUF of its shape. docs/benchmarks.md has the method.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+from peers import genai_lap, llama_lap
+from shapes import SMOLLM2, write_gguf
+from timing import print_header, print_row, print_setting
+
+import edgeattn
+from edgeattn.bench.contenders import edgeattn_lap
+from edgeattn.bench.lap import Course, apart
+from edgeattn.bench.plot import plot
+from edgeattn.bench.results import Result, spread
+from edgeattn_models import locate, read_json
+
+OURS, GENAI, LLAMA = "edgeattn", "genai", "llama.cpp"
+GENAI_SETTINGS = {"whole prompt": {}, "chunks of 256": {"chunk_size": 256}}
+LLAMA_SETTINGS = ("-fa 1", "-fa 0", "-fa 1 -ctk q8_0 -ctv q8_0")
+FIGURES = ("prefill", "decode")
+
+
+def contenders(arguments, gguf: Path) -> dict:
+    """Each is named "runtime: setting"."""
+    folder, threads, on_gpu = arguments.folder, arguments.threads, arguments.backend != "cpu"
+    vocab_size = read_json(folder / "genai_config.json")["model"]["vocab_size"]
+    ours = partial(apart, edgeattn_lap, folder, vocab_size, backend=arguments.backend, threads=threads)
+    found = {f"{OURS}: {arguments.kv}": partial(ours, kv=arguments.kv)}
+    for name, search in {} if on_gpu else GENAI_SETTINGS.items():
+        found[f"{GENAI}: {name}"] = partial(apart, genai_lap, folder, vocab_size, threads=threads, **search)
+    for setting in LLAMA_SETTINGS:
+        flags = [*setting.split(), "-ngl", "99" if on_gpu else "0", *arguments.llama_flags.split()]
+        found[f"{LLAMA}: {setting}"] = partial(
+            llama_lap, arguments.llama_bench, gguf, threads=threads, flags=flags
+        )
+    return found
+
+
+def runtime(name: str) -> str:
+    return name.partition(":")[0]
+
+
+def best(results: list[Result], of: str, context: int, figure: str) -> Result | None:
+    own = [each for each in results if runtime(each.contender) == of and each.context == context]
+    return max(own, key=lambda each: getattr(each, figure), default=None)
+
+
+def is_worth_a_lap(results: list[Result], name: str, context: int, probe: int) -> bool:
+    """Every setting runs once at contexts up to `probe`. Then only the fastest at prefill and at decode."""
+    tried = [each.context for each in results if each.contender == name and each.context <= context]
+    if not tried or (context <= probe and context not in tried):
+        return True
+    return any(best(results, runtime(name), max(tried), figure).contender == name for figure in FIGURES)
+
+
+def race(arguments, results: list[Result], gguf: Path) -> None:
+    entrants = contenders(arguments, gguf)
+    apart(_load_once, arguments.folder, arguments.backend)
+    for _ in range(arguments.rounds):
+        for context in sorted(arguments.contexts):
+            for name in [
+                each for each in entrants if is_worth_a_lap(results, each, context, arguments.probe)
+            ]:
+                lap = entrants[name](Course(context, arguments.tokens))
+                print(f"{context:6} {name:40} {lap.prefill:7.1f} {lap.decode:6.1f}", file=sys.stderr)
+                result = next((e for e in results if (e.contender, e.context) == (name, context)), None)
+                if result is None:
+                    results.append(result := Result(name, context))
+                result.add(lap)
+                if arguments.results:
+                    arguments.results.write_text(json.dumps([asdict(each) for each in results]))
+
+
+def _load_once(folder: Path, backend: str) -> None:
+    """So that no lap includes the memory for fusing, which happens once."""
+    edgeattn.load(folder, backend=backend).close()
+
+
+def bests(results: list[Result]) -> list[Result]:
+    """A result for each runtime and context, with each figure from the setting that is best at it."""
+    merged = []
+    for of, context in dict.fromkeys((runtime(each.contender), each.context) for each in results):
+        prefill, decode = (best(results, of, context, figure) for figure in FIGURES)
+        peak = min(prefill.peak_nbytes, decode.peak_nbytes)
+        merged.append(Result(of, context, prefill.prefill_rates, decode.decode_rates, peak))
+    return merged
+
+
+def print_tables(results: list[Result]) -> None:
+    merged = bests(results)
+    names = list(dict.fromkeys(each.contender for each in merged))
+    print_header(["", "Context", *names, "To the better peer"])
+    for figure in (*FIGURES, "peak_nbytes"):
+        for context in sorted({each.context for each in merged}):
+            row = [best(merged, name, context, "prefill") for name in names]
+            ours, *peers = values = [getattr(each, figure) for each in row]
+            if figure in FIGURES:
+                spreads = (spread(getattr(each, f"{figure}_rates")) for each in row)
+                cells = [f"{a:,.{int(a < 100)}f} ±{b:.0%}" for a, b in zip(values, spreads, strict=True)]
+                label, ratio = f"{figure.capitalize()}, tokens/s", ours / max(peers)
+            else:
+                cells = [f"{each / 2**20:,.0f}" for each in values]
+                label, ratio = "Peak memory, MiB", ours / min(peers)
+            print_row([label, f"{context:,}", *cells, f"**{ratio:.2f}x**"])
+
+    print_header(["Setting", "Context", "Rounds", "Prefill", "Decode", "Peak memory"])
+    for each in sorted(results, key=lambda each: each.context):
+        figures = (f"{each.prefill:.1f}", f"{each.decode:.1f}", each.peak_nbytes >> 20)
+        print_row([each.contender, each.context, len(each.prefill_rates), *figures])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--llama-bench", type=Path, required=True, help="built for this processor or GPU")
+    parser.add_argument("--llama-flags", default="", help="more of them, as --llama-flags='-dev Vulkan1'")
+    parser.add_argument("--checkpoint", default=SMOLLM2, help="what FOLDER was built from")
+    parser.add_argument("--backend", default="cpu", help="with a GPU, llama.cpp offloads and genai sits out")
+    parser.add_argument("--kv", default="int8")
+    parser.add_argument("--contexts", type=int, nargs="+", default=[128, 2048, 7900])
+    parser.add_argument("--probe", type=int, default=2048, help="the longest context that all settings run")
+    parser.add_argument("--tokens", type=int, default=64, help="to decode")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--results", type=Path, help="JSON that keeps the rounds; another run adds to them")
+    parser.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+
+    saved = arguments.results and arguments.results.exists() and json.loads(arguments.results.read_text())
+    results = [Result(**each) for each in saved or ()]
+    if arguments.rounds:
+        config = read_json(locate(arguments.checkpoint, progress=True).folder / "config.json")
+        built = read_json(arguments.folder / "genai_config.json")["model"]["decoder"]
+        if any(built[size] != config[size] for size in ("hidden_size", "num_hidden_layers")):
+            parser.error(
+                f"{arguments.folder} was not built from {arguments.checkpoint}: name its --checkpoint"
+            )
+        with tempfile.TemporaryDirectory() as scratch:
+            # Apart, since llama-bench's peak of memory starts from ours.
+            race(arguments, results, apart(write_gguf, config, Path(scratch, "model.gguf")))
+    print_setting("onnxruntime", *["onnxruntime-genai"] * (arguments.backend == "cpu"))
+    print_tables(results)
+    if arguments.plot:
+        plot(bests(results), "", arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
