@@ -19,7 +19,9 @@ if(TARGET_IS_X86_64)
     add_isa(avx512_vnni ${avx2} -Wno-psabi -isystem ${EDGEATTN_EMULATE_AVX512})
     target_compile_definitions(edgeattn_cpu PRIVATE EDGEATTN_EMULATE_AVX512)
   else()
-    add_isa(avx512_vnni ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+    # With partial redundancy elimination, GCC keeps each sum in two registers and copies between them.
+    add_isa(avx512_vnni ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
+            $<$<C_COMPILER_ID:GNU>:-fno-tree-pre>)
   endif()
 elseif(TARGET_IS_AARCH64)
   # GCC hoists loads before it allocates registers, and then has too few left for a tile.
@@ -31,6 +33,8 @@ endif()
 
 # Fused multiply-adds, but no -ffast-math: the kernels count on infinities, NaN and exact rounding.
 target_compile_options(edgeattn_cpu PRIVATE -ffp-contract=fast -fno-math-errno -fno-trapping-math)
+# A row is a few vectors, which a loop copies sooner than a call to memcpy does.
+target_compile_options(edgeattn_cpu PRIVATE $<$<C_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns>)
 find_package(Threads REQUIRED)
 target_link_libraries(edgeattn_cpu PRIVATE Threads::Threads $<$<NOT:$<PLATFORM_ID:Windows>>:m>)
 install(TARGETS edgeattn_cpu LIBRARY DESTINATION edgeattn_cpu)

@@ -9,6 +9,7 @@ enum {
     TASK_HEADS = 32,
     TASKS_A_THREAD = 6,    // so that the last to finish leaves little idle time
     SPLIT_KEYS = 256,      // the fewest keys worth a task of their own
+    BALANCE_KEYS = 1024,   // likewise, once every thread has a part
     THREAD_WORK = 1 << 17, // the fewest multiply-adds worth waking a thread for
     THREAD_TOKENS = 256,   // likewise, in appended tokens times kv heads
 };
@@ -17,6 +18,7 @@ enum {
 typedef struct {
     int64_t workers;
     int64_t task_rows, task_heads, block_keys;
+    bool in_place;
     int64_t splits;    // parts into which each task's keys are cut, when rows alone give too few tasks
     int64_t row_tasks; // before that
     int64_t worker_bytes, split_bytes;
@@ -43,14 +45,16 @@ static void carve_results(workspace *w, uintptr_t *scratch, const cpu_pool *pool
 static workspace carve_workspace(uintptr_t *scratch, const cpu_pool *pool, const schedule *cut) {
     const int64_t rows = cut->task_rows * cut->task_heads, dim = padded(pool->head_dim);
     const int64_t operand_bytes = pool->slab.type == INT8 ? sizeof(int16_t) : 0;
-    const int64_t slabs = pool->foreign_keys.data ? ceil_div(cut->block_keys, pool->slab.page_size) : 0;
+    const bool converts = pool->foreign_keys.data && !cut->in_place;
+    const int64_t slabs = converts ? ceil_div(cut->block_keys, pool->slab.page_size) : 0;
     workspace w;
     w.rows = carve(scratch, rows * sizeof(query_row));
     w.queries = carve(scratch, rows * dim * sizeof(float));
     w.query_operands = carve(scratch, rows * dim * operand_bytes);
-    w.scores = carve(scratch, min64(rows, TILE_ROWS) * BLOCK_KEYS * sizeof(float));
+    w.scores = carve(scratch, (cut->in_place ? rows : min64(rows, TILE_ROWS)) * BLOCK_KEYS * sizeof(float));
     w.weight_operands = carve(scratch, min64(rows, TILE_ROWS) * BLOCK_KEYS * operand_bytes);
     w.slabs = carve(scratch, slabs * pool->slab.bytes);
+    w.block_sums = carve(scratch, cut->in_place ? rows * pool->value_dim * sizeof(float) : 0);
     carve_results(&w, scratch, pool, rows);
     return w;
 }
@@ -58,6 +62,13 @@ static workspace carve_workspace(uintptr_t *scratch, const cpu_pool *pool, const
 static int64_t row_tasks_of(const cpu_binding *binding, const cpu_sequence *sequence, const schedule *cut) {
     return ceil_div(sequence->queries * group_of(binding), cut->task_rows) * binding->pool->kv_heads /
            cut->task_heads;
+}
+
+// Whether the caller's tokens load as whole vectors, for too few rows to repay converting them. The narrower
+// their type, the dearer it is to widen them again for each two rows.
+static bool suits_in_place(const cpu_foreign *pages, int64_t dim, int64_t rows) {
+    const int64_t size = element_bytes(pages->type);
+    return pages->data && pages->channel == size && dim % PANEL == 0 && rows <= 4 * size;
 }
 
 static schedule plan(const cpu_binding *binding) {
@@ -75,18 +86,18 @@ static schedule plan(const cpu_binding *binding) {
     schedule cut = {.workers = (int64_t)fmin((double)pool->threads, 1 + work / THREAD_WORK), .splits = 1};
     // The caller's keys are converted once per task, so those tasks are longer.
     cut.task_rows = min64(most_rows, pool->foreign_keys.data ? 4 * TASK_ROWS : TASK_ROWS);
-    cut.block_keys = most_rows > 2 * TILE_ROWS ? BLOCK_KEYS : BLOCK_KEYS / 2;
+    cut.in_place = suits_in_place(&pool->foreign_keys, pool->head_dim, most_rows) &&
+                   suits_in_place(&pool->foreign_values, pool->value_dim, most_rows);
+    cut.block_keys = most_rows > 2 * TILE_ROWS || cut.in_place ? BLOCK_KEYS : BLOCK_KEYS / 2;
     cut.task_heads = 1;
-    if (pool->foreign_keys.data && most_rows <= 2 * TILE_ROWS) {
-        // Where a token's heads lie side by side, a decode takes them together, and so reads in order.
-        if (pool->foreign_keys.head < pool->foreign_keys.slot)
-            for (cut.task_heads = TASK_HEADS; pool->kv_heads % cut.task_heads;) cut.task_heads--;
-        cut.block_keys = cut.task_heads > 2 ? PANEL : MAX_PAGE;
-    }
+    // Where a token's heads lie side by side, a task takes them together, and so reads in order.
+    if (cut.in_place && pool->foreign_keys.head < pool->foreign_keys.slot)
+        for (cut.task_heads = TASK_HEADS; pool->kv_heads % cut.task_heads;) cut.task_heads--;
     for (const cpu_sequence *s = pool->sequences; s < pool->sequences + pool->sequence_count; s++)
         cut.row_tasks += row_tasks_of(binding, s, &cut);
     if (cut.workers > 1 && cut.row_tasks) {
-        cut.splits = max64(1, min64(TASKS_A_THREAD * cut.workers / cut.row_tasks, most_keys / SPLIT_KEYS));
+        const int64_t worth = max64(min64(cut.workers, most_keys / SPLIT_KEYS), most_keys / BALANCE_KEYS);
+        cut.splits = max64(1, min64(TASKS_A_THREAD * cut.workers / cut.row_tasks, worth));
         if (cut.splits > cut.workers) cut.splits -= cut.splits % cut.workers;
     }
     cut.workers = max64(1, min64(cut.workers, cut.row_tasks * cut.splits));
@@ -134,6 +145,7 @@ static const cpu_sequence *seek(const job *j, walk *w, task_counter *count, int6
 static walk start_walk(const job *j) {
     return (walk){.task = {.binding = j->binding,
                            .call = j->call,
+                           .in_place = j->cut.in_place,
                            .kv_heads = j->cut.task_heads,
                            .block_keys = j->cut.block_keys}};
 }

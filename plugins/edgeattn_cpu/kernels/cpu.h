@@ -78,8 +78,8 @@ typedef struct {
     const cpu_binding *binding;
     const ea_call *call;
     int64_t sequence, kv_head;
-    int64_t
-        kv_heads; // 1, or the neighbours in the caller's pages that it reads together; `rows` counts for each
+    bool in_place;    // it reads the caller's pages with no converting to slabs
+    int64_t kv_heads; // 1, or in place, the neighbours that it reads together; `rows` counts for each
     int64_t first_query, first_appended; // the sequence's first rows in q, and in k and v
     int64_t first_row, rows;             // row r is query r / group, in head r % group of the group
     int64_t first_key, end_key;
@@ -107,9 +107,10 @@ typedef struct {
     query_row *rows;       // [n]
     float *queries;        // [n][d]
     void *query_operands;  // [n][d], int8 caches only
-    float *scores;         // [TILE_ROWS][BLOCK_KEYS]
+    float *scores;         // [TILE_ROWS][BLOCK_KEYS], or in place [n][BLOCK_KEYS]
     void *weight_operands; // [TILE_ROWS][BLOCK_KEYS], int8 caches only
     char *slabs;           // one block of the caller's keys and values, as float32 slabs
+    float *block_sums;     // [n][dv], in place only
     softmax_state *states; // [n]
     float *sums;           // [n][dv]: values, weighted but not yet divided by the total
 } workspace;
@@ -129,6 +130,10 @@ static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 static inline int64_t padded(int64_t dim) { return (dim + PANEL - 1) & -PANEL; }
+
+static inline int64_t element_bytes(element_type type) {
+    return type == FLOAT32 ? 4 : type == FLOAT16 || type == BFLOAT16 ? 2 : 1;
+}
 
 static inline int64_t group_of(const cpu_binding *binding) {
     return binding->heads / binding->pool->kv_heads;

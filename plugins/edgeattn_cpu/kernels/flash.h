@@ -14,6 +14,7 @@
 #include "mask.h"
 #include "append.h"
 #include "foreign.h"
+#include "in_place.h"
 #include "products.h"
 #include "softmax.h"
 
@@ -37,8 +38,7 @@ static void start_row(const task *t, workspace at, int64_t query, int64_t head) 
     const int64_t position = sequence->length - sequence->queries + query;
 
     load_turned_row(at.queries, row_at(t->call->q, token, head), pool->head_dim, &t->call->rotation, token);
-    const float scale = (float)(binding->scale * LOG2_E);
-    for (int64_t i = 0; i < dim; i += LANES) store(at.queries + i, load(at.queries + i) * scale);
+    scale_row(at.queries, dim, (float)(binding->scale * LOG2_E));
 
     query_row row = {
         .first_key = (int32_t)first_visible(binding, sequence, position),
@@ -64,15 +64,14 @@ INLINE void warm_tlb(const char *slab, int64_t size) {
 }
 
 // Points the block at the slabs of `keys`, after converting them if they are the caller's.
-static void load_block(const task *t, int64_t head, char *scratch, block *b, range keys) {
+static void load_block(const task *t, char *scratch, block *b, range keys) {
     const cpu_pool *pool = t->binding->pool;
     const int64_t page_size = pool->slab.page_size;
     for (int64_t page = 0, first = b->first; first < keys.end; page++, first += page_size) {
         if (pool->foreign_keys.data) {
             const range part = {max64(first, keys.first), min64(first + page_size, keys.end)};
             b->slabs[page] = b->ahead[page] = scratch + page * pool->slab.bytes;
-            convert(t, head, false, b->slabs[page], part);
-            convert(t, head, true, b->slabs[page], part);
+            convert(t, b->slabs[page], part);
         } else {
             b->slabs[page] = slab_of(t, first);
             if (first + 2 * t->block_keys < t->end_key)
@@ -123,8 +122,39 @@ static void attend_block(const task *t, workspace w, block *b, range keys) {
     }
 }
 
+// The same steps over the caller's pages, but each takes all the rows before the next starts.
+static void attend_in_place(const task *t, workspace w, block *b, range keys) {
+    const cpu_pool *pool = t->binding->pool;
+    b->slabs[0] = b->ahead[0] = NULL;
+    tile next = {.pool = pool, .block = b, .rows = (int)all_rows(t), .at = w};
+    next.keys = seen_by_tile(t, &next, (range){keys.first - b->first, keys.end - b->first});
+    if (next.keys.first >= next.keys.end) return;
+    keys = (range){b->first + next.keys.first, b->first + next.keys.end};
+
+    keys_in_place(t, w, b->first, keys);
+    for (int64_t row = 0; row < all_rows(t); row += TILE_ROWS) {
+        next.rows = (int)min64(TILE_ROWS, all_rows(t) - row), next.at = from_row(w, pool, row);
+        next.at.scores += row * BLOCK_KEYS;
+        softmax(t, &next);
+        for (int i = 0; i < next.rows; i++)
+            scale_row(next.at.sums + i * pool->value_dim, pool->value_dim, next.fade[i]);
+    }
+    values_in_place(t, w, b->first, keys);
+}
+
+// No block comes before a task's first, to prefetch it. A decode cut up between threads has many such.
+static void prefetch_first_block(const task *t) {
+    const cpu_slab *shape = &t->binding->pool->slab;
+    const int64_t end = block_end(t, t->first_key);
+    for (int64_t key = t->first_key; key + shape->page_size <= end; key += shape->page_size) {
+        const char *slab = slab_of(t, key);
+        for (int64_t i = 0; i < shape->bytes; i += 64) prefetch(slab, i);
+    }
+}
+
 static void attend(const task *t, workspace w) {
     const cpu_pool *pool = t->binding->pool;
+    if (!pool->foreign_keys.data) prefetch_first_block(t);
     for (int64_t row = 0; row < all_rows(t); row++) {
         const row_place place = place_of(t, row);
         for (int64_t i = 0; i < pool->head_dim; i += 16)
@@ -141,9 +171,11 @@ static void attend(const task *t, workspace w) {
     for (range keys = {t->first_key, t->first_key}; keys.end < t->end_key; keys.first = keys.end) {
         b.first = keys.first & -pool->slab.page_size;
         keys.end = block_end(t, keys.first);
-        for (int64_t head = 0; head < t->kv_heads; head++) {
-            load_block(t, head, w.slabs, &b, keys);
-            attend_block(t, from_row(w, pool, head * t->rows), &b, keys);
+        if (t->in_place) {
+            attend_in_place(t, w, &b, keys);
+        } else {
+            load_block(t, w.slabs, &b, keys);
+            attend_block(t, w, &b, keys);
         }
     }
 }

@@ -1,22 +1,24 @@
-// The caller's own pages, converted to float32 slabs one block at a time.
+// The caller's own pages: finding and widening their tokens, and converting a block of them to float32 slabs.
 
 typedef uint16_t shorts __attribute__((vector_size(2 * LANES)));
 typedef uint8_t bytes __attribute__((vector_size(LANES)));
-
-INLINE int64_t foreign_bytes(element_type type) { return type == FLOAT32 ? 4 : type >= FLOAT8_E4M3 ? 1 : 2; }
 
 // Both fp8 types are read as float16, of which e5m2 is the top byte, and e4m3 nearly so.
 INLINE floats widen(element_type type, const char *from) {
     if (type == FLOAT32) return load_bytes(from);
     if (type == FLOAT16) return load_halves(from);
-    shorts x;
+    // Lane by lane, since GCC makes several instructions of __builtin_convertvector and one of this.
+    shorts x = {0};
     if (type == BFLOAT16) {
+        bits wide = {0};
         memcpy(&x, from, sizeof x);
-        return (floats)(__builtin_convertvector(x, bits) << 16);
+        UNROLLED_FOR (int i = 0; i < LANES; i++) wide[i] = x[i];
+        return (floats)(wide << 16);
     }
     bytes narrow;
     memcpy(&narrow, from, sizeof narrow);
-    x = __builtin_convertvector(narrow, shorts) << 8;
+    UNROLLED_FOR (int i = 0; i < LANES; i++) x[i] = narrow[i];
+    x <<= 8;
     if (type == FLOAT8_E5M2) return load_halves(&x);
     const shorts magnitude = x & 0x7f00;
     x = (x & 0x8000) | magnitude >> 1 | (shorts)(magnitude == 0x7f00); // all ones is NaN, in both types
@@ -37,18 +39,28 @@ INLINE cursor cursor_at(const task *t, const cpu_foreign *pages, int64_t token) 
     return (cursor){pages, head, table + token / pages->page_size, token % pages->page_size};
 }
 
-INLINE const char *token_at(const cursor *c, int64_t head) {
-    return c->head + *c->page * c->pages->page + c->slot * c->pages->slot + head * c->pages->head;
+INLINE const char *token_at(const cursor *c) {
+    return c->head + *c->page * c->pages->page + c->slot * c->pages->slot;
 }
 
 INLINE void advance(cursor *c) {
     if (++c->slot == c->pages->page_size) c->slot = 0, c->page++;
 }
 
+// From the task's first kv head on.
+INLINE const float *descales_of(const task *t, const cpu_foreign *pages) {
+    return pages->descale + t->sequence * t->binding->pool->kv_heads + t->kv_head;
+}
+
+// The hardware cannot guess the next page.
+INLINE void prefetch_token(element_type type, const char *token, int64_t dim) {
+    for (int64_t i = 0; i < dim * element_bytes(type); i += 64) prefetch(token, i);
+}
+
 // One token's channels, times `descale`, with panel i of them at to + i * stride.
 INLINE void widen_row(element_type type, float *to, int64_t stride, const char *from, int64_t channel_stride,
                       int64_t dim, float descale) {
-    const int64_t size = foreign_bytes(type);
+    const int64_t size = element_bytes(type);
     char gathered[MAX_DIM * sizeof(float)];
     if (channel_stride != size || dim % PANEL) {
         for (int64_t i = 0; i < dim; i++) memcpy(gathered + i * size, from + i * channel_stride, size);
@@ -84,16 +96,13 @@ INLINE void transpose_four(float *columns, const float *rows, int64_t dim) {
 
 // Tokens `keys`, which share a slab, into its keys or its values. Slots outside them are left as zeros in
 // the keys' panels, and untouched in the values.
-INLINE void convert_as(element_type type, const task *t, int64_t head, bool values, char *slab, range keys) {
+INLINE void convert_as(element_type type, const task *t, bool values, char *slab, range keys) {
     const cpu_pool *pool = t->binding->pool;
     const cpu_foreign *pages = values ? &pool->foreign_values : &pool->foreign_keys;
     const int64_t dim = values ? pool->value_dim : pool->head_dim, width = padded(dim);
-    const float descale = pages->descale[t->sequence * pool->kv_heads + t->kv_head + head];
-    // The hardware cannot guess the next page. So each head prefetches its share of the tokens that all heads
-    // read next, in the order in which those lie in memory.
-    const int64_t share = head * (keys.end - keys.first);
-    int64_t later = keys.first + PANEL + share / t->kv_heads, later_head = share % t->kv_heads;
-    cursor now = cursor_at(t, pages, keys.first), soon = cursor_at(t, pages, min64(later, t->end_key));
+    const float descale = *descales_of(t, pages);
+    cursor now = cursor_at(t, pages, keys.first);
+    cursor soon = cursor_at(t, pages, min64(keys.first + PANEL, t->end_key));
     float rows[4 * MAX_DIM];
 
     const range slots = values ? keys : (range){keys.first & -PANEL, padded(keys.end)};
@@ -103,13 +112,8 @@ INLINE void convert_as(element_type type, const task *t, int64_t head, bool valu
         if (token < keys.first || token >= keys.end) {
             memset(row, 0, width * sizeof(float));
         } else {
-            if (later < t->end_key) {
-                const char *wanted = token_at(&soon, later_head);
-                for (int64_t i = 0; i < dim * foreign_bytes(type); i += 64)
-                    __builtin_prefetch(wanted + i, 0, 2); // all heads' share outgrows L1
-                if (++later_head == t->kv_heads) later_head = 0, later++, advance(&soon);
-            }
-            widen_row(type, row, values ? MAX_PAGE * PANEL : PANEL, token_at(&now, head), pages->channel, dim,
+            if (token + PANEL < t->end_key) prefetch_token(type, token_at(&soon), dim), advance(&soon);
+            widen_row(type, row, values ? MAX_PAGE * PANEL : PANEL, token_at(&now), pages->channel, dim,
                       descale);
             advance(&now);
         }
@@ -118,13 +122,16 @@ INLINE void convert_as(element_type type, const task *t, int64_t head, bool valu
     }
 }
 
-static void convert(const task *t, int64_t head, bool values, char *slab, range keys) {
-    const cpu_pool *pool = t->binding->pool;
-    switch (values ? pool->foreign_values.type : pool->foreign_keys.type) {
-    case FLOAT32: convert_as(FLOAT32, t, head, values, slab, keys); break;
-    case FLOAT16: convert_as(FLOAT16, t, head, values, slab, keys); break;
-    case BFLOAT16: convert_as(BFLOAT16, t, head, values, slab, keys); break;
-    case FLOAT8_E4M3: convert_as(FLOAT8_E4M3, t, head, values, slab, keys); break;
-    default: convert_as(FLOAT8_E5M2, t, head, values, slab, keys);
+#define WITH_FOREIGN_TYPE(function, pages, ...)                                                              \
+    switch ((pages).type) {                                                                                  \
+    case FLOAT32: function(FLOAT32, __VA_ARGS__); break;                                                     \
+    case FLOAT16: function(FLOAT16, __VA_ARGS__); break;                                                     \
+    case BFLOAT16: function(BFLOAT16, __VA_ARGS__); break;                                                   \
+    case FLOAT8_E4M3: function(FLOAT8_E4M3, __VA_ARGS__); break;                                             \
+    default: function(FLOAT8_E5M2, __VA_ARGS__);                                                             \
     }
+
+static void convert(const task *t, char *slab, range keys) {
+    WITH_FOREIGN_TYPE(convert_as, t->binding->pool->foreign_keys, t, false, slab, keys)
+    WITH_FOREIGN_TYPE(convert_as, t->binding->pool->foreign_values, t, true, slab, keys)
 }

@@ -28,6 +28,10 @@ static void load_turned_row(float *restrict row, const float *restrict from, int
     }
 }
 
+INLINE void scale_row(float *row, int64_t count, float factor) {
+    for (int64_t i = 0; i < count; i += LANES) store(row + i, load(row + i) * factor);
+}
+
 INLINE float dot(const float *a, const float *b, int64_t count) {
     floats sum = {0};
     for (int64_t i = 0; i < count; i += LANES) sum += load(a + i) * load(b + i);

@@ -1,7 +1,5 @@
 // Finding things in a slab. cpu.h draws it.
 
-INLINE int64_t element_bytes(element_type type) { return type == INT8 ? 1 : type == FLOAT16 ? 2 : 4; }
-
 INLINE int64_t page_of(const cpu_slab *shape, int64_t token) {
     return token >> __builtin_ctzll(shape->page_size);
 }

@@ -84,10 +84,10 @@ INLINE void prefetch(const void *address, int64_t ahead) {
 
 // A decode is bound by memory, which is fastest when asked in order and without a pause. So while a slab is
 // worked on, the one a block later is prefetched from front to back: by the keys' product, by the softmax,
-// then by the values' product. An int8 product takes 7/8 of what it reads, and leaves the rest to the
+// then by the values' product. An int8 product takes 3/4 of what it reads, and leaves the rest to the
 // softmax.
 INLINE int64_t paced(element_type type, int64_t bytes_read) {
-    return type == INT8 ? bytes_read / 8 * 7 : bytes_read;
+    return type == INT8 ? bytes_read / 4 * 3 : bytes_read;
 }
 
 // Prefetches in step with reading `lines` cache lines, from depth `k` on, of each int8 panel.
@@ -97,8 +97,9 @@ INLINE void keep_pace(product p, int panels, int64_t k, int lines) {
 }
 
 INLINE ints lane_numbers(void) {
-    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (ints)load_bytes(numbers);
+    ints numbers = {0}; // not loaded from a table: shuffles are quick only if the compiler knows them
+    UNROLLED_FOR (int i = 0; i < LANES; i++) numbers[i] = i;
+    return numbers;
 }
 
 // Lane i of the result is lane i ^ distance.
@@ -115,6 +116,28 @@ INLINE floats swap_lanes(floats x, int distance) {
 INLINE float sum_of_lanes(floats x) {
     UNROLLED_FOR (int distance = LANES / 2; distance; distance /= 2) x += swap_lanes(x, distance);
     return x[0];
+}
+
+// In each four lanes: a0 + a1, a2 + a3, b0 + b1, b2 + b3.
+INLINE floats add_neighbours(floats a, floats b) {
+#ifdef __clang__
+    floats even = a, odd = a;
+    UNROLLED_FOR (int i = 0; i < LANES; i++) {
+        const int from = (i & -4) + (i & 1) * 2;
+        even[i] = (i & 2 ? b : a)[from], odd[i] = (i & 2 ? b : a)[from + 1];
+    }
+    return even + odd;
+#else
+    const ints i = lane_numbers(), from = (i & -4) + (i & 1) * 2 + (i & 2) * (LANES / 2);
+    return __builtin_shuffle(a, b, from) + __builtin_shuffle(a, b, from + 1);
+#endif
+}
+
+// `sum_of_lanes` of four vectors, in the first four lanes.
+INLINE floats sums_of_lanes(const floats x[4]) {
+    floats sums = add_neighbours(add_neighbours(x[0], x[1]), add_neighbours(x[2], x[3]));
+    UNROLLED_FOR (int distance = 4; distance < LANES; distance *= 2) sums += swap_lanes(sums, distance);
+    return sums;
 }
 
 INLINE float max_of_lanes(floats x) {
