@@ -1,5 +1,6 @@
 """Allocators for tests. Pass one as `allocator=`, and call `verify` at the end."""
 
+import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,6 +11,7 @@ from edgeattn.plugin import Block, HostAllocator, Place
 from edgeattn.testing.compare import require
 
 GUARD_BYTES = 1024
+_SPARSE_FROM = 32 * 2**20  # only what is touched of a block this large becomes resident
 
 # Both read as NaN in every float type. They differ, so that copying past the end of a block shows too.
 _POISON = 0xFF
@@ -20,7 +22,11 @@ class Guarded:
     """`data`: aligned bytes between two guards."""
 
     def __init__(self, nbytes: int) -> None:
-        self._whole = HostAllocator().allocate(nbytes + 2 * GUARD_BYTES, "host").data
+        size = nbytes + 2 * GUARD_BYTES
+        if size < _SPARSE_FROM:
+            self._whole = HostAllocator().allocate(size, "host").data
+        else:
+            self._whole = np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
         self._whole[:GUARD_BYTES] = self._whole[-GUARD_BYTES:] = _GUARD
         self.data = self._whole[GUARD_BYTES:-GUARD_BYTES]
 

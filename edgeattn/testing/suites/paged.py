@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from edgeattn.errors import BadInput
-from edgeattn.op import KV_TYPES, Array
+from edgeattn.op import KV, KV_TYPES, Array
 from edgeattn.testing import compare, expected
 from edgeattn.testing.allocators import Guarded
 from edgeattn.testing.case import case, element_type
@@ -36,16 +36,17 @@ _RUNS, _RUN = 24, 64
 
 
 @lru_cache(maxsize=1)
-def _runs(seed: int, dim: int, dtype: str) -> Array:
-    """Keys and values (2, runs, tokens, heads, dim)."""
+def _runs(seed: int, dim: int, dtype: str) -> tuple[Array, Array]:
+    """Keys and values (2, runs, tokens, heads, dim): in `dtype`, and the same as float32."""
     normal = np.random.default_rng([seed, dim]).standard_normal((2, _RUNS, _RUN, HEADS, dim), np.float32)
-    return normal.astype(element_type(dtype))
+    narrow = normal.astype(element_type(dtype))
+    return narrow, narrow.astype(np.float32)
 
 
 @lru_cache(maxsize=2)
 def _pool(seed: int, dim: int, dtype: str, page_size: int) -> tuple[Guarded, Array, Array]:
     """The memory, keys and values (2, pages, page_size, heads, dim) in it, and the pages of each run."""
-    runs, shape = _runs(seed, dim, dtype), (2, POOL_PAGES, page_size, HEADS, dim)
+    runs, shape = _runs(seed, dim, dtype)[0], (2, POOL_PAGES, page_size, HEADS, dim)
     memory = Guarded(int(np.prod(shape)) * runs.itemsize)
     pool = memory.data.view(runs.dtype).reshape(shape)
     inner = 1 + np.random.default_rng([seed, page_size]).permutation(POOL_PAGES - 2)
@@ -86,11 +87,11 @@ def _vllm(
     key = (rig.seed, q_type, page_type, dim, batch, names)
     if key not in _references:
         _references.clear()
-        q, tokens = q.astype(np.float32), _runs(rig.seed, dim, page_type)
+        q, tokens = q.astype(np.float32), _runs(rig.seed, dim, page_type)[1]
         q_descale, k_descale, v_descale = (np.max(descales.get(f"{x}_descale", np.float32(1))) for x in "qkv")
         sequences = []
         for rows, own, length in zip(np.split(q, np.cumsum(query_lens)[:-1]), runs, kv_lens, strict=True):
-            k, v = tokens[:, own].reshape(2, -1, HEADS, dim)[:, :length].astype(np.float32)
+            k, v = tokens[:, own].reshape(2, -1, HEADS, dim)[:, :length]
             sequences.append((rows * q_descale, k * k_descale, v * v_descale))
         _references[key] = expected.ragged(sequences, **options)
     rig.expect(out, _references[key])
@@ -105,16 +106,18 @@ _references: dict[tuple[object, ...], Array] = {}  # the latest: cases that shar
 
 def _grid(feature: str, label: str, q_type: str, page_type: str) -> None:
     """Pages reach a backend as they are only in their own precision. Otherwise the op gathers them first,
-    the same way for any backend, so one page size will do."""
-    own = "float16" if page_type == "float16" else "float32"
+    and the backend sees the same call whatever their size and type. So for the other cache types, one page
+    size of the float16 grid will do, and the smallest batch of the rest."""
+    own: KV = "float16" if page_type == "float16" else "float32"
 
     def vllm(rig: Rig, _: str, dim: int, batch: str, page_size: int) -> None:
         _vllm(rig, q_type, page_type, dim, batch, page_size)
 
     for dim, batch in itertools.product((128, 256), BATCHES):
         quick = dim == 128 and batch == "mixed1"
-        case(feature, [(label, dim, batch, 16)], kv=KV_TYPES, quick=quick)(vllm)
-        case(feature, [(label, dim, batch, 64)], kv=[own], quick=0)(vllm)  # type: ignore[list-item]
+        types = KV_TYPES if label == "float16" or batch == "mixed1" else [own]
+        case(feature, [(label, dim, batch, 16)], kv=types, quick=quick)(vllm)
+        case(feature, [(label, dim, batch, 64)], kv=[own], quick=0)(vllm)
 
 
 _grid("paged", "float16", "float16", "float16")
@@ -168,6 +171,8 @@ class Batch:
 
 
 MIXED = ((1, 70), (23, 23), (0, 9), (5, 131), (2, 0), (1, 1))
+DECODES = ((1, 301), (2, 18), (0, 9), (1, 0), (1, 1), (1, 67))
+STEPS = (MIXED, DECODES)  # a step of decodes alone tends to have a path of its own
 
 
 @case("paged")
@@ -181,35 +186,42 @@ def iree_one_pool_two_tables(rig: Rig) -> None:
 
 @case("paged", itertools.product((16, 7, 1, 3, 24, 32, 64, 100, 256), ("float32", "float16")), quick=3)
 def nan_in_unused_slots(rig: Rig, page_size: int, dtype: str) -> None:
-    batch = Batch(rig, MIXED, page_size, dtype)
-    batch.check(causal=True)
-    batch.check()
+    for lengths in STEPS:
+        batch = Batch(rig, lengths, page_size, dtype)
+        batch.check(causal=True)
+        batch.check()
+    batch.check(causal=True, window=38)
 
 
 @case("paged")
 def table_entries_past_the_length(rig: Rig) -> None:
-    batch = Batch(rig, MIXED)
-    reached = np.arange(batch.tables.shape[2]) * 16 < np.array(batch.kv_lens)[:, None]
-    keys, values = np.where(reached, batch.tables, [[[-1]], [[2**31 - 1]]])
-    rig.expect(batch.attend(key_table=keys, value_table=values), expected.ragged(batch.sequences))
+    for lengths in STEPS:
+        batch = Batch(rig, lengths)
+        reached = np.arange(batch.tables.shape[2]) * 16 < np.array(batch.kv_lens)[:, None]
+        keys, values = np.where(reached, batch.tables, [[[-1]], [[2**31 - 1]]])
+        rig.expect(batch.attend(key_table=keys, value_table=values), expected.ragged(batch.sequences))
 
 
 @case("masks", ["bool", "add"])
 def each_sequence_reads_its_corner(rig: Rig, kind: str) -> None:
-    mask = rig.normal(len(MIXED), 4, 23, 131)
-    Batch(rig, MIXED).check(causal=True, mask=mask > -0.5 if kind == "bool" else mask)
+    for lengths in STEPS:
+        mask = rig.normal(len(lengths), 4, *np.max(lengths, axis=0))
+        Batch(rig, lengths).check(causal=True, mask=mask > -0.5 if kind == "bool" else mask)
 
 
 @case("fp8", [FP8, "float8_e5m2", "float16"])
 def descales_differ_by_sequence_and_head(rig: Rig, dtype: str) -> None:
-    batch = Batch(rig, MIXED, dtype=dtype)
-    of_q, of_k, of_v = rig.rng.uniform(0.4, 1.2, (3, len(MIXED), 2, 1)).astype(np.float32)
-    out = batch.attend(causal=True, q_descale=of_q[..., 0], k_descale=of_k[..., 0], v_descale=of_v[..., 0])
-    scaled = [
-        (q * of_q[index].repeat(2, axis=0), k.astype(float) * of_k[index], v.astype(float) * of_v[index])
-        for index, (q, k, v) in enumerate(batch.sequences)
-    ]
-    rig.expect(out, expected.ragged(scaled, causal=True))
+    for lengths in STEPS:
+        batch = Batch(rig, lengths, dtype=dtype)
+        of_q, of_k, of_v = rig.rng.uniform(0.4, 1.2, (3, len(lengths), 2, 1)).astype(np.float32)
+        out = batch.attend(
+            causal=True, q_descale=of_q[..., 0], k_descale=of_k[..., 0], v_descale=of_v[..., 0]
+        )
+        scaled = [
+            (q * of_q[index].repeat(2, axis=0), k.astype(float) * of_k[index], v.astype(float) * of_v[index])
+            for index, (q, k, v) in enumerate(batch.sequences)
+        ]
+        rig.expect(out, expected.ragged(scaled, causal=True))
 
 
 @case("bad-input")
