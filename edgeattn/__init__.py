@@ -11,16 +11,21 @@ if TYPE_CHECKING:
     from edgeattn.plugin.registry import backends, register
     from edgeattn.runtime.functional import attention, paged_attention
     from edgeattn.runtime.session import InferenceSession
-    from edgeattn.text.model import load
+    from edgeattn.text.answer import Stream
+    from edgeattn.text.conversation import Conversation
+    from edgeattn.text.model import Model, load
 
 __all__ = [
     "CacheManager",
+    "Conversation",
     "DeviceLost",
     "Error",
     "InferenceSession",
     "KVCache",
+    "Model",
     "OutOfMemory",
     "Rope",
+    "Stream",
     "Unsupported",
     "attention",
     "backends",
@@ -32,9 +37,12 @@ __all__ = [
 # Each is imported on first use, so that `edgeattn --help` does not wait for NumPy.
 _HOMES = {
     "CacheManager": "edgeattn.cache",
+    "Conversation": "edgeattn.text.conversation",
     "InferenceSession": "edgeattn.runtime.session",
     "KVCache": "edgeattn.cache",
+    "Model": "edgeattn.text.model",
     "Rope": "edgeattn.op",
+    "Stream": "edgeattn.text.answer",
     "attention": "edgeattn.runtime.functional",
     "backends": "edgeattn.plugin.registry",
     "load": "edgeattn.text.model",

@@ -13,6 +13,7 @@ from pathlib import Path
 from support import ROOT, missing
 
 HOST = platform.machine()
+TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "edgeattn-ci")
 _INSTALL = "`source .ci/emulators` installs it"
 
 
@@ -70,8 +71,7 @@ class Workshop:
         if cpu is not None:
             emulator = [tool(f"qemu-{build.architecture}"), "-cpu", cpu]
         if build.architecture != HOST:
-            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-            root = cache / "edgeattn-ci" / build.architecture
+            root = TOOLS / build.architecture
             if not (root / "recipe").exists():
                 missing(f"there is no Python for {build.architecture}: {_INSTALL}")
             python, packages, emulator = root / "usr/bin/python3", root / "site", [*emulator, "-L", root]
@@ -83,8 +83,8 @@ class Workshop:
         ]
 
 
-def run(command):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=7200)
+def run(command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=7200, **options)
     assert result.returncode == 0, f"{command}\n{result.stdout[-3000:]}\n{result.stderr[-3000:]}"
     return result.stdout
 

@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 
 import edgeattn
+import edgeattn_models
 
 ROOT = Path(__file__).resolve().parents[1]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What is the capital of France?"
 
 
 def missing(reason):
@@ -23,6 +25,14 @@ def need_backend(name):
     if not backend.available:
         missing(f"{name}: {backend.reason}")
     return name
+
+
+def smollm2():
+    """Its folder in the hub's cache."""
+    try:
+        return edgeattn_models.locate(SMOLLM2, progress=False).folder
+    except edgeattn.Error as error:
+        missing(str(error))
 
 
 def export(name):

@@ -1,9 +1,9 @@
 """All that a backend's author imports: the hook, the interfaces, and helpers that implement most of them."""
 
-from edgeattn.op import Array, AttentionSpec
+from edgeattn.op import Array, AttentionSpec, CallerPages
 from edgeattn.plugin.hooks import hookimpl
 from edgeattn.plugin.interface import INTERFACE, Availability, Backend, DeviceInfo, Pool, Target
-from edgeattn.plugin.memory import Allocator, Block, HostAllocator, Place
+from edgeattn.plugin.memory import Allocator, Block, Chunks, HostAllocator, Place
 from edgeattn.plugin.plan import PageLayout, SequencePlan, StepPlan
 from edgeattn.plugin.simple import SimpleBackend
 
@@ -15,6 +15,8 @@ __all__ = [
     "Availability",
     "Backend",
     "Block",
+    "CallerPages",
+    "Chunks",
     "DeviceInfo",
     "HostAllocator",
     "PageLayout",

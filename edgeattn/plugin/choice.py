@@ -136,7 +136,10 @@ def _named(
         for plugin in known.broken:
             if plugin.name == name:
                 raise Unsupported(f"backend {name} is not available: {plugin.reason}")
-        raise Unsupported(f"there is no backend {name!r}: choose from auto, {', '.join(known.backends)}")
+        broken = "".join(f"; {plugin.reason}" for plugin in known.broken)  # one of them may have offered it
+        raise Unsupported(
+            f"there is no backend {name!r}: choose from auto, {', '.join(known.backends)}{broken}"
+        )
     info = known.probe(name)
     if not info.available:
         raise Unsupported(f"backend {name} is not available: {info.reason}")

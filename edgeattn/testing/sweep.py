@@ -39,7 +39,7 @@ class _Record:
 def stress(
     backend: str = "auto", *, kv: str = "int8", threads: int | None = None, model: Path | None = None
 ) -> Iterator[Fault]:
-    """Each fault, as it is injected. `model` is the folder of a fused decoder, in place of made-up layers.
+    """Each fault, as it is injected. `model` is a prepared folder, in place of made-up layers.
 
     To survive one, the error is OutOfMemory, every sequence is bit for bit what it was, a retry and the next
     operation give what they give with no fault, and closing the manager frees everything.

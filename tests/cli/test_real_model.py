@@ -6,20 +6,13 @@ import sys
 
 import pytest
 
-import edgeattn
 from commands import edgeattn_process
-from edgeattn_models import locate
-from support import SMOLLM2, missing, need_backend
-
-QUESTION = "What is the capital of France?"
+from support import QUESTION, SMOLLM2, missing, need_backend, smollm2
 
 
 @pytest.fixture(scope="module", autouse=True)
 def checkpoint():
-    try:
-        return locate(SMOLLM2, progress=False).folder
-    except edgeattn.Error as error:
-        missing(str(error))
+    return smollm2()
 
 
 @pytest.mark.parametrize("backend", [None, "opencl", "example"])

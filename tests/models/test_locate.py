@@ -10,7 +10,7 @@ import pytest
 import support
 from checkpoints import write_checkpoint
 from edgeattn.errors import BadInput, Unsupported
-from edgeattn_models import locate
+from edgeattn_models import locate, read_json
 
 GRAPH = onnx.ModelProto(ir_version=10).SerializeToString()
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -125,6 +125,13 @@ def test_what_is_not_a_model_gets_one_line(files, name, error, words, tmp_path):
     with pytest.raises(error, match=words) as caught:
         locate(str(fill(tmp_path, files) / name), progress=False)
     assert "\n" not in str(caught.value)
+
+
+def test_a_huge_json_file_is_refused_unread(tmp_path):
+    with (tmp_path / "config.json").open("wb") as stream:
+        stream.truncate(2**36)
+    with pytest.raises(BadInput, match=r"config\.json is larger than the limit of 64 MiB"):
+        read_json(tmp_path / "config.json")
 
 
 def test_a_phone_finds_a_local_model_and_is_told_what_else_needs(tmp_path):

@@ -84,6 +84,12 @@ def test_a_broken_plugin_is_one_line_and_the_rest_works(install, source, reason)
         edgeattn.attention(X, X, X, backend="mine")
 
 
+def test_an_unknown_backend_points_at_the_plugins_that_failed(install):
+    install("import no_such_driver")
+    with pytest.raises(edgeattn.Unsupported, match=r"no backend 'npu'.*plugin_.*no_such_driver"):
+        edgeattn.attention(X, X, X, backend="npu")
+
+
 def test_a_wrong_shape_names_the_backend():
     edgeattn.register(Echo())
     with pytest.raises(edgeattn.Error, match=r"backend echo returned shape \(1, 1, 2, 8\).*\(1, 1, 2, 4\)"):
