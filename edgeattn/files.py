@@ -8,16 +8,23 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import resources
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import platformdirs
 
-from edgeattn.errors import Unsupported
+from edgeattn.errors import BadInput, Unsupported
+
+
+def as_path(path: Any) -> Path:
+    """A path as a user gave it."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
+        raise BadInput(f"{path!r} is not a file name")
+    return Path(os.path.expanduser(os.fsdecode(path)))  # noqa: PTH111  (Path's raises for an unknown ~user)
 
 
 def cache_folder() -> Path:
     """`EDGEATTN_CACHE`, or the user's cache folder. It may not exist yet."""
-    return Path(os.environ.get("EDGEATTN_CACHE") or platformdirs.user_cache_dir("edgeattn")).expanduser()
+    return as_path(os.environ.get("EDGEATTN_CACHE") or platformdirs.user_cache_dir("edgeattn"))
 
 
 def installed_file(package: str, name: str) -> Path:
@@ -32,8 +39,12 @@ def installed_file(package: str, name: str) -> Path:
 def writing_file(path: Path) -> Iterator[BinaryIO]:
     """A stream that replaces `path` once it is whole and on disk. A failure leaves the old file.
 
-    The new file has the old one's permissions. Drafts of it that killed processes left are removed first.
+    The new file has the old one's permissions, and a link to it stays a link. Drafts of it that killed
+    processes left are removed first.
     """
+    path = Path(os.path.realpath(path))
+    if path.exists() and not path.is_file():
+        raise OSError(f"it is a {'folder' if path.is_dir() else 'device or a pipe'}, not a file")
     for other in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.part"):
         with suppress(OSError):
             if other.stat().st_size:  # an empty one may be just about to be locked

@@ -1,7 +1,10 @@
 """Files that are replaced whole."""
 
+import os
 import subprocess
 import sys
+
+import pytest
 
 from edgeattn.files import writing_file
 
@@ -37,3 +40,17 @@ def test_a_private_file_stays_private(tmp_path):
     path.touch(0o600)
     write(path, b"new")
     assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"new", 0o600)
+
+
+def test_a_link_is_written_through(tmp_path):
+    (tmp_path / "link").symlink_to("chat")
+    write(tmp_path / "link", b"new")
+    assert ((tmp_path / "link").is_symlink(), (tmp_path / "chat").read_bytes()) == (True, b"new")
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_what_is_not_a_file_is_not_replaced(tmp_path, make):
+    make(tmp_path / "thing")
+    with pytest.raises(OSError, match="not a file"):
+        write(tmp_path / "thing", b"new")
+    assert [path.is_file() for path in tmp_path.iterdir()] == [False]

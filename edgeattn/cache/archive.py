@@ -1,7 +1,6 @@
 """A cache file's container: an uncompressed .npz with a JSON header. docs/memory.md describes it."""
 
 import json
-import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from edgeattn.errors import BadInput, Error
-from edgeattn.files import writing_file
+from edgeattn.files import as_path, writing_file
 from edgeattn.op import Array
 
 FORMAT, VERSION = "edgeattn cache", 1
@@ -54,7 +53,7 @@ class Saved:
 
 @contextmanager
 def opened(path: Any) -> Iterator[Saved]:
-    path = _path(path)
+    path = as_path(path)
     try:
         stream = path.open("rb")
     except OSError as error:
@@ -89,7 +88,7 @@ def read_notes(path: Any) -> dict[str, Any]:
 @contextmanager
 def writing(path: Any) -> Iterator[zipfile.ZipFile]:
     """It replaces `path` once it is whole."""
-    path = _path(path)
+    path = as_path(path)
     try:
         with writing_file(path) as stream, zipfile.ZipFile(stream, "w") as archive:
             yield archive
@@ -116,9 +115,3 @@ def checksum(array: Array) -> int:
 
 def _header_checksum(header: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(header, sort_keys=True).encode())
-
-
-def _path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise BadInput(f"a cache is saved to and loaded from a path, not {path!r}")
-    return Path(path).expanduser()

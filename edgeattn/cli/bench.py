@@ -54,7 +54,7 @@ def command(model: str, picture: str | None, as_json: bool, **settings: Any) -> 
     """Measure MODEL's speed and memory on this device, beside plain onnxruntime."""
     from edgeattn.bench.plot import plot, require_plottable
     from edgeattn.bench.survey import PLAIN, survey
-    from edgeattn.text.reading import as_path
+    from edgeattn.files import as_path
 
     if path := picture is not None and as_path(picture):
         require_plottable(path)

@@ -62,8 +62,7 @@ class _Chat:
         if name in ("save", "load"):
             if not argument:
                 raise BadInput(f"/{name} needs a file: /{name} FILE")
-            quoted = len(argument) > 1 and argument[0] == argument[-1] in "'\""
-            (self._save if name == "save" else self._load)(argument[1:-1] if quoted else argument)
+            (self._save if name == "save" else self._load)(_file_name(argument))
             return
         actions = {"undo": self._undo, "retry": self._retry, "reset": self._reset, "stats": self._show_stats}
         actions |= dict.fromkeys(("exit", "quit"), _leave) | dict.fromkeys(("help", "?"), lambda: note(_HELP))
@@ -125,6 +124,13 @@ class _Chat:
 
     def _size(self) -> str:
         return f"{len(self._conversation.messages)} messages in {len(self._conversation)} tokens"
+
+
+def _file_name(typed: str) -> str:
+    """A file that is dragged into a terminal comes quoted, or with its spaces escaped."""
+    if len(typed) > 1 and typed[0] == typed[-1] in "'\"":
+        return typed[1:-1]
+    return typed.replace("\\ ", " ")
 
 
 def _leave() -> None:

@@ -14,9 +14,9 @@ def command(model: str, output: str, weights: str | None, as_json: bool) -> None
 
     It is converted and fused here, so it needs no onnx package there.
     """
+    from edgeattn.files import as_path
     from edgeattn.plugin.memory import format_bytes
     from edgeattn.text import origin, prepared
-    from edgeattn.text.reading import as_path
 
     folder = as_path(output)
     prepared.require_vacant(folder)  # before a download

@@ -51,7 +51,8 @@ def command(
 
 
 def _prompt(argument: str, file: str | None, raw: bool) -> str:
-    from edgeattn.text.reading import as_path, read_stream, read_text
+    from edgeattn.files import as_path
+    from edgeattn.text.reading import read_stream, read_text
 
     if argument == "-":
         argument, file = "", file or "-"

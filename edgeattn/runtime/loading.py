@@ -56,7 +56,7 @@ def _open(fused: Fused, options: Any, threads: int, arguments: dict[str, Any]) -
         options.register_custom_ops_library(str(library_path()))
         options.add_session_config_entry(_REGISTERED, "1")
     if fused.manifest.weights:
-        options.add_session_config_entry(_WEIGHTS_FOLDER, fused.manifest.weights_folder)
+        options.add_session_config_entry(_WEIGHTS_FOLDER, os.fsencode(fused.manifest.weights_folder))
     with _changed(
         options,
         intra_op_num_threads=threads,

@@ -5,13 +5,13 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from edgeattn.cache import RuntimeManager
 from edgeattn.errors import BadInput, Unsupported, memory_errors
+from edgeattn.files import as_path
 from edgeattn.graph import fuse_model
 from edgeattn.graph.manifest import POSITIONS, SHAPE_OF, TICKET, Attention, Manifest
 from edgeattn.op import KV, Array, AttentionSpec, checks
@@ -66,9 +66,7 @@ class InferenceSession:
         if not isinstance(options, onnxruntime.SessionOptions):
             raise BadInput(f"sess_options must be onnxruntime's SessionOptions, not {type(options).__name__}")
         held = None if kv is None else checks.kv_type(kv)
-        fused = fuse_model(
-            path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).expanduser()
-        )
+        fused = fuse_model(path_or_bytes if isinstance(path_or_bytes, bytes) else as_path(path_or_bytes))
         self._manifest = manifest = fused.manifest
         if strict and manifest.left:
             first = manifest.left[0]

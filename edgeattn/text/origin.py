@@ -26,6 +26,6 @@ class Origin(Protocol):
 
 def find(name: str | os.PathLike[str], weights: str | None, *, progress: bool) -> Origin:
     """`progress` shows downloads."""
-    if folder := prepared_folder(name):
+    if name and (folder := prepared_folder(name)):
         return Prepared(folder, weights)
     return Original(edgeattn_models.locate(name, progress=progress), weights)

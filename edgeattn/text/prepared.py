@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgeattn.errors import BadInput, Error, Unsupported
+from edgeattn.files import as_path
 from edgeattn.graph.manifest import GRAPH_FILE, MANIFEST_FILE, Fused
 from edgeattn.text import digests
 from edgeattn.text.engine import Progress
@@ -36,14 +37,15 @@ _AGAIN = "copy the whole folder again"
 
 
 def prepared_folder(name: str | os.PathLike[str]) -> Path | None:
-    """The prepared folder, whole or not, that `name` is. Its graph and its index stand for it too."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path's raises for an unknown ~user)
-    folder = path.parent if path.name in (INDEX_FILE, GRAPH_FILE) else path
+    """The prepared folder, whole or not, that `name` is. Its graph and its JSON files stand for it too."""
+    path = as_path(name)
+    is_part = (path.name == GRAPH_FILE or path.suffix == ".json") and not os.path.isdir(path)  # noqa: PTH112
+    folder = path.parent if is_part else path
 
     def has(file: str) -> bool:
         return os.path.isfile(folder / file)  # noqa: PTH113  (Path's raises for a name that is too long)
 
-    found = os.fspath(name) and (has(INDEX_FILE) or (has(GRAPH_FILE) and has(MANIFEST_FILE)))
+    found = has(INDEX_FILE) or (has(GRAPH_FILE) and has(MANIFEST_FILE))
     return folder.absolute() if found else None
 
 

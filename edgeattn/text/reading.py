@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,12 +9,6 @@ from typing import Any, BinaryIO
 from edgeattn.errors import BadInput
 
 MAX_TEXT_BYTES = 16 * 2**20
-
-
-def as_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
-        raise BadInput(f"{path!r} is not a file name")
-    return Path(os.path.expanduser(os.fsdecode(path)))  # noqa: PTH111  (Path's raises for an unknown ~user)
 
 
 def read_text(path: Path, *, limit: int = MAX_TEXT_BYTES) -> str:

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from edgeattn.errors import BadInput, DeviceLost
+from edgeattn.files import as_path
 from edgeattn.op import Array
 from edgeattn.text.chat import message
 from edgeattn.text.engine import Engine
 from edgeattn.text.history import History, Turn
 from edgeattn.text.origin import Origin
-from edgeattn.text.reading import as_path, checked_text
+from edgeattn.text.reading import checked_text
 from edgeattn.text.slide import LEAST_LIMIT
 from edgeattn.text.slots import NO_TOKENS, Held, Slot
 

@@ -8,7 +8,7 @@ _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
 _URL = re.compile(
     rf"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/{_REPO}"
     r"(?:/(?:tree|blob|resolve)/(?P<revision>[^/?#]+)(?P<path>/[^?#]*)?)?/?(?:[?#].*)?",
-    re.ASCII,
+    re.ASCII | re.IGNORECASE,
 )
 _NAME = re.compile(rf"(?:hf://)?{_REPO}(?P<path>/[^@]*)?(?:@(?P<revision>\S+))?", re.ASCII)
 

@@ -117,7 +117,7 @@ def test_undo_reset_and_load_go_back(folder, tmp_path):
     assert piped(folder, "one", "/reset", "one").stdout == first + first
     piped(folder, "one", f'/save "{tmp_path}/my chat"')
     resumed = piped(folder, f"/load {tmp_path}/my chat", "two", "/stats")
-    assert resumed.stdout == second
+    assert resumed.stdout == second == piped(folder, rf"/load {tmp_path}/my\ chat", "two").stdout
     assert "4 messages" in resumed.stderr
     assert int(resumed.stderr.partition("| prompt ")[2].split()[0]) < 28
 
@@ -133,6 +133,8 @@ def test_a_mistake_is_one_line_and_the_chat_goes_on(folder, tmp_path):
         "/undo 2",
         "/nonsense",
         "/save",
+        "/save .",
+        "/save ~nobody-by-this-name/chat",
         f"/save {tmp_path}/no/folder",
         f"/load {__file__}",
         "x" * 600,

@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -91,6 +92,13 @@ def test_an_onnx_model_s_weights_are_copied_as_they_are(name, tmp_path):
     assert weights and weights.items() <= files_of(original).items()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow only Unicode in a name")
+def test_its_name_need_not_be_utf_8(copy, pristine):
+    np.testing.assert_array_equal(
+        logits(copy.rename(copy.parent / os.fsdecode(b"caf\xe9"))), logits(pristine)
+    )
+
+
 def test_preparing_again_gives_the_same_bytes(folder, pristine, tmp_path, monkeypatch):
     monkeypatch.setenv("EDGEATTN_CACHE", str(tmp_path / "cache"))
     assert files_of(prepare(folder, tmp_path / "a")) == files_of(pristine)
@@ -144,7 +152,7 @@ def test_weights_outside_the_folder_are_refused(copy, pristine):
 
 def test_other_commands_take_it_or_say_why_not(copy):
     assert "2 of 2 attentions fused" in edgeattn_here("inspect", copy / "fused.onnx").stdout
-    assert edgeattn_here("run", copy / "edgeattn.json", *ASKING, "--weights", "INT8").returncode == 0
+    assert edgeattn_here("run", copy / "config.json", *ASKING, "--weights", "INT8").returncode == 0
     assert_mistake(edgeattn_here("run", copy, "a", "--weights", "int4"), "--weights is int4", "with int8")
     assert_mistake(edgeattn_here("verify", copy), "name its original")
 

@@ -108,6 +108,7 @@ def downloaded(source):
         (" a/b-1.5B ", Address("a/b-1.5B", None, "")),
         ("a/b@refs/pr/1", Address("a/b", "refs/pr/1", "")),
         ("a/b/onnx/q4.onnx@v2", Address("a/b", "v2", "onnx/q4.onnx")),
+        ("Https://HuggingFace.co/A/b", Address("A/b", None, "")),
         ("hf.co/a/b/", Address("a/b", None, "")),
         ("https://huggingface.co/a/b/tree/refs%2Fpr%2F1", Address("a/b", "refs/pr/1", "")),
         ("https://huggingface.co/a/b/resolve/v2/x%20y.onnx?download=true", Address("a/b", "v2", "x y.onnx")),
