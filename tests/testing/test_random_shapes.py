@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgeattn.op import KV_TYPES, Rope
+from edgeattn.testing.case import element_type
 from edgeattn.testing.mirror import Mirror
 from edgeattn.testing.rig import Rig
 from edgeattn.testing.suites.paged import Batch
@@ -52,6 +53,32 @@ def test_dense(backend, isa, rig, shape, names, sizes, mask, broadcast):
         mask = {None: None, "bool": scores > -0.7, "add": scores}[mask]
         qkv = rig.qkv(queries, keys, batch=batch, **shape)
         rig.check_attention(*qkv, mask=mask, **rig.options(names, shape["heads"]))
+
+
+@given(
+    rig=rigs,
+    names=options,
+    heads=st.tuples(st.sampled_from([1, 2, 3, 8, 34]), st.integers(1, 5)),
+    panels=st.tuples(st.integers(1, 5), st.integers(1, 5)),
+    sizes=st.tuples(st.integers(1, 3), st.integers(1, 900)),
+    padding=st.integers(0, 300),
+    dtype=st.sampled_from(["float32", "float16", "bfloat16", "float8_e4m3fn"]),
+)
+def test_a_decode_where_a_tokens_heads_lie_together(
+    backend, isa, rig, names, heads, panels, sizes, padding, dtype
+):
+    (kv_heads, group), (queries, keys) = heads, sizes
+    shape = {
+        "heads": kv_heads * group,
+        "kv_heads": kv_heads,
+        "dim": 16 * panels[0],
+        "value_dim": 16 * panels[1],
+    }
+    with on(isa), Rig(backend, **rig | {"kv": "float16" if dtype == "float16" else "float32"}) as rig:
+        q, *stored = rig.qkv(queries, keys, **shape)
+        k, v = (rig.guarded(x.swapaxes(1, 2).astype(element_type(dtype))).swapaxes(1, 2) for x in stored)
+        mask = (rig.normal(shape["heads"], 1, keys) > -1) & (np.arange(keys) >= padding)
+        rig.check_attention(q, k, v, mask=mask, **rig.options(names, shape["heads"]))
 
 
 @given(
