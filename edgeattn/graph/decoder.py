@@ -9,7 +9,9 @@ from edgeattn.errors import Unsupported
 from edgeattn.graph import manifest as names
 from edgeattn.graph import source, tidy, tokens
 from edgeattn.graph.context import weight_nbytes
+from edgeattn.graph.embedding import gather_first
 from edgeattn.graph.facts import PAST
+from edgeattn.graph.linear import fuse_linears
 from edgeattn.graph.manifest import Fused, Generation, Unfused
 from edgeattn.graph.nodes import COMPARISONS, attribute, kind, made_by
 from edgeattn.graph.ports import TOKENS
@@ -66,7 +68,10 @@ def fuse(path: Path) -> Fused:
     # Activations that are quantised by the range of the whole row would tie each sequence to its neighbours.
     mixes &= not any(node.op_type.startswith("DynamicQuantize") for node in graph)
     generation = Generation(str(graph.outputs[0].name), shape[2], mixes, unfused, weight_nbytes(facts))
-    return replace(fused, manifest=replace(fused.manifest, generation=generation))
+    # These serve onnxruntime alone, so they come after all that reads the graph.
+    gather_first(rewrite.builder)
+    fuse_linears(facts)
+    return replace(fused, graph=loaded.serialize(), manifest=replace(fused.manifest, generation=generation))
 
 
 def _take_cache_branch(graph: ir.Graph) -> None:

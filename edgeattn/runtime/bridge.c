@@ -6,8 +6,7 @@
 #include <stdbool.h>
 #include <string.h>
 
-#include "native.h"
-#include "ort.h"
+#include "ops.h"
 
 // The sizes of a node's inputs. `queries` and `appended` count the tokens of one row of the batch.
 typedef struct {
@@ -69,38 +68,8 @@ static ea_session *session_of(int64_t ticket) {
 
 // ---- A node's inputs.
 
-static struct {
-#define DECLARE(slot, name, result, parameters) result(*name) parameters;
-    ORT_FUNCTIONS(DECLARE)
-} ort;
-
 enum { TICKET, Q, K, V, MASK, BIAS, COS, SIN, INPUTS };
-enum { MAX_RANK = 4 };
 static const int64_t MAX_ROWS = 1 << 30;
-
-typedef struct {
-    bool given;
-    const char *data;
-    size_t rank;
-    int64_t sizes[MAX_RANK], count;
-} tensor;
-
-static ort_status read_input(const void *context, size_t index, tensor *x) {
-    const void *value = NULL;
-    void *shape = NULL, *data = NULL;
-    ort_status status = ort.KernelContext_GetInput(context, index, &value);
-    if (status || !value || (status = ort.GetTensorTypeAndShape(value, &shape))) return status;
-    status = ort.GetDimensionsCount(shape, &x->rank);
-    if (!status)
-        status = x->rank > MAX_RANK ? ort.CreateStatus(ORT_CODE_FAIL, "an input has more than four axes")
-                                    : ort.GetDimensions(shape, x->sizes, x->rank);
-    ort.ReleaseTensorTypeAndShapeInfo(shape);
-    if (status || (status = ort.GetTensorMutableData(value, &data))) return status;
-    uint64_t count = 1; // may wrap before it meets a 0
-    for (size_t axis = 0; axis < x->rank; axis++) count *= (uint64_t)x->sizes[axis];
-    x->given = true, x->data = data, x->count = (int64_t)count;
-    return NULL;
-}
 
 // Whether x is (batch, tokens, heads * dim) or (batch, tokens, heads, dim).
 static bool has_shape(const tensor *x, int64_t batch, int64_t tokens, int64_t heads, int64_t dim) {
@@ -177,12 +146,6 @@ static const char *describe_mask(const ea_node *node, const tensor *in, ea_call 
 
 // ---- Running a node.
 
-static void parallel(void *context, ea_work *work, void *data, size_t workers) {
-    ort_status status = ort.KernelContext_ParallelFor(context, work, workers, 0, data);
-    if (status) // only for want of a context, before any work
-        ort.ReleaseStatus(status);
-}
-
 static bool is_planned(const ea_node *node, const ea_sizes *sizes) {
     return !memcmp(&node->planned->sizes, sizes, sizeof *sizes);
 }
@@ -215,9 +178,8 @@ static const char *attend(ea_session *session, int64_t index, const ea_call *cal
 static ort_status compute(void *kernel, void *context) {
     int64_t index = (intptr_t)kernel - 1;
     tensor in[INPUTS] = {0};
-    size_t count;
-    ort_status status = ort.KernelContext_GetInputCount(context, &count);
-    for (size_t input = 0; !status && input < count && input < INPUTS; input++)
+    ort_status status = NULL;
+    for (size_t input = 0; !status && input < INPUTS; input++)
         status = read_input(context, input, &in[input]);
     if (status) return status;
     ea_session *session = in[TICKET].count == 1 ? session_of(*(const int64_t *)in[TICKET].data) : NULL;
@@ -229,11 +191,7 @@ static ort_status compute(void *kernel, void *context) {
     if (!failure) {
         const ea_node *node = &session->nodes[index];
         int64_t sizes[] = {in[Q].sizes[0], in[Q].sizes[1], node->heads * node->value_dim};
-        void *value, *out;
-        if ((status = ort.KernelContext_GetOutput(context, 0, sizes, 3, &value)) ||
-            (status = ort.GetTensorMutableData(value, &out)))
-            return status;
-        call.out = out;
+        if ((status = make_output(context, sizes, 3, &call.out))) return status;
         failure = attend(session, index, &call);
     }
     if (!failure) return NULL;
@@ -252,13 +210,7 @@ static ort_status create(const void *op, const void *api, const void *info, void
 }
 
 static void destroy(void *kernel) { (void)kernel; }
-static const char *name(const void *op) { return (void)op, "FusedAttention"; }
-static const char *provider(const void *op) { return (void)op, NULL; }
 static size_t input_count(const void *op) { return (void)op, INPUTS; }
-static size_t output_count(const void *op) { return (void)op, 1; }
-static int output_type(const void *op, size_t index) { return (void)op, (void)index, ORT_TYPE_FLOAT; }
-static int memory(const void *op, size_t index) { return (void)op, (void)index, ORT_MEMORY_DEFAULT; }
-static int output_need(const void *op, size_t index) { return (void)op, (void)index, ORT_PORT_REQUIRED; }
 
 static int input_need(const void *op, size_t index) {
     return (void)op, index <= Q ? ORT_PORT_REQUIRED : ORT_PORT_OPTIONAL;
@@ -268,33 +220,11 @@ static int input_type(const void *op, size_t index) {
     return (void)op, index == TICKET ? ORT_TYPE_INT64 : index == MASK ? ORT_TYPE_BOOL : ORT_TYPE_FLOAT;
 }
 
-static const ort_op fused_attention = {
-    .version = ORT_OP_VERSION,
-    .GetName = name,
-    .GetExecutionProviderType = provider,
+const ort_op attention_op = {
     .GetInputType = input_type,
     .GetInputTypeCount = input_count,
-    .GetOutputType = output_type,
-    .GetOutputTypeCount = output_count,
-    .KernelDestroy = destroy,
     .GetInputCharacteristic = input_need,
-    .GetOutputCharacteristic = output_need,
-    .GetInputMemoryType = memory,
     .CreateKernelV2 = create,
     .KernelComputeV2 = compute,
+    .KernelDestroy = destroy,
 };
-
-// onnxruntime calls this for each SessionOptions, and bridge.py lets one thread in at a time.
-EA_EXPORT ort_status RegisterCustomOps(void *options, const ort_base *base) {
-    static void *domain; // must outlive every session
-    if (!domain) {
-        const ort_function *table = base->GetApi(ORT_TABLE_VERSION);
-#define LOOK_UP(slot, name, result, parameters) ort.name = (result(*) parameters)table[slot];
-        ORT_FUNCTIONS(LOOK_UP)
-        void *made;
-        ort_status status = ort.CreateCustomOpDomain("edgeattn", &made);
-        if (status || (status = ort.CustomOpDomain_Add(made, &fused_attention))) return status;
-        domain = made;
-    }
-    return ort.AddCustomOpDomain(options, domain);
-}

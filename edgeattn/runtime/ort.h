@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 enum { ORT_TABLE_VERSION = 17, ORT_OP_VERSION = 16 };
-enum { ORT_TYPE_FLOAT = 1, ORT_TYPE_INT64 = 7, ORT_TYPE_BOOL = 9 };
+enum { ORT_TYPE_FLOAT = 1, ORT_TYPE_UINT8 = 2, ORT_TYPE_INT64 = 7, ORT_TYPE_BOOL = 9 };
 enum { ORT_CODE_FAIL = 1 };
 enum { ORT_PORT_REQUIRED = 0, ORT_PORT_OPTIONAL = 1 };
 enum { ORT_MEMORY_DEFAULT = 0 };
@@ -26,6 +26,7 @@ typedef void (*ort_function)(void);
     X(61, GetDimensionsCount, ort_status, (const void *shape, size_t *rank))                                 \
     X(62, GetDimensions, ort_status, (const void *shape, int64_t *sizes, size_t rank))                       \
     X(65, GetTensorTypeAndShape, ort_status, (const void *value, void **shape))                              \
+    X(85, KernelInfoGetAttribute_float, ort_status, (const void *info, const char *name, float *number))     \
     X(86, KernelInfoGetAttribute_int64, ort_status, (const void *info, const char *name, int64_t *number))   \
     X(88, KernelContext_GetInputCount, ort_status, (const void *context, size_t *count))                     \
     X(90, KernelContext_GetInput, ort_status, (const void *context, size_t index, const void **value))       \
@@ -33,6 +34,9 @@ typedef void (*ort_function)(void);
       (void *context, size_t index, const int64_t *sizes, size_t rank, void **value))                        \
     X(93, ReleaseStatus, void, (ort_status status))                                                          \
     X(99, ReleaseTensorTypeAndShapeInfo, void, (void *shape))                                                \
+    X(230, KernelInfo_GetInputCount, ort_status, (const void *info, size_t *count))                          \
+    X(249, KernelInfoGetConstantInput_tensor, ort_status,                                                    \
+      (const void *info, size_t index, int *is_constant, const void **value))                                \
     X(274, KernelContext_ParallelFor, ort_status,                                                            \
       (const void *context, void (*work)(void *, size_t), size_t total, size_t batches, void *data))
 
