@@ -16,6 +16,7 @@ FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
 FLOAT_TYPES = ("float32", "float16", "bfloat16", *FP8_TYPES)
 _FLOAT32 = np.dtype(np.float32)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_MAX_SOFTCAP = 1e20  # kernels divide scores by it, in float32
 
 Word = TypeVar("Word", bound=str)
 
@@ -46,16 +47,28 @@ def _from_torch(torch: Any, tensor: Any) -> Array:
 
 def floats(name: str, value: Any, axes: Sequence[str]) -> Array:
     """An array of one of FLOAT_TYPES with these axes. float64 becomes float32."""
+    if type(value) is np.ndarray and value.dtype == _FLOAT32 and value.ndim == len(axes):
+        return value
+    return narrowed(any_floats(name, value, axes))
+
+
+def any_floats(name: str, value: Any, axes: Sequence[str]) -> Array:
+    """As `floats`, but never a copy: float64 and the other byte order stay as they are."""
     x = value if type(value) is np.ndarray else array(name, value)
     if x.ndim != len(axes):
         raise BadInput(f"{name} has shape {x.shape}, but needs {len(axes)} axes: ({', '.join(axes)})")
-    if x.dtype == _FLOAT32:
-        return x
-    if x.dtype.name == "float64":
-        return x.astype(np.float32)
-    if x.dtype.name not in FLOAT_TYPES:
+    if x.dtype != _FLOAT32 and x.dtype.name not in (*FLOAT_TYPES, "float64"):
         raise BadInput(f"{name} has type {x.dtype}, but needs one of {', '.join(FLOAT_TYPES)}")
-    return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder())
+    return x
+
+
+def is_narrowed(x: Array) -> bool:
+    return x.itemsize <= 4 and x.dtype.isnative
+
+
+def narrowed(x: Array) -> Array:
+    """What `any_floats` let through, as one of FLOAT_TYPES in this machine's byte order."""
+    return x if is_narrowed(x) else x.astype(_FLOAT32 if x.itemsize > 4 else x.dtype.newbyteorder())
 
 
 def output_type(q: Array) -> np.dtype[Any]:
@@ -65,6 +78,10 @@ def output_type(q: Array) -> np.dtype[Any]:
 
 def integers(name: str, value: Any, axes: Sequence[str]) -> Array:
     x = array(name, value)
+    if x.dtype == object and all(type(each) is int for each in x.flat):
+        for each in x.flat:
+            count(f"an entry of {name}", each, least=-(2**63), most=2**63 - 1)
+        x = x.astype(np.int64)
     if x.ndim != len(axes) or (x.size and x.dtype.kind not in "iu"):
         raise BadInput(f"{name} is {x.dtype} {x.shape}, but needs integers shaped ({', '.join(axes)})")
     return x
@@ -75,10 +92,12 @@ def factors(name: str, value: Any, shape: tuple[int, ...], *, may_be_absent: boo
     x = array(name, value)
     if x.dtype.kind not in "fiu" and x.dtype.name not in FLOAT_TYPES:
         raise BadInput(f"{name} has type {x.dtype}, but needs numbers")
-    if not (np.isfinite(x) | (may_be_absent and x == -np.inf)).all():
-        raise BadInput(f"{name} must be finite, and holds NaN or infinity")
+    with np.errstate(over="ignore"):
+        narrow = x.astype(np.float32)
+    if not (valid := np.isfinite(narrow) | (may_be_absent and narrow == -np.inf)).all():
+        raise BadInput(f"{name} must be finite as a float32, but holds {x[~valid][0]}")
     try:
-        return np.broadcast_to(x, shape).astype(np.float32, order="C")
+        return np.broadcast_to(narrow, shape).copy()
     except ValueError:
         raise BadInput(f"{name} has shape {x.shape}, which does not broadcast to {shape}") from None
 
@@ -162,6 +181,9 @@ def spec(
             raise BadInput(f"window={window} needs causal=True")
     if softcap is not None and (softcap := number("softcap", softcap)) <= 0:
         raise BadInput(f"softcap must be positive, not {softcap}: leave it out for none")
+    if softcap is not None and not 1 / _MAX_SOFTCAP <= softcap <= _MAX_SOFTCAP:
+        limits = f"{1 / _MAX_SOFTCAP:g} and {_MAX_SOFTCAP:g}"
+        raise BadInput(f"softcap is {softcap:g}, but must lie between {limits}: leave it out for none")
     if output_scale is not None and (output_scale := number("output_scale", output_scale)) == 0:
         raise BadInput("output_scale divides the result, so it cannot be 0")
     return AttentionSpec(

@@ -25,14 +25,17 @@ class CallerPages:
     value_descale: Array
 
     def gather(self, sequence: int) -> tuple[Array, Array]:
-        """One sequence's keys and values, as float32 (tokens, kv_heads, dim)."""
+        """One sequence's keys and values, as float32 (tokens, kv_heads, dim). They may be views."""
         length = int(self.kv_lens[sequence])
 
         def of(pool: Array, table: Array, descale: Array) -> Array:
-            page, slot = np.divmod(np.arange(length), max(pool.shape[1], 1))
-            tokens: Array = pool[table[sequence, page], slot].astype(np.float32, copy=False)
-            tokens *= descale[sequence, :, None]
-            return tokens
+            if 0 < length <= pool.shape[1]:
+                stored = pool[table[sequence, 0], :length]
+            else:
+                page, slot = np.divmod(np.arange(length), max(pool.shape[1], 1))
+                stored = pool[table[sequence, page], slot]
+            tokens: Array = stored.astype(np.float32, copy=False)
+            return tokens if (descale[sequence] == 1).all() else tokens * descale[sequence, :, None]
 
         keys = of(self.keys, self.key_table, self.key_descale)
         return keys, of(self.values, self.value_table, self.value_descale)

@@ -1,19 +1,22 @@
 """The op on its own: `attention` and `paged_attention`."""
 
+import sys
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from edgeattn.errors import BadInput, memory_errors
+from edgeattn.cache.budget import checked_allocator
+from edgeattn.errors import BadInput, Unsupported, memory_errors
 from edgeattn.op import KV, Array, AttentionSpec, CallerPages, checks
 from edgeattn.op.spec import MAX_TOKENS
-from edgeattn.plugin import Allocator, HostAllocator, PageLayout, SequencePlan, StepPlan
+from edgeattn.plugin import Allocator, PageLayout, SequencePlan, StepPlan
 from edgeattn.plugin.choice import Choice, choose
 from edgeattn.plugin.interface import ReadsCallerPages
 
 
+@memory_errors()
 def attention(
     q: Any,
     k: Any,
@@ -42,39 +45,43 @@ def attention(
     "int8", "float16" or "float32"; None keeps the input's precision.
     """
     axes = ("batch", "heads", "tokens", "dim")
-    q, k, v = checks.floats("q", q, axes), checks.floats("k", k, axes), checks.floats("v", v, axes)
+    q, k, v = (checks.any_floats(name, x, axes) for name, x in zip("qkv", (q, k, v), strict=True))
     checks.same("batch size", "q", len(q), "k", len(k))
     checks.same("batch, heads and tokens", "k", k.shape[:3], "v", v.shape[:3])
     checks.same("head size", "q", q.shape[3], "k", k.shape[3])
     batch, heads, queries, dim = q.shape
+    checks.count("the batch size", batch, least=0)
     checks.count("the number of queries, batch times tokens,", batch * queries, least=0)
     checks.count("the number of keys, batch times tokens,", batch * k.shape[2], least=0)
+    _check_sizes(batch * queries * heads, dim, v.shape[3])
+    if mask is not None and not batch:  # no sequence has the lengths to hold it against
+        mask = checks.mask(mask, (batch, heads, queries, k.shape[2]))[..., :0, :0]
 
-    with memory_errors():
-        out = paged_attention(
-            q.transpose(0, 2, 1, 3).reshape(batch * queries, heads, dim),
-            k.transpose(0, 2, 1, 3),
-            v.transpose(0, 2, 1, 3),
-            query_lens=np.full(batch, queries),
-            kv_lens=np.full(batch, k.shape[2]),
-            key_table=np.arange(batch)[:, None],
-            mask=mask,
-            causal=causal,
-            scale=scale,
-            window=window,
-            softcap=softcap,
-            alibi=alibi,
-            sinks=sinks,
-            output_scale=output_scale,
-            dtype=dtype,
-            kv=kv,
-            backend=backend,
-            threads=threads,
-            allocator=allocator,
-        )
-        return np.ascontiguousarray(out.reshape(batch, queries, heads, v.shape[3]).transpose(0, 2, 1, 3))
+    out = paged_attention(
+        q.transpose(0, 2, 1, 3).reshape(batch * queries, heads, dim),
+        checks.narrowed(k).transpose(0, 2, 1, 3),
+        checks.narrowed(v).transpose(0, 2, 1, 3),
+        query_lens=np.full(batch, queries),
+        kv_lens=np.full(batch, k.shape[2]),
+        key_table=np.arange(batch)[:, None],
+        mask=mask,
+        causal=causal,
+        scale=scale,
+        window=window,
+        softcap=softcap,
+        alibi=alibi,
+        sinks=sinks,
+        output_scale=output_scale,
+        dtype=dtype,
+        kv=kv,
+        backend=backend,
+        threads=threads,
+        allocator=allocator,
+    )
+    return np.ascontiguousarray(out.reshape(batch, queries, heads, v.shape[3]).transpose(0, 2, 1, 3))
 
 
+@memory_errors()
 def paged_attention(
     q: Any,
     key_pages: Any,
@@ -109,11 +116,11 @@ def paged_attention(
     reads its own corner of it.
     """
     axes = ("pages", "page size", "kv heads", "dim")
-    q = checks.floats("q", q, ("tokens", "heads", "dim"))
-    keys, values = (
-        checks.floats("key_pages", key_pages, axes),
-        checks.floats("value_pages", value_pages, axes),
-    )
+    q = checks.any_floats("q", q, ("tokens", "heads", "dim"))
+    keys = checks.any_floats("key_pages", key_pages, axes)
+    values = checks.any_floats("value_pages", value_pages, axes)
+    _check_sizes(len(q) * q.shape[1], q.shape[2], values.shape[3])
+    q = checks.narrowed(q)
     checks.same("page size and heads", "key_pages", keys.shape[1:3], "value_pages", values.shape[1:3])
     checks.same("head size", "q", q.shape[2], "key_pages", keys.shape[3])
     query_lens, kv_lens = _lengths("query_lens", query_lens), _lengths("kv_lens", kv_lens)
@@ -150,21 +157,21 @@ def paged_attention(
     )
     dtype = checks.output_type(q) if dtype is None else _output_type(dtype)
     choice = choose(backend, threads, [spec])
-    allocator = HostAllocator() if allocator is None else allocator
+    allocator = checked_allocator(allocator)
 
-    with memory_errors():
-        q = q.astype(np.float32, copy=False)
-        if q_descale is not None:
-            descale = checks.factors("q_descale", q_descale, per_head)
-            q = q * descale.repeat(query_lens, axis=0).repeat(spec.group, axis=1)[..., None]
-        if not len(q) or not kv_lens.any():
-            return np.zeros((len(q), spec.heads, spec.value_dim), dtype)
-        if spec.kv == _own_precision(keys, values) and isinstance(choice.backend, ReadsCallerPages):
-            out = choice.backend.attend_pages(spec, q, pages, allocator, choice.target)
-            out = choice.check_result(out, len(q), spec)
-        else:
-            out = _through_a_pool(choice, spec, q, pages, allocator)
-        return out.astype(dtype, copy=False)
+    q = q.astype(np.float32, copy=False)
+    if q_descale is not None:
+        descale = checks.factors("q_descale", q_descale, per_head)
+        q = q * descale.repeat(query_lens, axis=0).repeat(spec.group, axis=1)[..., None]
+    if not len(q) or not kv_lens.any():
+        return np.zeros((len(q), spec.heads, spec.value_dim), dtype)
+    as_they_are = spec.kv == _own_precision(keys, values) and all(map(checks.is_narrowed, (keys, values)))
+    if as_they_are and isinstance(choice.backend, ReadsCallerPages):
+        out = choice.backend.attend_pages(spec, q, pages, allocator, choice.target)
+        out = choice.check_result(out, len(q), spec)
+    else:
+        out = _through_a_pool(choice, spec, q, pages, allocator)
+    return out.astype(dtype, copy=False)
 
 
 def _through_a_pool(
@@ -197,14 +204,29 @@ def _through_a_pool(
 
 def _own_precision(keys: Array, values: Array) -> KV:
     """The narrowest cache type that loses nothing."""
-    return "float16" if keys.dtype == values.dtype == np.float16 else "float32"
+    return "float16" if keys.dtype.type is values.dtype.type is np.float16 else "float32"
+
+
+def _check_sizes(rows: int, dim: int, value_dim: int) -> None:
+    """A broadcast view may have any shape, but its result needs an address for each byte."""
+    what = "the size of q or of the result, queries times heads times head size,"
+    checks.count(what, rows * max(dim, value_dim), least=0, most=sys.maxsize // 4)
 
 
 def _output_type(dtype: Any) -> np.dtype[Any]:
-    with suppress(TypeError):
-        if np.dtype(dtype).name in ("float32", "float16", "bfloat16"):
-            return np.dtype(dtype)  # type: ignore[no-any-return]
-    raise BadInput(f"dtype is {dtype!r}, but must be float32, float16 or bfloat16")
+    """Also by name, and as torch spells it."""
+    name = str(dtype).removeprefix("torch.")
+    with suppress(TypeError, ValueError):
+        name = np.dtype(dtype).name
+    if name == "bfloat16":
+        try:
+            import ml_dtypes
+        except ImportError:
+            raise Unsupported("dtype bfloat16 needs the ml_dtypes package, which is not installed") from None
+        return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
+    if name not in ("float32", "float16"):
+        raise BadInput(f"dtype is {dtype!r}, but must be float32, float16 or bfloat16")
+    return np.dtype(name)
 
 
 def _lengths(name: str, value: Any) -> Array:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +14,7 @@ from support import missing
 normal = np.random.default_rng(0).standard_normal
 Q, K, V = normal((2, 4, 3, 8), "f"), normal((2, 2, 5, 8), "f"), normal((2, 2, 5, 6), "f")
 HUGE = np.broadcast_to(np.float32(0), (2, 2, 2**31, 8))
+HUGE_DOUBLES, WIDE = np.broadcast_to(0.0, (2, 2, 2**40, 8)), np.zeros((2, 2, 5, 512), "f")
 
 
 @pytest.mark.parametrize(
@@ -28,6 +30,10 @@ HUGE = np.broadcast_to(np.float32(0), (2, 2, 2**31, 8))
         ({"v": V[:, :, :4]}, r"\(2, 2, 5\) against \(2, 2, 4\)"),
         ({"v": np.zeros((2, 2, 5, 513), "f")}, "v is 513.*512"),
         ({"k": HUGE, "v": HUGE}, f"keys.*{2**32}.*{2**30}"),
+        ({"k": HUGE_DOUBLES, "v": HUGE_DOUBLES}, f"keys.*{2**41}.*{2**30}"),
+        ({"q": np.broadcast_to(Q[:, :1, :1], (2, 2**27, 2**29, 8)), "v": WIDE}, f"result.*{2**66}"),
+        (dict.fromkeys("qkv", np.zeros((2**40, 1, 0, 8), "f")), f"batch size is {2**40}.*{2**30}"),
+        ({"q": Q[:0], "k": K[:0], "v": V[:0], "mask": np.ones((3, 4))}, r"\(3, 4\).*\(0, 4, 3, 5\)"),
         ({"mask": np.ones((3, 4), bool)}, r"mask has shape \(3, 4\).*\(2, 4, 3, 5\)"),
         ({"mask": np.ones((3, 5), int)}, "mask has type int64"),
         ({"window": 2}, "window=2 needs causal"),
@@ -37,9 +43,14 @@ HUGE = np.broadcast_to(np.float32(0), (2, 2, 2**31, 8))
         ({"softcap": -1}, "softcap must be positive"),
         ({"alibi": [1, 2, 3]}, r"alibi has shape \(3,\).*\(4,\)"),
         ({"alibi": [1, 2, 3, np.inf]}, "alibi must be finite"),
+        ({"sinks": 1e300}, r"sinks must be finite as a float32.*1e\+300"),
+        ({"softcap": 3e38}, r"softcap is 3e\+38.*1e\+20"),
+        ({"softcap": 1e-40}, "softcap is 1e-40.*1e-20"),
+        ({"dtype": ("f", -1)}, "dtype is"),
         ({"output_scale": 0}, "output_scale"),
         ({"kv": "int4"}, "kv is 'int4'.*int8, float16, float32"),
         ({"dtype": "int8"}, "dtype is 'int8'"),
+        ({"allocator": 3}, "allocator must be.*not 3"),
         ({"threads": 0}, "threads is 0"),
         ({"backend": "cuda"}, "no backend 'cuda'.*cpu"),
         ({"backend": "cpu:1"}, "no device cpu:1.*cpu:0"),
@@ -69,6 +80,7 @@ PAGED = {
         ({"key_table": [[0.0, 0.0], [0.0, 0.0]]}, "key_table is float64"),
         ({"kv_lens": [3, 9]}, r"kv_lens\[1\] is 9.*hold 8"),
         ({"kv_lens": [3, 2**32 + 1]}, rf"kv_lens\[1\] is {2**32 + 1}"),
+        ({"kv_lens": [3, 2**70]}, f"kv_lens is {2**70}"),
         ({"query_lens": [4, -1]}, r"query_lens\[1\] is -1"),
         ({"query_lens": [1, 1]}, "queries: 2 against 3"),
         ({"k_descale": [1, 2, 3]}, r"k_descale has shape \(3,\).*\(2, 2\)"),
@@ -83,10 +95,50 @@ def test_paged_attention_names_the_argument_and_both_values(changes, message):
 @pytest.mark.parametrize("kv", [None, "int8"])
 def test_no_queries_give_nothing_and_no_keys_give_zeros(kv):
     assert edgeattn.attention(Q[:, :, :0], K, V, kv=kv).shape == (2, 4, 0, 6)
-    assert edgeattn.attention(Q[:0], K[:0], V[:0], kv=kv).shape == (0, 4, 3, 6)
+    assert edgeattn.attention(Q[:0], K[:0], V[:0], kv=kv, mask=np.ones((3, 5))).shape == (0, 4, 3, 6)
     np.testing.assert_array_equal(
         edgeattn.attention(Q, K[:, :, :0], V[:, :, :0], kv=kv), np.zeros((2, 4, 3, 6))
     )
+
+
+@pytest.mark.parametrize("softcap", [1e-20, 1e20])
+def test_the_extremes_of_softcap_compute(softcap):
+    q = Q * np.float32([0, 1, 1])[:, None]
+    expected = edgeattn.attention(q, K, V, scale=0 if softcap < 1 else None)
+    np.testing.assert_allclose(edgeattn.attention(q, K, V, softcap=softcap), expected, atol=1e-5)
+
+
+def peak_bytes(call):
+    call()
+    tracemalloc.start()
+    out = call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return out, peak
+
+
+@pytest.mark.parametrize("dtype", ["f8", ">f4", ">f2"])
+def test_a_pool_that_needs_converting_is_converted_only_where_it_is_read(dtype):
+    pool = np.zeros((20_000, 4, 2, 8), dtype)
+    pool[:6] = PAGED["key_pages"]
+    out, peak = peak_bytes(
+        lambda: edgeattn.paged_attention(**PAGED | {"key_pages": pool, "value_pages": pool})
+    )
+    assert peak < pool.nbytes / 10
+    small = dict.fromkeys(("key_pages", "value_pages"), pool[:6].astype("f"))
+    np.testing.assert_allclose(out, edgeattn.paged_attention(**PAGED | small), atol=1e-5)
+
+
+def test_dense_keys_go_into_an_int8_cache_with_no_copy_on_the_way():
+    k = np.ones((1, 2, 8192, 64), "f")
+    out, peak = peak_bytes(lambda: edgeattn.attention(k[:, :, :1], k, k, kv="int8", backend="cpu"))
+    assert peak < k.nbytes / 10
+    np.testing.assert_allclose(out, 1, atol=0.01)
+
+
+def test_bfloat16_by_name_needs_no_import():
+    script = "import edgeattn; x = [[[[1.0]]]]; print(edgeattn.attention(x, x, x, dtype='bfloat16').dtype)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "bfloat16\n"
 
 
 class OnlyDlpack:
@@ -120,7 +172,7 @@ def test_torch_tensors_give_what_torch_gives(dtype):
         q.float(), k.float(), v.float(), enable_gqa=True
     )
     out = edgeattn.attention(q, k, v)
-    assert out.dtype.name == dtype
+    assert out.dtype.name == edgeattn.attention(Q, K, V, dtype=q.dtype).dtype.name == dtype
     np.testing.assert_allclose(
         out.astype("f"), expected.detach(), atol=4 * float(ml_dtypes.finfo(out.dtype).eps)
     )
