@@ -11,9 +11,15 @@ from edgeattn.cache.budget import checked_allocator
 from edgeattn.errors import BadInput, Unsupported, memory_errors
 from edgeattn.op import KV, Array, AttentionSpec, CallerPages, checks
 from edgeattn.op.spec import MAX_TOKENS
-from edgeattn.plugin import Allocator, PageLayout, SequencePlan, StepPlan
+from edgeattn.plugin import Allocator, HostAllocator, PageLayout, SequencePlan, StepPlan
 from edgeattn.plugin.choice import Choice, choose
 from edgeattn.plugin.interface import ReadsCallerPages
+
+
+class _ShortLived(HostAllocator):
+    """Mapping a call's scratch afresh would take longer than a short decode does."""
+
+    _MAP_FROM = 2**20
 
 
 @memory_errors()
@@ -157,7 +163,7 @@ def paged_attention(
     )
     dtype = checks.output_type(q) if dtype is None else _output_type(dtype)
     choice = choose(backend, threads, [spec])
-    allocator = checked_allocator(allocator)
+    allocator = _ShortLived() if allocator is None else checked_allocator(allocator)
 
     q = q.astype(np.float32, copy=False)
     if q_descale is not None:
