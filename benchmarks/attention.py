@@ -6,7 +6,8 @@ python benchmarks/attention.py [decode] [prefill] [shapes] [paged] [threads] [gr
 import argparse
 import importlib.util
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import geometric_mean, median
 
@@ -133,14 +134,14 @@ def paged(rounds: int) -> None:
                 calls[f"{size}"] = partial(
                     edgeattn.paged_attention, q, *pools, **plan, backend="cpu", threads=1
                 )
-            dense_time, *others = interleaved(calls, rounds=2 * rounds, turn=0.01).values()
-            ratios.append([each.seconds / dense_time.seconds for each in others])
+            dense_time, *others = interleaved(calls, rounds=4 * rounds, turn=0.005).values()
+            ratios.append([each.over(dense_time) for each in others])
         print_row([shape, *(", ".join(f"{each:.2f}" for each in row) for row in ratios[-len(lengths) :])])
     print("\nGeometric means:", *(f"{geometric_mean(each):.2f}" for each in zip(*ratios, strict=True)))
 
 
 def threads(rounds: int) -> None:
-    """Two threads over one."""
+    """Two threads over one, and the same for work that they do not share at all."""
     print_header(["Step", *KV])
     for shape in (
         Shape(9, 3, 64, 2048, 2048, 2),
@@ -151,10 +152,23 @@ def threads(rounds: int) -> None:
         cells = []
         for kv in KV:
             one, two = interleaved(
-                {f"{n}": edgeattn_step(shape, kv, n)[0] for n in (1, 2)}, rounds=rounds, turn=0.2
+                {f"{n}": edgeattn_step(shape, kv, n)[0] for n in (1, 2)}, rounds=3 * rounds, turn=0.05
             ).values()
-            cells.append(f"{one.seconds / two.seconds:.2f}x")
+            cells.append(f"{one.over(two):.2f}x")
         print_row([f"{'Decode at' if shape.tokens == 1 else 'Prefill of'} {shape.keys:,}, {shape}", *cells])
+
+    print_header(["What the machine gives", "Two threads over one"])
+    controls = {"Reading 256 MiB": partial(reader, 2**27), "float32 GEMM": multiplier}
+    with ThreadPoolExecutor(2) as pair:
+        for name, make in controls.items():
+            halves = (make(), make())
+            calls = {"one": partial(call_each, map, halves), "two": partial(call_each, pair.map, halves)}
+            one, two = interleaved(calls, rounds=3 * rounds).values()
+            print_row([name, f"{one.over(two):.2f}x"])
+
+
+def call_each(mapping: Callable[..., Iterable[object]], calls: Iterable[Callable[[], object]]) -> None:
+    list(mapping(lambda call: call(), calls))
 
 
 def growth(rounds: int) -> None:

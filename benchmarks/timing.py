@@ -24,6 +24,10 @@ class Timing:
         """The median distance from the median, as a share of it."""
         return statistics.median(abs(each - self.seconds) for each in self.rounds) / self.seconds
 
+    def over(self, other: "Timing") -> float:
+        """The ratio of times, taken round by round, so that a swing of the machine's speed cancels."""
+        return statistics.median(a / b for a, b in zip(self.rounds, other.rounds, strict=True))
+
 
 def interleaved(
     contenders: Mapping[str, Callable[[], object]], *, rounds: int = 5, turn: float = 0.05
