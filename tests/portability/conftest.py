@@ -1,6 +1,5 @@
 import pytest
 
-from commands import edgeattn_here
 from emulation import run
 from installing import Environment
 from support import ROOT, smollm2
@@ -27,8 +26,13 @@ def sdist(dist):
 
 
 @pytest.fixture(scope="session")
-def prepared(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("desktop") / "smollm2"
-    result = edgeattn_here("prepare", smollm2(), "-o", folder)
-    assert result.returncode == 0, result.stderr
-    return folder
+def desktop(wheel, tmp_path_factory):
+    user = Environment(tmp_path_factory.mktemp("desktop"))
+    user.install(wheel)
+    return user
+
+
+@pytest.fixture(scope="session")
+def prepared(desktop):
+    desktop.run("edgeattn", "prepare", smollm2(), "-o", "smollm2")
+    return desktop.folder / "smollm2"

@@ -85,13 +85,11 @@ def test_the_example_plugin_installs_as_its_guide_says(wheel, tmp_path):
     assert 'int"' in run(mypy, cwd=tmp_path)
 
 
-def test_the_wheel_runs_on_a_processor_older_than_the_one_that_built_it(wheel, tmp_path):
-    user = Environment(tmp_path)
-    user.install(wheel)
-    user.run(
+def test_the_wheel_runs_on_a_processor_older_than_the_one_that_built_it(desktop, tmp_path):
+    desktop.run(
         "edgeattn", "prepare", write_chat_model(tmp_path / "tiny"), "-o", "prepared", "--weights=float32"
     )
     cpu = {"x86_64": "Nehalem", "aarch64": "cortex-a53"}[HOST]
     asking = ["-m", "edgeattn", "run", "prepared", "Why?", "--kv=float32", "--max-tokens=8"]
-    emulated = user.run(tool(f"qemu-{HOST}"), "-cpu", cpu, user.python, *asking)
-    assert emulated == user.run("python", *asking)
+    emulated = desktop.run(tool(f"qemu-{HOST}"), "-cpu", cpu, desktop.python, *asking)
+    assert emulated == desktop.run("python", *asking)

@@ -28,7 +28,8 @@ def zig(tmp_path_factory):
 def test_the_libraries_build_with_no_warning(target, zig, tmp_path):
     system, magic = TARGETS[target]
     compiler = tmp_path / "cc"
-    compiler.write_text(f'#!/bin/sh\nexec "{zig}" cc -target {target} "$@"\n')
+    # Zig's linker makes no macOS bundles, and a dynamic library resolves the same symbols.
+    compiler.write_text(f'#!/bin/bash\nexec "{zig}" cc -target {target} "${{@/#-bundle/-shared}}"\n')
     compiler.chmod(0o755)
     settings = {"CMAKE_SYSTEM_NAME": system, "CMAKE_C_COMPILER": compiler, "EDGEATTN_WERROR": "ON"}
     settings["CMAKE_BUILD_TYPE"] = "Release"

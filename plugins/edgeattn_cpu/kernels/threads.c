@@ -3,8 +3,9 @@
 // There is one crew for the process. A caller that finds it busy does its work alone, and so does one whose
 // helpers are slow to wake: a worker number goes to whoever claims it first.
 #include <stdatomic.h>
+#include <stdbool.h>
 
-#include "cpu.h"
+#include "native.h" // and not cpu.h, whose INT8 windows.h defines too
 #include "system.h"
 
 enum { SPINS = 1 << 15 }; // about a millisecond: the last task of a call, and the gap until the next layer
