@@ -1,5 +1,7 @@
 // What the attention kernels share: their arguments, the page, and the block of query rows.
 
+#include "vectors.h"
+
 CONSTANT(0, THREADS)
 CONSTANT(1, PAGE)  // tokens
 
@@ -11,6 +13,8 @@ STRUCT(Args) {
     int masked, pairs, interleaved;
     int query_rows;  // of one kv head, over all sequences
     int q_at, k_at, v_at;
+    int q_pitch, k_pitch, v_pitch;  // from a token to the next
+    int result_at;
     int alibi_at, sinks_at, q_angles_at, k_angles_at, padding_at;
     int tasks_at, tasks, block_rows;
     int first_page, end_page;  // those that `pages` holds
@@ -57,9 +61,6 @@ INLINE int head_start(Args args, int page, int kv_head) {
     return here ? ((page - args.first_page) * args.kv_heads + kv_head) * HEAD_QUADS : -1;
 }
 
-#define FLOATS_AT(array, at) make_float4(array[at], array[(at) + 1], array[(at) + 2], array[(at) + 3])
-#define INTS_AT(array, at) make_int4(array[at], array[(at) + 1], array[(at) + 2], array[(at) + 3])
-#define BITS_AT(array, at) make_uint4(array[at], array[(at) + 1], array[(at) + 2], array[(at) + 3])
 #define OFFSET_QUAD(start, quad) as_float4(BITS_AT(pages, (start) + KEY_OFFSET + 4 * (quad)))
 
 // The rows of a sequence and kv head go query by query, each with all heads of the group, so that those
@@ -114,11 +115,6 @@ INLINE int query_index(Args args, int quad, int row) {
 INLINE int partial_index(Args args, Block block, int split, int r) {
     return (block.first_partial + (split * args.kv_heads + KV_HEAD) * args.block_rows + r) * (DECAY + 1);
 }
-
-INLINE float dot_onto(float sum, float4 a, float4 b) {
-    return sum + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
-}
-INLINE float largest(float4 x) { return fmax(fmax(x.x, x.y), fmax(x.z, x.w)); }
 
 // x where the factor is not 0. Multiplying alone would let a NaN in an unused slot through.
 INLINE float4 times_or_zero(float4 x, float4 factor) {

@@ -1,5 +1,7 @@
 // From a product of query and key to a logit. Include it after DECLARE, in a kernel that reads `plan`.
 
+#include "tanh.h"
+
 // What the bias needs to know of a row: its position, its row of the mask, and its ALiBi slope's bits.
 INLINE int4 describe_row(BOUND Block block, int r) {
     int query = query_of(args, block, r), head = head_of(args, block, r);
@@ -12,13 +14,6 @@ INLINE float bias_of(BOUND int4 row, int key) {
     if (args.window != 0 && (ahead > 0 || ahead <= -args.window)) return HIDDEN;
     float bias = as_float(row.z) * convert_float(ahead);
     return args.masked != 0 ? bias + as_float(plan[row.y + key]) : bias;
-}
-
-// Drivers' own tanh overflows far from 0, and near it is only as exact as 1 - exp.
-INLINE float exact_tanh(float x) {
-    float s = x * x;
-    if (s < 0.09f) return x + x * s * (-1.0f / 3 + s * (2.0f / 15 + s * (-17.0f / 315 + s * (62.0f / 2835))));
-    return 1.0f - 2.0f / (exp(2.0f * (x > 15.0f ? 15.0f : x)) + 1.0f);
 }
 
 INLINE float logit_of(BOUND float score, float bias) {

@@ -24,7 +24,7 @@ INLINE void merge_row(BOUND Block block, int r, int at) {
             sum += weight * partials[partial_index(args, block, split, r) + channel];
             total += weight * totals[at + split];
         }
-        result[(token * args.heads + head) * args.value_dim + channel] =
+        result[args.result_at + (token * args.heads + head) * args.value_dim + channel] =
             total == 0.0f ? 0.0f : sum / total / args.output_scale;
     }
 }

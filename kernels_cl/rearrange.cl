@@ -43,12 +43,12 @@ INLINE float4 turned_quad(BOUND int at, int angles_at, int quad) {
 }
 
 INLINE float4 key_quad(BOUND int token, int quad) {
-    int at = args.k_at + (token * args.kv_heads + KV_HEAD) * args.head_dim;
+    int at = args.k_at + token * args.k_pitch + KV_HEAD * args.head_dim;
     return turned_quad(PASS at, args.k_angles_at + token * 2 * args.pairs, quad);
 }
 
 INLINE float value_at(BOUND int token, int channel) {
-    return qkv[args.v_at + (token * args.kv_heads + KV_HEAD) * args.value_dim + channel];
+    return qkv[args.v_at + token * args.v_pitch + KV_HEAD * args.value_dim + channel];
 }
 
 // As integers, magnitudes order as floats do, and a NaN wins.
@@ -67,7 +67,7 @@ INLINE float member_peak(BOUND int member, bool of_values) {
 
 INLINE void rearrange_q(BOUND int row) {
     int token = row / GROUP_SIZE, head = KV_HEAD * GROUP_SIZE + row % GROUP_SIZE, peak = 0;
-    int at = args.q_at + (token * args.heads + head) * args.head_dim;
+    int at = args.q_at + token * args.q_pitch + head * args.head_dim;
     for (int quad = LANE; quad < DIM_QUADS; quad += LANES) {
         float4 q = turned_quad(PASS at, args.q_angles_at + token * 2 * args.pairs, quad) * args.scale;
         queries[query_index(args, quad, row)] = q;

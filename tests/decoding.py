@@ -8,7 +8,7 @@ def plain_logits(graph, ids, slices=None):
     """(batch, tokens) -> (batch, tokens, vocab). `slices` counts the tokens of each call, over one cache."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     past = {
         value.name: np.zeros((len(ids), value.shape[1], 0, value.shape[3]), np.float32)
         for value in session.get_inputs()

@@ -33,6 +33,8 @@ ENCODERS = """
 """.split()  # noqa: SIM905
 ALL = DECODERS + CROSS_DECODERS + ENCODERS
 UNFUSED = "optimum-llama-int8-allmatmul"
+_NOT_LOWERED = ("bloom", "falcon", "neox", "int8", "mha", "whisper", "t5-decoder", "t5-merged")
+LOWERED = [name for name in ALL if not any(word in name for word in _NOT_LOWERED)]
 
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 
@@ -41,15 +43,23 @@ def path(name):
     return export(name) / "model.onnx"
 
 
-def plain(name):
+def plain(name, exact=False):
     """onnxruntime's own session, or one over the same graph in a form that it accepts."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    if name != "genai-qwen3-int4-webgpu":
-        return onnxruntime.InferenceSession(str(path(name)), options)
-    return onnxruntime.InferenceSession(
-        _with_norms_outside(onnx.load(path(name))).SerializeToString(), options
-    )
+    model = onnx.load_from_string(exactly(path(name))) if exact else onnx.load(path(name))
+    if name == "genai-qwen3-int4-webgpu":
+        model = _with_norms_outside(model)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def exactly(file):
+    """The model, with products that do not round their activations, as a GPU's do not."""
+    model = onnx.load(file)
+    for attribute in (each for node in model.graph.node for each in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
+    return model.SerializeToString()
 
 
 def _with_norms_outside(model):
@@ -78,15 +88,15 @@ def _with_norms_outside(model):
     return model
 
 
-def assert_close(name, result, expected, kv=None):
+def assert_close(name, result, expected, kv=None, exact=False):
     """Graphs that round their activations amplify any difference, so those are judged by KL."""
     result, expected = np.asarray(result, np.float64), np.asarray(expected, np.float64)
     assert result.shape == expected.shape
-    if "int4" in name or "int8" in name:
+    if ("int4" in name and not exact) or "int8" in name:
         p, q = (x - np.log(np.exp(x).sum(axis=-1, keepdims=True)) for x in (expected, result))
         assert (np.exp(p) * (p - q)).sum(axis=-1).mean() < (1e-2 if "int8" in name else 2e-3)
     else:
-        limit = 0.1 if kv == "int8" else 1e-2 if "fp16" in name else 1e-4
+        limit = 0.1 if kv == "int8" else 1e-2 if "fp16" in name or "webgpu" in name else 1e-4
         assert np.abs(result - expected).max() <= limit * np.abs(expected).max()
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from edgeattn import gpu
 from edgeattn.bench.lap import Course
 from edgeattn.cache import KVCache
+from edgeattn.gpu.bandwidth import bandwidth
 from edgeattn.plugin.choice import choose
 from edgeattn.runtime.decoder import Decoder
 
@@ -41,7 +42,7 @@ class Profile:
     """What each decoded token reads."""
     cache_nbytes: int
     bandwidth: float
-    """Bytes a second, in a plain read."""
+    """Bytes a second: in a plain read, or for a model that is wholly on a GPU in a copy there."""
 
 
 def profile(folder: Path, course: Course, *, backend: str, kv: str, threads: int) -> Profile:
@@ -67,7 +68,7 @@ def profile(folder: Path, course: Course, *, backend: str, kv: str, threads: int
         Phase(_per_token(sum(traced[first:end], Counter()), tokens), _per_token(seconds, tokens))
         for first, end, seconds, tokens in zip(runs[2:], runs[3:], on_device, course, strict=False)
     )
-    return Profile(prefill, decode, decoder.weight_nbytes, cache_nbytes, host_bandwidth(threads))
+    return Profile(prefill, decode, decoder.weight_nbytes, cache_nbytes, _bandwidth(decoder, threads))
 
 
 def host_bandwidth(threads: int) -> float:
@@ -80,6 +81,13 @@ def host_bandwidth(threads: int) -> float:
             list(pool.map(np.max, parts))
             seconds.append(time.perf_counter() - start)
     return _BEYOND_CACHES / min(seconds)
+
+
+def _bandwidth(decoder: Decoder, threads: int) -> float:
+    choice = choose(decoder.report.backend, None, [])
+    if decoder.report.on_device and isinstance(choice.backend, gpu.GpuBackend):
+        return bandwidth(choice.backend.gpu(choice.target.device))
+    return host_bandwidth(threads)
 
 
 def _device_times(backend: str) -> AbstractContextManager[dict[str, float]]:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from edgeattn.cache.kvcache import KVCache
 from edgeattn.cache.manager import CacheManager
 from edgeattn.cache.step import Step, stepping
-from edgeattn.plugin import Pool, StepPlan
+from edgeattn.plugin import Allocator, Pool, StepPlan
 
 
 class RuntimeStep(Step):
@@ -16,12 +16,22 @@ class RuntimeStep(Step):
         """What the pool of `layer` must enter."""
         return self._plans[self._store.layers[layer].shelf]
 
+    def place(self, layer: int) -> tuple[Pool, int, StepPlan]:
+        """The pool that holds `layer`, the layer's number there, and the pool's plan."""
+        where = self._store.layers[layer]
+        return self._store.shelves[where.shelf].pool, where.number, self._plans[where.shelf]
+
     def ran_natively(self) -> None:
         """Every layer has been run through its binding."""
         self._waiting.clear()
 
 
 class RuntimeManager(CacheManager):
+    @property
+    def allocator(self) -> Allocator:
+        """What is taken through this counts against the budget."""
+        return self._budget
+
     def uneven_step(self, tokens: Iterable[tuple[KVCache, int, int]]) -> AbstractContextManager[RuntimeStep]:
         """`step` with (cache, new tokens, queries), as cross attention needs."""
         return stepping(self._store, self._requests(tokens), RuntimeStep)

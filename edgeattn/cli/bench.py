@@ -131,7 +131,7 @@ def _show_profile(profile: Profile, share: float) -> None:
     weights, cache, bandwidth = profile.weight_nbytes, profile.cache_nbytes, profile.bandwidth
     say(
         f"A token reads {format_bytes(weights)} of weights and {format_bytes(cache)} of cache: "
-        f"{share:.0%} of the {bandwidth / 1e9:.1f} GB/s that a plain read reaches."
+        f"{share:.0%} of the {bandwidth / 1e9:.1f} GB/s that the memory was measured to give."
     )
 
 

@@ -25,7 +25,8 @@ def command(model: str, weights: str | None, as_json: bool) -> None:
 
     origin = find(model, weights, progress=True)
     with _model.ProgressBar() as bar:
-        fused = fuse_model(origin.onnx(bar)[0]) if isinstance(origin, Original) else Fused.read(origin.folder)
+        onnx = origin.onnx(bar)[0] if isinstance(origin, Original) else None
+        fused = Fused.read(origin.folder) if onnx is None else fuse_model(onnx, lowers=True)
     found = inspect(fused.manifest, TextFiles(origin.folder).config)
     if as_json:
         say_json(asdict(found))
@@ -39,5 +40,8 @@ def command(model: str, weights: str | None, as_json: bool) -> None:
         say(f"cache per token: {', '.join(f'{format_bytes(size)} in {kv}' for kv, size in sizes.items())}")
     if found.context_length is not None:
         say(f"context: {found.context_length} tokens")
+    say(
+        f"a GPU runs only the attention: {found.obstacle}" if found.obstacle else "a GPU runs the whole model"
+    )
     for warning in found.warnings:
         say(f"warning: {warning}; edgeattn follows the graph")

@@ -45,7 +45,12 @@ def command(
         else:
             text, stats = "".join(answer), answer.stats
             rates = {"prefill_rate": stats.prefill_rate, "decode_rate": stats.decode_rate}
-            where = {"backend": model.report.backend, "cache_nbytes": model.cache_nbytes}
+            report = model.report
+            where = {
+                "backend": report.backend,
+                "on_device": report.on_device,
+                "cache_nbytes": model.cache_nbytes,
+            }
             say_json({"text": text, "tokens": answer.tokens} | asdict(stats) | rates | where)
         note(_model.figures(model, answer.stats))
 

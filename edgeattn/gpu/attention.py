@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from edgeattn.errors import Unsupported
 from edgeattn.gpu.device import Buffer, Command, Dispatch, Feature, ceil_div, round_up
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.pages import Segment
@@ -71,10 +70,13 @@ class Attention:
         nbytes += blocks * splits * rows * spec.kv_heads * row_bytes
         if spec.mask is not None:
             nbytes += 4 * keys * spec.mask.shape[1] * min(queries, spec.mask.shape[2])
-        work = queries * spec.heads * width * min(keys, splits * self.grain.stride)
-        return max(
-            nbytes / self._slice_bytes, work / SUBMIT_WORK, (tokens + queries * spec.group) / _MOST_GROUPS
-        )
+        work = self.multiplies(spec, queries, keys) / SUBMIT_WORK
+        return max(nbytes / self._slice_bytes, work, (tokens + queries * spec.group) / _MOST_GROUPS)
+
+    def multiplies(self, spec: AttentionSpec, queries: int, keys: int) -> int:
+        """Of one sequence, in one submit."""
+        splits = splits_of(ceil_div(queries * spec.group, self.grain.rows[role_of(queries)]))
+        return queries * spec.heads * (spec.head_dim + spec.value_dim) * min(keys, splits * self.grain.stride)
 
     def scratch_bytes(self, outline: Outline) -> tuple[int, int, int]:
         """Of `queries`, `partials` and `scores`."""
@@ -135,15 +137,9 @@ def first_that_builds(gpu: Gpu, shape: Shape, features: Sequence[Feature] | None
         return Attention(gpu, shape, None)
 
     def first(role: Role) -> Tiling:
-        failure = Unsupported(f"no {role} tile fits {gpu.description.name}")
-        # A group that needs too many registers fails only here. The second tiling has half the threads.
-        for tiling in itertools.islice(tilings(shape, role, gpu.description, features), 2):
-            try:
-                gpu.kernel(tiling.variant(shape))
-            except Unsupported as error:
-                failure = error
-            else:
-                return tiling
-        raise failure
+        two = itertools.islice(
+            tilings(shape, role, gpu.description, features), 2
+        )  # the second has half the threads
+        return gpu.first_that_builds({each.variant(shape): each for each in two})
 
     return Attention(gpu, shape, {role: first(role) for role in ROLES})

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from edgeattn.errors import Unsupported
@@ -14,6 +15,9 @@ from edgeattn.plugin.memory import format_bytes
 if TYPE_CHECKING:
     from edgeattn.gpu.gpu import Gpu
     from edgeattn.gpu.selection import Selector
+    from edgeattn.op.program import Program
+    from edgeattn.op.weights import Files
+    from edgeattn.plugin.compiling import Executable
 
 
 class GpuBackend:
@@ -53,6 +57,29 @@ class GpuBackend:
         gpu = self.gpu(target.device)
         selector = self._selector(target.device, gpu.description)
         return GpuPool(gpu, layout, allocator, functools.partial(selector.kernels, gpu, layout.layers))
+
+    def compile(
+        self,
+        program: "Program",
+        files: "Files",
+        specs: Sequence[AttentionSpec],
+        allocators: tuple[Allocator, Allocator],
+        target: Target,
+    ) -> "Executable":
+        from edgeattn.gpu.model.commands import Kernels
+        from edgeattn.gpu.model.executable import GpuExecutable
+        from edgeattn.op.program import matrices
+
+        gpu = self.gpu(target.device)
+        selector = self._selector(target.device, gpu.description)
+        formats = {
+            each.format.bits
+            for routine in program.routines
+            for op in routine.ops.values()
+            for each in matrices(op)
+        }
+        kernels = Kernels(gpu, {bits: selector.tiles(bits, len(specs)) for bits in sorted(formats)})
+        return GpuExecutable(gpu, kernels, program, files, specs, allocators)
 
     def gpu(self, index: int) -> "Gpu":
         """Opened once, and again after it was lost."""

@@ -77,11 +77,21 @@ class Copy(NamedTuple):
 Command: TypeAlias = Dispatch | Copy
 
 
+class Transfer(NamedTuple):
+    """A contiguous array, and the mappable buffer at whose start its bytes lie."""
+
+    buffer: Buffer
+    array: Array
+
+
 class Recording(Protocol):
     """Commands with everything bound. Each sees what those before it wrote."""
 
-    def run(self) -> Sequence[float]:
-        """One submit and one wait. If the recording is timed, returns each command's seconds."""
+    def run(self, writes: Sequence[Transfer], reads: Sequence[Transfer]) -> Sequence[float]:
+        """The writes, the commands and the reads, in one submit and one wait.
+
+        If the recording is timed, returns each command's seconds.
+        """
 
     def free(self) -> None: ...
 

@@ -2,12 +2,15 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from edgeattn.errors import DeviceLost, Unsupported
-from edgeattn.gpu.device import Command, Dispatch, Driver, Kernel, Recording, Variant
+from edgeattn.gpu.device import Command, Dispatch, Driver, Kernel, Recording, Transfer, Variant
 from edgeattn.plugin import stash
+
+T = TypeVar("T")
 
 
 class Gpu:
@@ -17,7 +20,7 @@ class Gpu:
         self._driver = driver
         self._lock = threading.RLock()
         self.counts: Counter[str] = Counter() if counts is None else counts
-        """Of builds, allocations, recordings, submits and dispatches."""
+        """Of builds, allocations, recordings, submits, dispatches, reads, and bytes sent and read."""
         self.failed = False
         self.times: dict[str, float] | None = None
         self._kernels: dict[Variant, Kernel] = {}
@@ -39,13 +42,25 @@ class Gpu:
                 self.counts["builds"] += 1
             return self._kernels[variant]
 
+    def first_that_builds(self, choices: Mapping[Variant, T]) -> T:
+        """A group that needs too many registers fails only as it is built."""
+        failure = Unsupported(f"no tile fits {self.description.name}")
+        for variant, choice in choices.items():
+            try:
+                self.kernel(variant)
+            except Unsupported as error:
+                failure = error
+            else:
+                return choice
+        raise failure
+
     def run(self, commands: Sequence[Command]) -> None:
         """For commands that are not worth keeping."""
-        program = Program(self, commands)
+        submit = Submit(self, commands)
         try:
-            program.run()
+            submit.run()
         finally:
-            program.free()
+            submit.free()
 
     @contextmanager
     def profile(self) -> Iterator[dict[str, float]]:
@@ -67,7 +82,7 @@ class Gpu:
         return kernel
 
 
-class Program:
+class Submit:
     """Commands that are recorded once and then replayed."""
 
     def __init__(self, gpu: Gpu, commands: Sequence[Command]) -> None:
@@ -76,16 +91,19 @@ class Program:
         self._dispatches = sum(isinstance(command, Dispatch) for command in commands)
         self._recordings: dict[bool, Recording] = {}
 
-    def run(self) -> None:
+    def run(self, writes: Sequence[Transfer] = (), reads: Sequence[Transfer] = ()) -> None:
         gpu, times = self._gpu, self._gpu.times
         timed = times is not None
         with gpu.in_use():
             if timed not in self._recordings:
                 self._recordings[timed] = gpu.device.record(self._commands, timed=timed)
                 gpu.counts["recordings"] += 1
-            seconds = self._recordings[timed].run()
+            seconds = self._recordings[timed].run(writes, reads)
             gpu.counts["submits"] += 1
             gpu.counts["dispatches"] += self._dispatches
+            gpu.counts["reads"] += len(reads)
+            gpu.counts["bytes sent"] += sum(each.array.nbytes for each in writes)
+            gpu.counts["bytes read"] += sum(each.array.nbytes for each in reads)
             if times is not None:
                 for command, took in zip(self._commands, seconds, strict=True):
                     times[command.kernel.variant.name if isinstance(command, Dispatch) else "copy"] += took

@@ -2,16 +2,20 @@
 
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from edgeattn.errors import Unsupported
 from edgeattn.gpu.attention import Attention, first_that_builds
 from edgeattn.gpu.device import Feature, load_driver
 from edgeattn.gpu.gpu import Gpu
+from edgeattn.gpu.model.tiling import Tile, tiles
+from edgeattn.gpu.model.trial import ProgramTrial
 from edgeattn.gpu.tiling import ROLES, Role, Shape, Tiling, tilings
 from edgeattn.gpu.trial import Trial
+
+T = TypeVar("T")
 
 TUNING_SECONDS = 2.0  # for each role, compiling included
 _CLEAR_GAIN = 0.95  # less than this is noise
@@ -42,13 +46,44 @@ def tune(driver: str, index: int, fields: Sequence[Any], features: Sequence[Feat
             yield next(tilings(shape, role, gpu.description, ()))
         yield from itertools.islice(tilings(shape, role, gpu.description, best[role].features), 1, None)
 
+    return _search(best, rivals, seconds)
+
+
+def test_products(driver: str, index: int, bits: int) -> dict[Role, Tile]:
+    """The untuned tiles, if a program's kernels are right with them."""
+    gpu = Gpu(load_driver(driver), index)
+
+    found = {
+        role: gpu.first_that_builds({tile.variant(bits): tile for tile in tiles(role, gpu.description)})
+        for role in ROLES
+    }
+    ProgramTrial(gpu, bits, found).check()
+    return found
+
+
+def tune_products(driver: str, index: int, bits: int, untuned: dict[Role, list[int]]) -> dict[Role, Tile]:
+    gpu = Gpu(load_driver(driver), index)
+    best = {role: Tile(*sizes) for role, sizes in untuned.items()}
+
+    def seconds(role: Role, tile: Tile) -> float:
+        trial = ProgramTrial(gpu, bits, best | {role: tile})
+        trial.check()
+        return trial.seconds(role)
+
+    return _search(best, lambda role: [x for x in tiles(role, gpu.description) if x != best[role]], seconds)
+
+
+def _search(
+    best: dict[Role, T], rivals: Callable[[Role], Iterable[T]], seconds: Callable[[Role, T], float]
+) -> dict[Role, T]:
+    """Changes `best` as it goes."""
     for role in ROLES:
         least = seconds(role, best[role])
         deadline = time.monotonic() + TUNING_SECONDS
-        for tiling in rivals(role):
+        for rival in rivals(role):
             with suppress(Unsupported):
-                if (took := seconds(role, tiling)) < _CLEAR_GAIN * least:
-                    least, best[role] = took, tiling
+                if (took := seconds(role, rival)) < _CLEAR_GAIN * least:
+                    least, best[role] = took, rival
             if time.monotonic() > deadline:
                 break
     return best

@@ -16,6 +16,7 @@ from edgeattn.op import Array, AttentionSpec
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import SequencePlan, records
 
+_PLACES = ("q_at", "k_at", "v_at", "q_pitch", "k_pitch", "v_pitch", "result_at")
 _ROOMY_WORDS = 2**16  # a larger plan, which only a mask makes, has its room doubled as it grows
 _KEYS_A_ROW = 96  # in a split at least, or its queries and partial results would rival its keys in bytes
 
@@ -38,6 +39,10 @@ class Args(NamedTuple):
     q_at: int
     k_at: int
     v_at: int
+    q_pitch: int
+    k_pitch: int
+    v_pitch: int
+    result_at: int
     alibi_at: int
     sinks_at: int
     q_angles_at: int
@@ -53,7 +58,7 @@ class Args(NamedTuple):
     resume: int = 0
 
     def pack(self) -> bytes:
-        return struct.pack("<4i3f21i", *self)
+        return struct.pack("<4i3f25i", *self)
 
 
 class Append(NamedTuple):
@@ -114,14 +119,17 @@ class Plan(NamedTuple):
     outline: Outline
     words: Array
     """int32."""
-    room: int
-    """The words that it can come to while the pool does not grow."""
+    nbytes: int
+    """What they can come to while the pool does not grow."""
 
 
-def make(parts: Sequence[Part], spec: AttentionSpec, grain: Grain, capacity: int) -> Plan:
-    """`capacity` is the pool's, in pages. `qkv` has the parts' queries, then keys, then values."""
+def make(
+    parts: Sequence[Part], spec: AttentionSpec, grain: Grain, limits: tuple[int, int], band: int | None
+) -> Plan:
+    """`limits` are the pool's capacity in pages, and the bytes of the largest buffer."""
+    capacity, buffer_bytes = limits
     words = _Words()
-    args = _add_args(words, parts, spec, grain.page_size)
+    args = _add_args(words, parts, spec, grain.page_size, band)
 
     # The blocks go before the page tables and masks that they point to, whose sizes change with the lengths.
     asking = [(part, role_of(len(part.queries))) for part in parts if part.queries]
@@ -160,8 +168,10 @@ def make(parts: Sequence[Part], spec: AttentionSpec, grain: Grain, capacity: int
             passes = ceil_div(max(min(each.span, each.end - each.begin) for each in listed), grain.stride)
             launches.append(Launch(role, table_at + done * table.shape[1], len(listed), splits[role], passes))
             done += len(listed)
-    room = min(room, max(_ROOMY_WORDS, 1 << words.count.bit_length()))
-    return Plan(Outline(args, tuple(launches), partial_rows), np.concatenate(words.arrays), room)
+    room = min(room, max(_ROOMY_WORDS, 1 << words.count.bit_length()), buffer_bytes // 4)
+    return Plan(
+        Outline(args, tuple(launches), partial_rows), np.concatenate(words.arrays), 4 * max(room, words.count)
+    )
 
 
 def _visible(
@@ -190,10 +200,25 @@ class _Words:
         return 0 if floats is None else self.add(np.ascontiguousarray(floats, np.float32).view(np.int32))
 
 
-def _add_args(words: _Words, parts: Sequence[Part], spec: AttentionSpec, page_size: int) -> Args:
+def _places(parts: Sequence[Part], spec: AttentionSpec, band: int | None) -> tuple[int, ...]:
+    """The Args from `q_at` to `result_at`.
+
+    Without `band`, `qkv` has the parts' queries, then their keys, then their values, and no other rows.
+    """
+    q, k, v = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim, spec.kv_heads * spec.value_dim
+    if band is None:
+        k_at = q * sum(len(part.queries) for part in parts)
+        return 0, k_at, k_at + k * sum(len(part.appended) for part in parts), q, k, v, 0
+    query = next((part.query_rows.start for part in parts if part.queries), 0) % band
+    key, pitch = next((part.key_rows.start for part in parts if part.appended), 0) % band, q + k + v
+    places = (query * pitch, key * pitch + q, key * pitch + q + k)
+    return *places, pitch, pitch, pitch, query * spec.heads * spec.value_dim
+
+
+def _add_args(
+    words: _Words, parts: Sequence[Part], spec: AttentionSpec, page_size: int, band: int | None
+) -> Args:
     """Adds all that they point to, but for the blocks."""
-    queries, tokens = sum(len(part.queries) for part in parts), sum(len(part.appended) for part in parts)
-    k_at = queries * spec.heads * spec.head_dim
     args = Args(
         *(spec.heads, spec.kv_heads, spec.head_dim, spec.value_dim),
         *(spec.scale, spec.softcap or 0.0, spec.output_scale),
@@ -201,10 +226,8 @@ def _add_args(words: _Words, parts: Sequence[Part], spec: AttentionSpec, page_si
         masked=spec.mask is not None,
         pairs=0 if spec.rotation is None else spec.rotation.cos.shape[1],
         interleaved=spec.rotation is not None and spec.rotation.interleaved,
-        query_rows=queries * spec.group,
-        q_at=0,
-        k_at=k_at,
-        v_at=k_at + tokens * spec.kv_heads * spec.head_dim,
+        query_rows=sum(len(part.queries) for part in parts) * spec.group,
+        **dict(zip(_PLACES, _places(parts, spec, band), strict=True)),
         alibi_at=words.add_floats(spec.alibi),
         sinks_at=words.add_floats(spec.sinks),
         q_angles_at=words.add_floats(_angles(spec, [part.query_rows for part in parts])),

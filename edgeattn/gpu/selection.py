@@ -8,11 +8,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from edgeattn.errors import Unsupported
-from edgeattn.gpu import child
+from edgeattn.gpu import child, tiling
 from edgeattn.gpu.attention import Attention, first_that_builds
-from edgeattn.gpu.device import Description, Feature, load_driver
+from edgeattn.gpu.device import Description, Feature, Variant, load_driver
 from edgeattn.gpu.gpu import Gpu
-from edgeattn.gpu.tiling import ROLES, Shape, Tiling, every_variant, tilings, useful
+from edgeattn.gpu.model import tiling as model_tiling
+from edgeattn.gpu.model.tiling import Tile
+from edgeattn.gpu.tiling import ROLES, Role, Shape, Tiling, tilings, useful
 from edgeattn.op import KV, checks
 from edgeattn.plugin import stash
 
@@ -65,6 +67,20 @@ class Selector:
             f"{self._description.name} has no {shape.kv} kernels that work: {'; '.join(failures)}"
         )
 
+    def tiles(self, bits: int, layers: int) -> dict[Role, Tile]:
+        """For weights of these bits. Raises Unsupported if a program's kernels fail their self-test."""
+        what = f"{bits}-bit products"
+        try:
+            found = self._in_child("verdicts", "test_products", what, bits)
+        except Unsupported as error:
+            raise Unsupported(f"{self._description.name} failed the self-test of {what}: {error}") from error
+        if _tunes(layers):
+            try:
+                found = self._in_child("tunings", "tune_products", what, bits, found)
+            except Unsupported as error:
+                _log.info("%s stays untuned: %s", self._description.name, error)
+        return {role: Tile(*sizes) for role, sizes in found.items()}
+
     def _ways(self, shape: Shape) -> list[Way]:
         """The best first."""
         wanted = _setting("EDGEATTN_GPU_KERNELS", "fused", "baseline", "staged")
@@ -84,7 +100,9 @@ class Selector:
     def _problem(self, kv: KV, way: Way) -> str | None:
         if (kv, way) not in self._problems:
             try:
-                self._problems[kv, way] = self._in_child("verdicts", "self_test", _sample(kv), way)
+                self._problems[kv, way] = self._in_child(
+                    "verdicts", "self_test", kv, _sample(kv), way.features
+                )
             except stash.NotNow as error:
                 return str(error)
             except Unsupported as error:
@@ -94,24 +112,34 @@ class Selector:
     def _tune(self, shape: Shape, way: Way) -> dict[Any, Tiling] | None:
         """Raises Unsupported if this way fails on this shape, though it passed on the sample."""
         try:
-            found = self._in_child("tunings", "tune", shape, way)
+            found = self._in_child("tunings", "tune", shape.kv, shape, way.features)
         except Unsupported as error:
             # The search starts from the untuned kernels, which may be what crashed or was wrong.
             with suppress(stash.NotNow):
-                self._in_child("verdicts", "self_test", shape, way)
+                self._in_child("verdicts", "self_test", shape.kv, shape, way.features)
             _log.info("%s stays untuned: %s", self._description.name, error)
             return None
         return {role: Tiling._make([*sizes, tuple(features)]) for role, (*sizes, features) in found.items()}
 
-    def _in_child(self, kind: str, job: str, shape: Shape, way: Way) -> Any:
+    def _in_child(self, kind: str, job: str, what: str, *arguments: object) -> Any:
         def run() -> Any:
-            _log.info("%s of %s on %s, once", job.replace("_", "-"), shape.kv, self._description.name)
-            return child.call(f"edgeattn.gpu.jobs:{job}", *self._where, shape, way.features)
+            _log.info(
+                "%s of %s on %s, once",
+                "self-test" if kind == "verdicts" else "tuning",
+                what,
+                self._description.name,
+            )
+            return child.call(f"edgeattn.gpu.jobs:{job}", *self._where, *arguments)
 
         driver = self._where[0]
         return stash.remembered(
-            kind, stash.digest(driver, self._description, _sources(driver), shape, way), run
+            kind, stash.digest(driver, self._description, _sources(driver), job, arguments), run
         )
+
+
+def every_variant() -> list[Variant]:
+    """Each kernel with each combination of switches, for an API that compiles them ahead of time."""
+    return list(dict.fromkeys([*tiling.variants(), *model_tiling.variants()]))
 
 
 def _sample(kv: KV) -> Shape:
@@ -130,4 +158,4 @@ def _setting(name: str, *choices: str) -> str:
 
 @functools.cache
 def _sources(driver: str) -> str:
-    return stash.digest(*map(load_driver(driver).source, dict.fromkeys(every_variant())))
+    return stash.digest(*map(load_driver(driver).source, every_variant()))

@@ -71,8 +71,7 @@ def variant(name: str, shape: Shape, threads: int) -> Variant:
     )
 
 
-def every_variant() -> Iterator[Variant]:
-    """Each kernel with each combination of switches, for an API that compiles them ahead of time."""
+def variants() -> Iterator[Variant]:
     for kv in KV_TYPES:
         shape = Shape(kv, 64, 1, 64, 64)
         yield from (variant(name, shape, 64) for name in ("rearrange", "merge", *STAGES))

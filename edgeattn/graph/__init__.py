@@ -11,14 +11,17 @@ from edgeattn.graph.manifest import VERSION, Fused
 __all__ = ["VERSION", "fuse_decoder", "fuse_model"]
 
 
-def fuse_model(source: Path | bytes) -> Fused:
-    """Any model, with its inputs and outputs as they were but for the pasts and presents in the manifest."""
+def fuse_model(source: Path | bytes, *, lowers: bool = False) -> Fused:
+    """Any model, with its inputs and outputs as they were but for the pasts and presents in the manifest.
+
+    With `lowers`, it is also lowered to a program, if it can be.
+    """
     with desktop_packages("fusing a model"):
         from edgeattn.graph.model import fuse
         from edgeattn.graph.source import refusing
 
     with refusing(source):
-        return fuse(source)
+        return fuse(source, lowers=lowers)
 
 
 def fuse_decoder(source: Path, target: Path) -> None:

@@ -57,7 +57,7 @@ def fuse(path: Path) -> Fused:
     tokens.gather_rows(rewrite.builder, logits)
     _forget_shapes(graph)
 
-    fused = rewrite.finish()
+    fused = rewrite.finish(lowers=True)
     inputs = {str(each.name) for each in graph.inputs if not each.is_initializer()}
     for name in sorted(inputs - _PER_TOKEN - _PER_SEQUENCE - {n for each in unfused for n in each.past}):
         if not name.startswith(names.SHAPE_OF):

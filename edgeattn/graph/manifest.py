@@ -13,18 +13,20 @@ Everything else about the node is `Manifest.attentions[index]`.
 
 import dataclasses
 import json
-import types
-import typing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 from edgeattn.errors import BadInput, Unsupported
+from edgeattn.graph.typed import parse
 from edgeattn.op import KV, AttentionSpec, checks
+from edgeattn.op.program import Program
 
 VERSION = 1
 DOMAIN, OP = "edgeattn", "FusedAttention"
 GRAPH_FILE, MANIFEST_FILE = "fused.onnx", "manifest.json"
+PROGRAM_FILE, CONSTANTS_FILE = "program.json", "program.bin"
+_DAMAGED = (ValueError, TypeError, KeyError, RecursionError)
 
 # The inputs that fusing may add to a graph. All are int64.
 TICKET = "edgeattn.ticket"
@@ -173,17 +175,40 @@ class Manifest:
     rounds_activations: bool = False
     """Whether the graph quantises activations, which magnifies any small difference before that."""
     generation: Generation | None = None
+    obstacle: str | None = "it was not lowered"
+    """Why there is no program, with which a device could run the whole model. None if there is one."""
     version: int = VERSION
+
+
+class Lowered(NamedTuple):
+    """A program as it is stored. Only a backend that can run it pays for parsing it."""
+
+    json: bytes
+    constants: bytes
+
+    @classmethod
+    def of(cls, program: Program, constants: bytes) -> "Lowered":
+        return cls(json.dumps(dataclasses.asdict(program)).encode(), constants)
+
+    def program(self) -> Program:
+        try:
+            program: Program = parse(Program, json.loads(self.json))
+        except _DAMAGED as error:
+            raise BadInput(f"{PROGRAM_FILE} is damaged ({error}): prepare the model again") from None
+        return program
 
 
 @dataclass(frozen=True)
 class Fused:
     graph: bytes
     manifest: Manifest
+    lowered: Lowered | None = None
 
     def write(self, folder: Path) -> None:
         (folder / GRAPH_FILE).write_bytes(self.graph)
         (folder / MANIFEST_FILE).write_text(json.dumps(dataclasses.asdict(self.manifest)), "utf-8")
+        for name, content in zip((PROGRAM_FILE, CONSTANTS_FILE), self.lowered or (), strict=False):
+            (folder / name).write_bytes(content)
 
     @classmethod
     def read(cls, folder: Path) -> "Fused":
@@ -195,30 +220,15 @@ class Fused:
                     f"{path} has version {data['version']!r}, and this edgeattn reads version {VERSION}: "
                     "prepare the model again"
                 )
-            manifest: Manifest = _parse(Manifest, data)
+            manifest: Manifest = parse(Manifest, data)
+            lowered = None
+            if manifest.obstacle is None:
+                lowered = Lowered(*((folder / name).read_bytes() for name in (PROGRAM_FILE, CONSTANTS_FILE)))
         except OSError as error:
             raise BadInput(
                 f"cannot read {error.filename} ({error.strerror}): prepare the model again"
             ) from None
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
+        except _DAMAGED as error:
             raise BadInput(f"{path} is damaged ({error}): prepare the model again") from None
         weights_folder = str((folder / manifest.weights_folder).absolute())
-        return cls(graph, dataclasses.replace(manifest, weights_folder=weights_folder))
-
-
-def _parse(kind: Any, data: Any) -> Any:
-    """JSON `data` as the annotation `kind`, or ValueError."""
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(data, dict):
-        kinds = {each.name: each.type for each in dataclasses.fields(kind)}
-        return kind(**{name: _parse(kinds[name], value) for name, value in data.items()})
-    if origin in (types.UnionType, typing.Union):
-        return _parse(type(data) if type(data) in parts else parts[0], data)
-    if origin is tuple and isinstance(data, list):
-        parts = parts[:1] * len(data) if parts[-1] is ... else parts
-        return tuple(_parse(*pair) for pair in zip(parts, data, strict=True))
-    if origin is dict and isinstance(data, dict):
-        return {name: _parse(parts[1], value) for name, value in data.items()}
-    if type(data) is kind or (kind is float and type(data) is int) or (origin is Literal and data in parts):
-        return data
-    raise ValueError(f"{data!r:.40} is out of place")
+        return cls(graph, dataclasses.replace(manifest, weights_folder=weights_folder), lowered)

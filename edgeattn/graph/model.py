@@ -8,11 +8,11 @@ from edgeattn.graph.manifest import Fused
 from edgeattn.graph.rewrite import Rewrite
 
 
-def fuse(model: Path | bytes) -> Fused:
+def fuse(model: Path | bytes, *, lowers: bool) -> Fused:
     rewrite = Rewrite(source.load(model), generating=False)
     rewrite.analyse()
     rewrite.fuse()
-    fused = rewrite.finish()
+    fused = rewrite.finish(lowers=lowers)
     if fused.manifest.attentions or rewrite.notes.repaired:
         return fused
     # With nothing to gain, onnxruntime gets the graph as it was, and none of our assumptions bind the feeds.

@@ -13,6 +13,7 @@ from edgeattn.graph.context import context_length, vocabulary
 from edgeattn.graph.facts import Fact, Facts, is_named
 from edgeattn.graph.forms import FORMS
 from edgeattn.graph.inference import learn
+from edgeattn.graph.lowering import lower
 from edgeattn.graph.manifest import DOMAIN, Attention, Cache, Fused, Left, Manifest
 from edgeattn.graph.nodes import MICROSOFT, WRONG_GRAPH, NoMatch, attribute, kind, label, subgraphs
 from edgeattn.graph.ports import Ports
@@ -50,16 +51,17 @@ class Rewrite:
     def fuse(self) -> None:
         self._fuse(self.builder, {each: str(each.name) for each in self.graph.outputs})
 
-    def finish(self) -> Fused:
+    def finish(self, *, lowers: bool) -> Fused:
         tidy.remove_dead(self.graph)
         pasts = {name for each in self.attentions for name in each.past or ()}
         splice.drop_inputs(self.builder, pasts)
         self.source.model.opset_imports[DOMAIN] = 1
         if any(node.domain == MICROSOFT for node in self.graph.all_nodes()):
             self.source.model.opset_imports.setdefault(MICROSOFT, 1)
+        caches = tuple(group.cache for group in self._groups.values())
         manifest = Manifest(
             tuple(self.attentions),
-            tuple(group.cache for group in self._groups.values()),
+            caches,
             tuple(self.left),
             *self.ports.described,
             weights_folder=str(self.source.folder),
@@ -70,7 +72,17 @@ class Rewrite:
             rounds_activations=any(map(_rounds_activations, self.graph.all_nodes())),
             binary_inputs=tuple(sorted(self.notes.binary_inputs)),
         )
-        return Fused(self.source.serialize(), manifest)
+        graph = self.source.serialize()
+        if not lowers:
+            return Fused(graph, manifest)
+        if self.left:
+            return Fused(
+                graph, replace(manifest, obstacle=f"the attention {self.left[0].node!r} is not fused")
+            )
+        lowered = lower(self.facts, self.attentions, caches, generating=self._generating)
+        if isinstance(lowered, str):
+            return Fused(graph, replace(manifest, obstacle=lowered))
+        return Fused(graph, replace(manifest, obstacle=None), lowered)
 
     def _analyse(self, builder: Builder) -> None:
         for node in list(builder.graph):

@@ -263,4 +263,10 @@ def _embed_norm(facts: Facts, node: ir.Node) -> list[Sizes]:
 
 @rule("ms.GroupQueryAttention", "ms.MultiHeadAttention", "ms.Attention", "ms.QAttention")
 def _attention(facts: Facts, node: ir.Node) -> list[Sizes]:
-    return [[*facts.shape(node.inputs[0])[:2], None]]
+    q, v, width = facts.shape(node.inputs[0]), facts[optional(node, 2)].shape or (), None
+    if node.op_type == "MultiHeadAttention" and len(v) == 3:
+        width = v[2]
+    elif node.op_type == "GroupQueryAttention":
+        heads = attribute(node, "num_heads")
+        width = q[2] if v else divide(q[2] * heads, heads + 2 * attribute(node, "kv_num_heads"))
+    return [[*q[:2], width]]

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from edgeattn.graph import tidy
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Fact, Facts
+from edgeattn.graph.inference import learn
 from edgeattn.graph.manifest import ROWS
 from edgeattn.graph.nodes import BROADCASTING, NORMS, SKIP_NORMS, UNARY, attribute, kind
 from edgeattn.graph.ports import TOKENS
@@ -38,6 +39,8 @@ def gather_rows(builder: Builder, logits: ir.Value) -> None:
                 and (axis := _axis(facts[value])) is not None
             ):
                 node.replace_input_with(index, builder.op("Gather", value, rows, axis=axis))
+    for node in reversed(tail):
+        learn(facts, node)
     if logits.producer() not in tail:
         gathered = builder.op("Gather", logits, rows, axis=1)
         gathered.name, logits.name, gathered.type = logits.name, gathered.name, logits.type

@@ -34,6 +34,10 @@ class Planned(Structure):
         self.queries, self.appended, self.keys, self.native = sizes.queries, sizes.appended, keys, native
         self.batch = sizes.batch
 
+    @property
+    def mask_shape(self) -> tuple[int, int, int]:
+        return self.batch, self.queries, self.keys
+
 
 class _Node(Structure):
     _fields_ = (

@@ -20,7 +20,8 @@ from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan
 from edgeattn.plugin.choice import Choice
 from edgeattn.plugin.native import NativePool
 from edgeattn.runtime.bridge import Planned, Sizes
-from edgeattn.runtime.lengths import Lengths
+from edgeattn.runtime.lengths import Lengths, require_right_padding
+from edgeattn.runtime.offload import Stepping
 from edgeattn.runtime.present import Present, Snapshot, first_held
 
 
@@ -52,6 +53,9 @@ class Scratch:
     def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
         out = self.pool.attend(StepPlan(self._plan.sequences), 0, spec, q, k, v)  # each node is a new step
         return self._choice.check_result(out, len(q), spec)
+
+    def stepping(self) -> Stepping:
+        return Stepping(lambda layer: (self.pool, 0, self._plan), self._planned.mask_shape)
 
 
 class Kept:
@@ -117,14 +121,18 @@ class Kept:
         assert self._step is not None
         if self._real is None:
             return self._step.run(attention.layer, spec, q, k, v)
-        if spec.mask is not None and (self._real[:, 1:] > self._real[:, :-1]).any():
-            raise BadInput(f"{attention.name!r} has an attention bias, so it takes padding only on the right")
+        if spec.mask is not None:
+            require_right_padding(attention, self._real)
         real = self._real.ravel()
         if turn := spec.rotation:
             spec = replace(spec, rotation=Rotation(turn.cos[real], turn.sin[real], turn.interleaved))
         out = np.zeros((len(q), spec.heads, spec.value_dim), np.float32)
         out[real] = self._step.run(attention.layer, spec, q[real], k[real], v[real])
         return out
+
+    def stepping(self) -> Stepping:
+        assert self._step is not None
+        return Stepping(self._step.place, self._planned.mask_shape, self._real)
 
     def presents(self, feeds: Mapping[str, Any]) -> dict[str, Present]:
         handles = {}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edgeattn.cache import KVCache, RuntimeManager, RuntimeStep
+from edgeattn.cache.budget import checked_allocator
 from edgeattn.errors import BadInput, Unsupported, memory_errors
 from edgeattn.graph import manifest as names
 from edgeattn.graph.manifest import Attention, Fused
@@ -19,6 +20,7 @@ from edgeattn.runtime.bridge import Bridge, Sizes
 from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.feeds import numpy_type
 from edgeattn.runtime.loading import own_options
+from edgeattn.runtime.offload import Offloaded, Stepping, offload, wanted
 from edgeattn.runtime.report import Report
 
 PREFILL_SIZE = 256
@@ -75,7 +77,7 @@ class Decoder:
             raise Unsupported(
                 "this model's layers differ in their kv heads or head size: use InferenceSession"
             )
-        choice = choose(backend, threads, specs)
+        choice = choose(backend, threads, specs, race=fused.lowered is None or not wanted())
         self.manager = RuntimeManager(
             layers=len(layers),
             kv_heads=layers[0].kv_heads,
@@ -88,20 +90,20 @@ class Decoder:
             budget=budget,
             allocator=allocator,
         )
-        self.report = Report(count := len(manifest.attentions), manifest.left, choice.name)
+        self._engine: Engine | None = None
+        self._offloaded: Offloaded | None = None
         try:
-            self._engine: Engine | None = Engine(fused, _options(trace), choice.target.threads)
-            self._bridge = Bridge(manifest.attentions, specs, 1)
-            bound = [self._bridge.bind(layer, *self.manager.pool(layer)) for layer in range(count)]
+            found = offload(fused, choice, specs, (checked_allocator(allocator), self.manager.allocator))
+            if isinstance(found, str):
+                inputs = self._open_engine(fused, choice.target.threads, trace).inputs
+            else:
+                self._offloaded, inputs = found, found.inputs
         except BaseException:
-            self.manager.close()
+            self.close()
             raise
-        self._native = all(bound)
-        presents = (name for each in manifest.generation.unfused for name in each.present)
-        self._outputs = (manifest.generation.logits, *presents)
-        pools = {self.manager.pool(layer)[0]: layer for layer in range(count)}
-        self._entrances = [(pool, layer) for pool, layer in pools.items() if isinstance(pool, NativePool)]
-        self._types = {name: numpy_type(each.type) for name, each in self._engine.inputs.items()}
+        obstacle = found if isinstance(found, str) else None
+        self.report = Report(len(manifest.attentions), manifest.left, choice.name, obstacle is None, obstacle)
+        self._types = {name: numpy_type(each.type) for name, each in inputs.items()}
 
     def forward(
         self,
@@ -135,8 +137,24 @@ class Decoder:
             return logits
 
     def close(self) -> None:
-        self.manager.close()
-        self._engine = None
+        try:
+            if self._offloaded is not None:
+                self._offloaded.close()
+        finally:
+            self.manager.close()
+            self._engine = None
+
+    def _open_engine(self, fused: Fused, threads: int, trace: Path | None) -> Engine:
+        count = len(self.manifest.attentions)
+        self._engine = Engine(fused, _options(trace), threads)
+        self._bridge = Bridge(self.manifest.attentions, self._specs, 1)
+        bound = [self._bridge.bind(layer, *self.manager.pool(layer)) for layer in range(count)]
+        self._native = all(bound)
+        presents = (name for each in self._generation.unfused for name in each.present)
+        self._outputs = (self._generation.logits, *presents)
+        pools = {self.manager.pool(layer)[0]: layer for layer in range(count)}
+        self._entrances = [(pool, layer) for pool, layer in pools.items() if isinstance(pool, NativePool)]
+        return self._engine
 
     def _checked(self, cache: KVCache, tokens: Sequence[int] | Array) -> Array:
         ids = checks.integers("the list of token ids", tokens, ("tokens",))
@@ -170,24 +188,31 @@ class Decoder:
         with self.manager.uneven_step(
             [(cache, len(tokens), len(tokens)) for cache, tokens, _ in pieces]
         ) as step:
-            engine = self._engine
-            assert engine is not None, "a closed manager gives no step"
-            for pool, layer in self._entrances:
-                pool.enter(step.plan(layer))
-            sequences, planned = step.plan(0).sequences, self._bridge.planned[0]
-            feeds = self._feeds(step, pieces, all_logits)
-            planned.batch, planned.native = 1, True
-            planned.queries = planned.appended = len(step.positions)
-            planned.keys = sequences[0].length if len(sequences) == 1 else 1
-            logits, *presents = self._bridge.run(
-                lambda: engine.run(self._outputs, feeds),
-                _Host(step),
-                calls_back=not self._native,
-            )
-            if presents:
-                self._keep(step, presents)
+            sequences, feeds = step.plan(0).sequences, self._feeds(step, pieces, all_logits)
+            shape = (1, len(step.positions), sequences[0].length if len(sequences) == 1 else 1)
+            if self._offloaded is None:
+                logits = self._run_engine(step, feeds, shape)
+            else:
+                stepping = Stepping(step.place, shape)
+                logits = self._offloaded.run(feeds, lambda *_: stepping)[self._generation.logits]
             step.ran_natively()
-            return logits[0].astype(np.float32, copy=False)  # type: ignore[no-any-return]
+            return logits.astype(np.float32, copy=False)
+
+    def _run_engine(self, step: RuntimeStep, feeds: dict[str, Array], shape: tuple[int, int, int]) -> Array:
+        engine, planned = self._engine, self._bridge.planned[0]
+        assert engine is not None, "a closed manager gives no step"
+        for pool, layer in self._entrances:
+            pool.enter(step.plan(layer))
+        planned.batch, planned.queries, planned.keys = shape
+        planned.appended, planned.native = planned.queries, True
+        if names.TICKET in self._types:
+            feeds[names.TICKET] = self._bridge.ticket
+        logits, *presents = self._bridge.run(
+            lambda: engine.run(self._outputs, feeds), _Host(step), calls_back=not self._native
+        )
+        if presents:
+            self._keep(step, presents)
+        return logits[0]  # type: ignore[no-any-return]
 
     def _keep(self, step: RuntimeStep, presents: Sequence[Array]) -> None:
         """Append the new tokens of the unfused layers. The step has queries, which the keys stand in for."""
@@ -203,7 +228,6 @@ class Decoder:
             if not piece.later:
                 rows.append(end - 1)
         known: dict[str, Any] = {
-            names.TICKET: self._bridge.ticket,
             names.INPUT_IDS: np.concatenate([each.tokens for each in pieces])[None],
             names.POSITIONS: step.positions[None],
             names.POSITION_IDS: step.positions[None],

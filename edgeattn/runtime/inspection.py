@@ -18,6 +18,8 @@ class Inspection:
     """For each type of cache. Empty if the model keeps none."""
     context_length: int | None
     warnings: tuple[str, ...]
+    obstacle: str | None
+    """What keeps a GPU from running the whole model."""
 
 
 def inspect(manifest: Manifest, config: Mapping[str, Any]) -> Inspection:
@@ -34,7 +36,9 @@ def inspect(manifest: Manifest, config: Mapping[str, Any]) -> Inspection:
         config = inner
     decoding = growing or [each for each in manifest.attentions if each.causal]
     warnings = tuple(_contradictions(decoding, config)) if decoding and not manifest.left else ()
-    return Inspection(manifest.attentions, manifest.left, nbytes, manifest.context_length, warnings)
+    return Inspection(
+        manifest.attentions, manifest.left, nbytes, manifest.context_length, warnings, manifest.obstacle
+    )
 
 
 def describe(attention: Attention) -> str:

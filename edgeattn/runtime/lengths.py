@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edgeattn.errors import BadInput
-from edgeattn.graph.manifest import Cache
+from edgeattn.graph.manifest import Attention, Cache
 from edgeattn.op import Array
 
 
@@ -22,6 +22,12 @@ class Lengths(NamedTuple):
     def positions(self) -> Array:
         counts = self.real.cumsum(axis=1, dtype=np.int64)
         return np.maximum(counts + np.array(self.past, np.int64)[:, None] - 1, 0)  # type: ignore[no-any-return]
+
+
+def require_right_padding(attention: Attention, real: Array | None) -> None:
+    """For an attention with a mask, whose rows and columns still count the padding that was left out."""
+    if real is not None and (real[:, 1:] > real[:, :-1]).any():
+        raise BadInput(f"{attention.name!r} has an attention bias, so it takes padding only on the right")
 
 
 def read_lengths(cache: Cache, feeds: Mapping[str, Any], past_slots: int | None) -> Lengths:

@@ -14,3 +14,5 @@ class Report:
     backend: str
     on_device: bool = False
     """Whether the rest of the model runs on the backend's device too."""
+    obstacle: str | None = None
+    """Why it does not."""

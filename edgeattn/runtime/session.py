@@ -1,5 +1,6 @@
 """A stand-in for onnxruntime.InferenceSession, with fused attention and a managed cache."""
 
+import logging
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -10,21 +11,26 @@ from typing import Any
 import numpy as np
 
 from edgeattn.cache import RuntimeManager
-from edgeattn.errors import BadInput, Unsupported, memory_errors
+from edgeattn.errors import BadInput, DeviceLost, OutOfMemory, Unsupported, memory_errors
 from edgeattn.files import as_path
 from edgeattn.graph import fuse_model
-from edgeattn.graph.manifest import POSITIONS, SHAPE_OF, TICKET, Attention, Manifest
+from edgeattn.graph.manifest import POSITIONS, SHAPE_OF, TICKET, Attention, Fused, Manifest
 from edgeattn.op import KV, Array, AttentionSpec, checks
+from edgeattn.plugin import HostAllocator
 from edgeattn.plugin.choice import Choice, choose
+from edgeattn.plugin.compiling import Compiles
+from edgeattn.plugin.registry import registry
 from edgeattn.runtime.bridge import Bridge, Sizes
 from edgeattn.runtime.caches import Kept, Scratch
 from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.feeds import Feeds
 from edgeattn.runtime.lengths import Lengths, read_lengths
 from edgeattn.runtime.loading import own_options
+from edgeattn.runtime.offload import Offloaded, Stepping, offload, wanted
 from edgeattn.runtime.present import Present
 from edgeattn.runtime.report import Report
 
+_log = logging.getLogger("edgeattn")
 _OF_ONNXRUNTIME = (
     *("get_modelmeta", "get_overridable_initializers", "get_providers", "get_provider_options"),
     *("get_session_options", "get_profiling_start_time_ns", "end_profiling"),
@@ -66,7 +72,11 @@ class InferenceSession:
         if not isinstance(options, onnxruntime.SessionOptions):
             raise BadInput(f"sess_options must be onnxruntime's SessionOptions, not {type(options).__name__}")
         held = None if kv is None else checks.kv_type(kv)
-        fused = fuse_model(path_or_bytes if isinstance(path_or_bytes, bytes) else as_path(path_or_bytes))
+        threads = options.intra_op_num_threads or None if threads is None else threads
+        fused = fuse_model(
+            path_or_bytes if isinstance(path_or_bytes, bytes) else as_path(path_or_bytes),
+            lowers=wanted() and isinstance(choose(backend, threads, [], race=False).backend, Compiles),
+        )
         self._manifest = manifest = fused.manifest
         if strict and manifest.left:
             first = manifest.left[0]
@@ -76,22 +86,27 @@ class InferenceSession:
             )
 
         specs = [each.spec(held or own_precision(each)) for each in manifest.attentions]
-        choice = choose(backend, options.intra_op_num_threads or None if threads is None else threads, specs)
-        if providers is not None:
-            arguments.update(providers=providers, provider_options=provider_options)
-        self._engine = Engine(
-            fused, options, choice.target.threads, borrowed=options is sess_options, **arguments
-        )
+        choice, found = _placed(fused, backend, threads, specs)
+        self._offloaded = None if isinstance(found, str) else found
+        if self._offloaded is not None:
+            self._engine, self._inputs = self._offloaded.engines[0], self._offloaded.inputs
+        else:
+            if providers is not None:
+                arguments.update(providers=providers, provider_options=provider_options)
+            borrowed = options is sess_options
+            self._engine = Engine(fused, options, choice.target.threads, borrowed=borrowed, **arguments)
+            self._inputs = self._engine.inputs
         self._bridge = Bridge(manifest.attentions, specs, len(manifest.caches))
         self._caches = _caches(manifest, specs, choice, self._bridge)
         self._kept = [each for each in self._caches if isinstance(each, Kept)]
         overridable = {each.name for each in self._engine.session.get_overridable_initializers()}
         self._feeds = Feeds(manifest, overridable)
-        self._passed = {each.name for each in manifest.inputs}.intersection(self._engine.inputs) | overridable
-        self._shaped = [name for name in self._engine.inputs if name.startswith(SHAPE_OF)]
+        self._passed = {each.name for each in manifest.inputs}.intersection(self._inputs) | overridable
+        self._shaped = [name for name in self._inputs if name.startswith(SHAPE_OF)]
         self._outputs = dict.fromkeys(each.name for each in manifest.outputs)
         self._lock = threading.Lock()
-        self.report = Report(len(manifest.attentions), manifest.left, choice.name)
+        obstacle = found if isinstance(found, str) else None
+        self.report = Report(len(manifest.attentions), manifest.left, choice.name, obstacle is None, obstacle)
 
     def get_inputs(self) -> list[NodeArg]:
         return [NodeArg(each.name, each.type, list(each.shape or ())) for each in self._manifest.inputs]
@@ -128,24 +143,29 @@ class InferenceSession:
         inputs = {name: feeds[name] for name in self._passed if name in feeds}
         inputs.update({name: np.asarray(each) for name, each in inputs.items() if type(each) is Present})
         inputs.update({name: np.array(feeds[name[len(SHAPE_OF) :]].shape, np.int64) for name in self._shaped})
-        if TICKET in self._engine.inputs:
+        if TICKET in self._inputs:
             inputs[TICKET] = self._bridge.ticket
-        if POSITIONS in self._engine.inputs:
+        if POSITIONS in self._inputs:
             inputs[POSITIONS] = run.lengths(next(each for each in self._kept if each.cache.lengths)).positions
-        fetched = [name for name in dict.fromkeys(names) if name in self._engine.outputs]
-        fetched = fetched or [min(self._engine.outputs)]  # onnxruntime wants some output named
-
         try:
             with run.steps:
-                arrays = self._bridge.run(
-                    lambda: self._engine.run(fetched, inputs, run_options), run, calls_back=True
-                )
+                if self._offloaded is None:
+                    results = self._run_engine(names, inputs, run, run_options)
+                else:
+                    results = self._offloaded.run({**feeds, **inputs}, run.stepping)
         except BadInput as error:
             raise self._feeds.explain(feeds, inputs.get(POSITIONS)) or error from error.__cause__
-        results = dict(zip(fetched, arrays, strict=True))
         for kept in self._kept:
             results.update(kept.presents(feeds))
         return results
+
+    def _run_engine(
+        self, names: Sequence[str], inputs: dict[str, Any], run: "_Run", options: Any
+    ) -> dict[str, Any]:
+        fetched = [name for name in dict.fromkeys(names) if name in self._engine.outputs]
+        fetched = fetched or [min(self._engine.outputs)]  # onnxruntime wants some output named
+        arrays = self._bridge.run(lambda: self._engine.run(fetched, inputs, options), run, calls_back=True)
+        return dict(zip(fetched, arrays, strict=True))
 
 
 @dataclass
@@ -173,6 +193,29 @@ class _Run:
 
     def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
         return self.caches[attention.cache].attend(attention, spec, q, k, v)
+
+    def stepping(self, attention: Attention, sizes: Array | None) -> Stepping:
+        """The Planner of a model that runs on the device."""
+        assert sizes is not None
+        batch, tokens = sizes.tolist()
+        self.plan(attention, Sizes(batch, tokens, tokens))
+        return self.caches[attention.cache].stepping()
+
+
+def _placed(
+    fused: Fused, backend: str, threads: int | None, specs: Sequence[AttentionSpec]
+) -> tuple[Choice, Offloaded | str]:
+    """The backend, and the model on its device or why it is not. `auto` leaves a GPU that has no room."""
+    choice = choose(backend, threads, specs, race=fused.lowered is None)
+    try:
+        return choice, offload(fused, choice, specs, (HostAllocator(), HostAllocator()))
+    except (OutOfMemory, DeviceLost) as error:
+        if backend.strip().lower() != "auto":
+            raise
+        compiling = [name for name, each in registry().backends.items() if isinstance(each, Compiles)]
+        other = choose(backend, threads, specs, without=compiling)
+        _log.warning(f"moving from backend {choice.name} to {other.name}, because {error}")
+        return other, str(error)
 
 
 def own_precision(attention: Attention) -> KV:

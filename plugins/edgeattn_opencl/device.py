@@ -11,7 +11,7 @@ import numpy as np
 
 from edgeattn.errors import Unsupported
 from edgeattn.files import installed_file
-from edgeattn.gpu.device import Command, Copy, Description, Variant
+from edgeattn.gpu.device import Command, Copy, Description, Transfer, Variant
 from edgeattn.op import Array
 from edgeattn_opencl.api import checked, cl
 
@@ -117,11 +117,14 @@ class Recording:
         self._enqueues = enqueues
         self._timed = timed
 
-    def run(self) -> list[float]:
+    def run(self, writes: Sequence[Transfer], reads: Sequence[Transfer]) -> list[float]:
         with checked("running kernels"):
             try:
+                copy = functools.partial(cl.enqueue_copy, self._queue, is_blocking=False)
+                sent = [copy(cast(Buffer, buffer).handle, array) for buffer, array in writes]
                 events = [enqueue() for enqueue in self._enqueues]
-                cl.wait_for_events(events)  # unlike finish, it reports a command that failed
+                read = [copy(array, cast(Buffer, buffer).handle) for buffer, array in reads]
+                cl.wait_for_events(sent + events + read)  # unlike finish, it reports a command that failed
             except BaseException:
                 with suppress(cl.Error):
                     self._queue.finish()

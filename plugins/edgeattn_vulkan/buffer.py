@@ -63,6 +63,10 @@ class Buffer:
         """The memory is coherent, and no submit outlasts its call, so this only takes a view."""
         yield self._bytes[offset : offset + nbytes]
 
+    def like(self, array: Array) -> Array:
+        """Its first bytes, with that array's shape and type."""
+        return np.ndarray(array.shape, array.dtype, self._bytes)
+
     def free(self) -> None:
         self._bytes = np.empty(0, np.uint8)
         self._undo.close()

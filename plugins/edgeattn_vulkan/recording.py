@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, cast
 
-from edgeattn.gpu.device import Command, Copy, Dispatch, Variant
+from edgeattn.gpu.device import Command, Copy, Dispatch, Transfer, Variant
 from edgeattn_vulkan.api import FAILURES, checked, vk
 from edgeattn_vulkan.buffer import Buffer
 
@@ -61,8 +61,10 @@ class Recording:
             self._submit = vk.VkSubmitInfo(pCommandBuffers=[self._buffer])
             self._undo = undo.pop_all()
 
-    def run(self) -> list[float]:
+    def run(self, writes: Sequence[Transfer], reads: Sequence[Transfer]) -> list[float]:
         device, fences = self._queue.device, [self._fence]
+        for buffer, array in writes:
+            cast(Buffer, buffer).like(array)[...] = array
         with checked("running kernels"):
             try:
                 vk.vkResetFences(device, 1, fences)
@@ -72,6 +74,8 @@ class Recording:
                 with suppress(*FAILURES):
                     vk.vkQueueWaitIdle(self._queue.handle)
                 raise
+            for buffer, array in reads:
+                array[...] = cast(Buffer, buffer).like(array)
             return self._seconds() if self._stamps else []
 
     def free(self) -> None:

@@ -20,7 +20,7 @@ class Shader(NamedTuple):
 
 
 def file_name(variant: Variant) -> str:
-    words = [str(value) if name == "KV_BITS" else name.lower() for name, value in variant.switches]
+    words = [str(value) if name.endswith("BITS") else name.lower() for name, value in variant.switches]
     return "-".join([variant.name, *words]) + ".spv"
 
 

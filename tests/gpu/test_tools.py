@@ -8,15 +8,17 @@ from pathlib import Path
 
 import pytest
 
+import edgeattn_models
 import gpus
 import support
+from checkpoints import write_checkpoint
+from edgeattn import graph
 
 SLOW = pytest.mark.slow
-QUICK_WAYS = [("int8", "fused"), ("float16", "staged")]
-WAYS = [
-    pytest.param(kv, way, marks=() if (kv, way) in QUICK_WAYS else SLOW)
-    for kv in ("int8", "float16", "float32")
-    for way in ("fused", "staged")
+QUICK = [("everything", "int8", "fused"), ("everything", "float16", "staged"), ("every_op", 4, "decode")]
+WORKLOADS = [
+    *(("everything", kv, way) for kv in ("int8", "float16", "float32") for way in ("fused", "staged")),
+    *(("every_op", bits, role) for bits in (4, 8, 16, 32) for role in ("decode", "prefill")),
 ]
 
 
@@ -30,20 +32,20 @@ def variable(name):
     return os.environ.get(name) or support.missing(f"{name} is not set: source .ci/gpu-tools")
 
 
-def bytes_read(kv, *sizes):
-    """By each dispatch, from global memory, as a share of the cache's bytes. The kernels have no vload."""
-    output = gpus.workload("opencl", "one_step", kv, *sizes, under=oclgrind("--inst-counts"))
-    cache = int(re.search(r"cache bytes: (\d+)", output)[1])
+def bytes_read(*workload):
+    """By each dispatch, from global memory, over the bytes that it prints. The kernels have no vload."""
+    output = gpus.workload("opencl", *workload, under=oclgrind("--inst-counts"))
+    cache = int(re.search(r"bytes: (\d+)", output)[1])
     assert not re.search(r"vload\w*PU3AS1", output)
     return [int(count) / cache for count in re.findall(r"load global \((\d+) bytes\)", output)]
 
 
-@pytest.mark.parametrize(("kv", "way"), WAYS)
-def test_oclgrind_finds_no_race_and_no_stray_access(kv, way, tmp_path):
+@pytest.mark.parametrize(
+    "workload", [pytest.param(x, marks=() if x in QUICK else SLOW) for x in WORKLOADS], ids=str
+)
+def test_oclgrind_finds_no_race_and_no_stray_access(workload, tmp_path):
     log = tmp_path / "log"
-    gpus.workload(
-        "opencl", "everything", kv, way, under=oclgrind("--data-races", "--check-api", "--log", log)
-    )
+    gpus.workload("opencl", *workload, under=oclgrind("--data-races", "--check-api", "--log", log))
     assert log.read_text() == ""
 
 
@@ -59,27 +61,39 @@ def test_oclgrind_finds_no_race_and_no_stray_access(kv, way, tmp_path):
     ],
 )
 def test_decode_reads_the_cache_once_in_three_dispatches(kv, heads, dim, keys):
-    shares = bytes_read(kv, heads, 1, dim, 1, keys)
+    shares = bytes_read("one_step", kv, heads, 1, dim, 1, keys)
     print(f"{sum(shares):.3f} times the cache")
     assert len(shares) == 3 and 1 <= sum(shares) <= 1.15
 
 
+@pytest.mark.parametrize("weights", ["int4", *(pytest.param(x, marks=SLOW) for x in ("int8", "float16"))])
+def test_a_token_reads_its_weights_and_its_cache_once(weights, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 1, "vocab_size": 512}
+    checkpoint = write_checkpoint(tmp_path / "checkpoint", "qwen2", **sizes)
+    edgeattn_models.convert(checkpoint, tmp_path, weights=weights)
+    graph.fuse_decoder(tmp_path / "model.onnx", checkpoint)
+    share = sum(bytes_read("one_token", checkpoint, 512))
+    print(f"{share:.3f} times the weights and the cache")
+    assert 1 <= share <= 1.15
+
+
 def test_prefill_reads_each_key_once_for_32_rows():
     """Twice the keys add one more reading of the first lot for each block, and no more."""
-    short, long = (bytes_read("float32", 4, 1, 16, 16, keys)[1] for keys in (64, 128))
+    short, long = (bytes_read("one_step", "float32", 4, 1, 16, 16, keys)[1] for keys in (64, 128))
     assert 2 * long - short == pytest.approx(4 * 16 / 32, rel=0.01)
 
 
 @pytest.mark.parametrize(
-    ("checks", "kv", "way"),
+    ("checks", "workload"),
     [
-        pytest.param(checks, *each.values, marks=() if each.values == quick else SLOW)
+        pytest.param(checks, each, marks=() if each in quick else SLOW)
         # With the GPU-assisted checks in it, the fused kernel takes half a minute to compile.
-        for checks, quick in zip(("SYNCHRONIZATION_VALIDATION", "GPU_ASSISTED"), QUICK_WAYS, strict=True)
-        for each in WAYS
+        for checks, quick in (("SYNCHRONIZATION_VALIDATION", QUICK[::2]), ("GPU_ASSISTED", QUICK[1:2]))
+        for each in WORKLOADS
     ],
+    ids=str,
 )
-def test_vulkan_s_validation_reports_nothing(checks, kv, way):
+def test_vulkan_s_validation_reports_nothing(checks, workload):
     gpus.need("vulkan")
     import vulkan
 
@@ -92,7 +106,7 @@ def test_vulkan_s_validation_reports_nothing(checks, kv, way):
     }
     # The workload ends with one mistake on purpose, which shows that the layer was listening.
     reports = re.findall(
-        r"Validation \w+: \[ (\S+)", gpus.workload("vulkan", "validated", kv, way, **variables)
+        r"Validation \w+: \[ (\S+)", gpus.workload("vulkan", "validated", *workload, **variables)
     )
     assert reports == ["VUID-VkBufferCreateInfo-size-00912"]
 

@@ -13,12 +13,16 @@ from dataclasses import replace
 import numpy as np
 
 from edgeattn.gpu.attention import first_that_builds
+from edgeattn.gpu.model.tiling import tiles
+from edgeattn.gpu.model.trial import ProgramTrial
 from edgeattn.gpu.pool import GpuPool
-from edgeattn.gpu.tiling import Shape
+from edgeattn.gpu.selection import Selector
+from edgeattn.gpu.tiling import ROLES, Shape
 from edgeattn.gpu.trial import Trial
 from edgeattn.op import AttentionSpec, Rope, reference
 from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan
 from edgeattn.plugin.registry import registry
+from edgeattn.runtime.decoder import Decoder
 
 rng = np.random.default_rng(0)
 
@@ -68,9 +72,35 @@ def everything(gpu, kv, way):
         assert np.linalg.norm(rows - right) < 2.5e-2 * np.linalg.norm(right)
 
 
-def validated(gpu, kv, way):
-    """`everything`, and then a buffer of no bytes, which Vulkan forbids."""
-    everything(gpu, kv, way)
+def every_op(gpu, bits, role):
+    """Of a program, with the tile that a real GPU starts from for this role."""
+    tile = tiles(role, replace(gpu.description, software=False))[0]
+    ProgramTrial(gpu, int(bits), dict.fromkeys(ROLES, tile)).check(
+        wide=40, counts=[1 + 4 * (role == "prefill")]
+    )
+
+
+def one_token(gpu, folder, keys):
+    """A decoder's step over pages that the host wrote, on a real GPU's tiles. Prints the model's bytes."""
+    hardware = replace(gpu.description, software=False)
+    Selector.tiles = lambda *_: {role: tiles(role, hardware)[0] for role in ROLES}
+    Selector.kernels = lambda _, gpu, layers, shape: first_that_builds(gpu, shape, ())
+    Selector.verdict = lambda _: "not run"
+    decoder = Decoder(folder, backend="opencl")
+    cache = decoder.manager.new()
+    with decoder.manager.uneven_step([(cache, int(keys) - 1, 0)]) as step:
+        for layer in range(decoder.report.fused):
+            pool, number, plan = step.place(layer)
+            pages, layout = plan.sequences[0].pages, pool._layout
+            pool.write(number, pages, np.ones((len(pages), layout.kv_heads), layout.record))
+        step.ran_natively()
+    decoder.forward([(cache, [5])])
+    print(f"bytes: {decoder.weight_nbytes + decoder.manager.nbytes}", flush=True)
+
+
+def validated(gpu, workload, *arguments):
+    """That workload, and then a buffer of no bytes, which Vulkan forbids."""
+    globals()[workload](gpu, *arguments)
     import vulkan
 
     info = vulkan.VkBufferCreateInfo(size=0, usage=vulkan.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT)
@@ -89,7 +119,7 @@ def one_step(gpu, kv, *sizes):
         pool.attend(
             plan, 0, spec, normal(queries, heads, dim), normal(1, kv_heads, dim), normal(1, kv_heads, dim)
         )
-    print(f"cache bytes: {records.nbytes}", flush=True)
+    print(f"bytes: {records.nbytes}", flush=True)
 
 
 if __name__ == "__main__":

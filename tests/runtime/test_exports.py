@@ -8,13 +8,15 @@ import exports
 from exports import Loop, assert_close
 from support import export, need_backend
 
-GPU_SAMPLE = {"optimum-gemma2-eager", "optimum-t5-merged"}  # each new shape of head compiles its kernels
+# Each new shape of head compiles its kernels, which PoCL is slow at.
+GPU_SAMPLE = {"opencl": {"optimum-gemma2-eager", "optimum-t5-merged"}}
+GPU_SAMPLE["vulkan"] = {*GPU_SAMPLE["opencl"], "genai-llama-tied-int4", "optimum1-gpt2-merged", "optimum-vit"}
 STEPS = (19, 1, 1, 5, 1)  # past the windows of 16
 
 
 def on_backends(names):
     def marks(name, backend):
-        return () if backend == "cpu" or name in GPU_SAMPLE else pytest.mark.slow
+        return () if backend == "cpu" or name in GPU_SAMPLE[backend] else pytest.mark.slow
 
     backends = ("cpu", "opencl", "vulkan")
     cases = [pytest.param(name, each, marks=marks(name, each)) for name in names for each in backends]
@@ -39,7 +41,9 @@ def steps(batch, padding=None):
 
 @on_backends(exports.DECODERS)
 def test_a_decoder_gives_onnxruntimes_logits_over_prefill_decode_and_padding(name, backend):
-    session, plain = fused(name, backend), exports.plain(name)
+    session = fused(name, backend)
+    plain = exports.plain(name, exact=(on_device := session.report.on_device))
+    assert on_device == (backend != "cpu" and name in exports.LOWERED)
     assert session.report.fused == (0 if name == exports.UNFUSED else 4 if "merged" in name else 2)
     for batch, padding in ((1, None), (2, "left"), (3, "right")):
         ours, together = Loop(session, name), Loop(plain, name)
@@ -52,7 +56,7 @@ def test_a_decoder_gives_onnxruntimes_logits_over_prefill_decode_and_padding(nam
                 expected = np.concatenate([together.step(each[:, None]) for each in ids.T], axis=1)[seen]
             else:
                 expected = together.step(ids, real)[seen]
-            assert_close(name, logits[seen], expected)
+            assert_close(name, logits[seen], expected, exact=on_device)
 
 
 @on_backends(exports.CROSS_DECODERS)
@@ -81,6 +85,7 @@ def test_an_encoder_gives_onnxruntimes_output(name, backend):
     session, rng = fused(name, backend), np.random.default_rng(0)
     plain = exports.plain(name.replace("mha-opset23", "mha-opset18"))  # it refuses the later one
     assert session.report.fused == 2
+    assert session.report.on_device == (backend != "cpu" and name in exports.LOWERED)
     for tokens, real in ((9, [[0, 9]]), (70, [[0, 70], [0, 41]]), (12, [[5, 12], [0, 12]])):
         seen = np.array([(start <= np.arange(tokens)) & (np.arange(tokens) < end) for start, end in real])
         known = {

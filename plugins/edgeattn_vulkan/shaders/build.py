@@ -7,7 +7,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from edgeattn.gpu.tiling import every_variant
+from edgeattn.gpu.selection import every_variant
 from edgeattn_vulkan.spirv import file_name
 
 HERE = Path(__file__).resolve().parent

@@ -52,6 +52,7 @@ layout(local_size_x_id = 100) in;  // the host gives it the value of THREADS
 #define make_uint4 uvec4
 #define splat4 vec4
 #define convert_float float
+#define convert_float4 vec4
 #define convert_int4 ivec4
 #define convert_uint4 uvec4
 
@@ -63,6 +64,7 @@ layout(local_size_x_id = 100) in;  // the host gives it the value of THREADS
 
 #define INFINITY as_float(0x7f800000)
 #define fmax max
+#define rsqrt inversesqrt
 #define rint roundEven
 #define atomic_raise atomicMax
 #define sub_group_reduce_max subgroupMax

@@ -1,0 +1,154 @@
+"""Each of a program's ops as dispatches. The arguments mirror the Args of each kernel."""
+
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from edgeattn.gpu.attention import SUBMIT_WORK
+from edgeattn.gpu.device import Buffer, Command, Copy, Dispatch, ceil_div
+from edgeattn.gpu.gpu import Gpu
+from edgeattn.gpu.model.packing import PANEL
+from edgeattn.gpu.model.tiling import Tile, plain
+from edgeattn.gpu.model.weights import Piece, Vectors, Weights
+from edgeattn.gpu.tiling import Role, plain_threads
+from edgeattn.op.program import FUNCTIONS, Activation, Elementwise, Gather, Join, Norm, Op, Product
+
+_FEW_ROWS = 3  # up to here, a pass over the weights for each beats a tile that is mostly empty
+
+
+class Placed(NamedTuple):
+    """An op's result."""
+
+    width: int
+    bands: Sequence[range]
+    buffers: Sequence[Buffer]
+
+
+class Work(NamedTuple):
+    commands: Sequence[Command]
+    multiplies: float = 0
+
+
+class Kernels:
+    """Every kernel that these formats can need is built here, so that no length compiles anything later."""
+
+    def __init__(self, gpu: Gpu, tiles: Mapping[int, Mapping[Role, Tile]]) -> None:
+        """`tiles` is by the bits of a weight."""
+        self.threads = threads = plain_threads(gpu.description)
+        self.norm, self.elementwise = (gpu.kernel(plain(name, threads)) for name in ("norm", "elementwise"))
+        self.gather = {bits: gpu.kernel(plain("gather", threads, bits)) for bits in (0, *tiles)}
+        self.product = {
+            (bits, role): (tile, gpu.kernel(tile.variant(bits)))
+            for bits, by_role in tiles.items()
+            for role, tile in by_role.items()
+        }
+
+
+class Writer:
+    def __init__(self, kernels: Kernels, weights: Weights, placed: Mapping[str, Placed]) -> None:
+        self._kernels, self._weights, self._placed = kernels, weights, placed
+
+    def tokenwise(self, name: str, op: Op) -> Iterator[Work]:
+        """For a Product, a Norm, an Elementwise or a Join."""
+        out = self._placed[name]
+        for band, (rows, y) in enumerate(zip(out.bands, out.buffers, strict=True)):
+            onto = getattr(op, "onto", None)
+            if onto and (start := self._placed[onto].buffers[band]) is not y:
+                yield Work([Copy(start, 0, y, 0, 4 * out.width * len(rows))])
+            if isinstance(op, Product):
+                for piece in self._weights.product(op):
+                    yield from self._product(op, piece, band, out)
+            elif isinstance(op, Norm):
+                yield Work([self._norm(op, band, out)])
+            elif isinstance(op, Elementwise):
+                yield Work([self._elementwise(op, band, out, 0, range(out.width))])
+            elif isinstance(op, Join):
+                at = 0
+                for source, first, end in op.parts:
+                    yield Work([self._elementwise(Elementwise(source), band, out, at, range(first, end))])
+                    at += end - first
+
+    def gather(self, name: str, op: Gather, indices: Buffer, indices_at: int) -> Iterator[Work]:
+        out, start = self._placed[name], 0
+        for source in op.sources:
+            parts: list[tuple[int, bytes, int, tuple[Buffer, ...]]] = []
+            if isinstance(source, str):
+                x = self._placed[source]
+                matrix = struct.pack("<4i", 0, 0, x.width, 0)
+                parts = [
+                    (0, matrix, len(rows), (buffer,)) for rows, buffer in zip(x.bands, x.buffers, strict=True)
+                ]
+            else:
+                for piece in self._weights.table(source):
+                    bound: tuple[Buffer, ...] = (self._weights.buffers[piece.buffer],) * 2
+                    parts.append((piece.stack.format.bits, _matrix(piece), piece.columns, bound))
+            for bits, matrix, count, bound in parts:
+                for rows, y in zip(out.bands, out.buffers, strict=True):
+                    args = matrix + struct.pack("<3i", indices_at + rows.start, start, start + count)
+                    yield Work(
+                        [Dispatch(self._kernels.gather[bits], (indices, *bound, y), args, (len(rows), 1, 1))]
+                    )
+                start += count
+
+    def _product(self, op: Product, piece: Piece, band: int, out: Placed) -> Iterator[Work]:
+        rows, weights = len(out.bands[band]), self._weights.buffers[piece.buffer]
+        role: Role = "decode" if rows <= _FEW_ROWS else "prefill"
+        tile, kernel = self._kernels.product[piece.stack.format.bits, role]
+        bound = (self._placed[op.x].buffers[band], weights, weights, out.buffers[band])
+        each = piece.panels * PANEL * piece.stack.inputs
+        most = max(SUBMIT_WORK // each // tile.rows, 1) * tile.rows
+        for first in range(0, rows, most):
+            end = min(first + most, rows)
+            args = _matrix(piece) + struct.pack(
+                "<4if3i2f4i",
+                *(
+                    piece.panels,
+                    op.gated,
+                    piece.gain_at,
+                    piece.bias_at,
+                    -1 if op.epsilon is None else op.epsilon,
+                ),
+                *(
+                    first,
+                    end,
+                    *_activation(op.activation),
+                    out.width,
+                    piece.first,
+                    piece.columns,
+                    bool(op.onto),
+                ),
+            )
+            grid = (ceil_div(piece.panels, tile.panels), ceil_div(end - first, tile.rows), 1)
+            yield Work([Dispatch(kernel, bound, args, grid)], each * (end - first))
+
+    def _norm(self, op: Norm, band: int, out: Placed) -> Dispatch:
+        buffer, *places = self._weights.vectors(op)
+        args = struct.pack(
+            "<4if3i", out.width, op.size, op.columns, op.centered, op.epsilon, *places, bool(op.onto)
+        )
+        bound = (self._placed[op.x].buffers[band], self._weights.buffers[buffer], out.buffers[band])
+        return Dispatch(
+            self._kernels.norm, bound, args, (len(out.bands[band]), ceil_div(out.width, op.size), 1)
+        )
+
+    def _elementwise(self, op: Elementwise, band: int, out: Placed, at: int, columns: range) -> Dispatch:
+        buffer, *places = self._weights.vectors(op) if op.gain or op.bias else Vectors(0, 0, 0)
+        x, times = self._placed[op.x], self._placed[op.times or op.x]
+        args = struct.pack(
+            "<6i2f4i",
+            *(len(columns), x.width, columns.start, out.width, at, *_activation(op.activation)),
+            *(bool(op.times), *places, bool(op.onto)),
+        )
+        bound = (x.buffers[band], times.buffers[band], self._weights.buffers[buffer], out.buffers[band])
+        grid = (len(out.bands[band]), ceil_div(len(columns), self._kernels.threads), 1)
+        return Dispatch(self._kernels.elementwise, bound, args, grid)
+
+
+def _matrix(piece: Piece) -> bytes:
+    shift = max(piece.stack.format.block.bit_length() - 1, 0)
+    return struct.pack("<4i", piece.chunks_at // 4, piece.scales_at, piece.stack.inputs, shift)
+
+
+def _activation(activation: Activation | None) -> tuple[int, float, float]:
+    activation = activation or Activation()
+    return list(FUNCTIONS).index(activation.function), activation.before, activation.after

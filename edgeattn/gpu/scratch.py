@@ -1,0 +1,48 @@
+"""Buffers that serve one step after another, and the submits that were last recorded over them."""
+
+from collections.abc import Hashable, Sequence
+
+from edgeattn.gpu.device import Buffer
+from edgeattn.gpu.gpu import Submit
+from edgeattn.gpu.memory import Memory, Port
+
+_SPARE_BYTES = 2**18  # it may be this much more than four times what is needed, before it shrinks
+
+
+class Scratch:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._sizes: Sequence[int] = ()
+        self.ports: list[Port] = []
+        self.buffers: list[Buffer] = []
+        self.keys: dict[int, Hashable] = {}
+        """All that each layer's submits depend on."""
+        self.submits: dict[int, list[Submit]] = {}
+
+    def reserve(self, ports: Sequence[int], buffers: Sequence[int]) -> None:
+        """Of at least these sizes."""
+        sizes = [*ports, *buffers]
+        alike = len(sizes) == len(self._sizes) and len(ports) == len(self.ports)
+        if alike and sum(self._sizes) <= 4 * sum(sizes) + _SPARE_BYTES:
+            if all(held >= size for held, size in zip(self._sizes, sizes, strict=True)):
+                return
+            sizes = [max(pair) for pair in zip(self._sizes, sizes, strict=True)]  # layers may differ
+        self.release()
+        self.ports = [Port(self._memory, size) for size in sizes[: len(ports)]]
+        self.buffers = [self._memory.allocate(size) for size in sizes[len(ports) :]]
+        self._sizes = sizes
+
+    def keep(self, layer: int, key: Hashable, submits: list[Submit]) -> None:
+        self._forget(layer)
+        self.submits[layer], self.keys[layer] = submits, key
+
+    def release(self) -> None:
+        self._sizes = ()
+        for layer in list(self.submits):
+            self._forget(layer)
+        self._memory.close()
+
+    def _forget(self, layer: int) -> None:
+        self.keys.pop(layer, None)
+        for submit in self.submits.pop(layer, ()):
+            submit.free()

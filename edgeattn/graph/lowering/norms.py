@@ -1,0 +1,97 @@
+"""Norms, as one op or spelled out:
+
+x -> [Sub(x, ReduceMean(x))] -> Pow(2) | Mul(itself) -> ReduceMean -> Add(epsilon) -> Sqrt -> spread
+Div(x, spread) | Mul(x, Div(1, spread) | Reciprocal(spread))
+"""
+
+import onnx_ir as ir
+
+from edgeattn.graph.facts import Facts
+from edgeattn.graph.lowering.walk import Walk
+from edgeattn.graph.nodes import FLOATS, NoMatch, attribute, kind, made_by, optional
+from edgeattn.op.program import Elementwise, Norm
+
+
+def whole(walk: Walk, node: ir.Node, value: ir.Value) -> str:
+    x = node.inputs[0]
+    if value.index() or (attribute(node, "axis", -1) + 1) % len(walk.facts.shape(x)):
+        raise NoMatch("only a norm over the last axis has a kernel, and only for its first output")
+    return _emit(walk, node, walk.rows(x), optional(node, 1), optional(node, 2))
+
+
+def with_skip(walk: Walk, node: ir.Node, value: ir.Value) -> str:
+    """Its output 3 is the sum that it normalises."""
+    centered, shape = kind(node) == "ms.SkipLayerNormalization", walk.facts.shape(node.inputs[0])
+    x, skip = (walk.broadcast(each, shape) for each in node.inputs[:2])
+    if bias := walk.vector(optional(node, 3 + centered), walk.widths[x]):
+        x = walk.emit(Elementwise(x, bias=bias))
+    total = walk.emit(Elementwise(x, onto=skip))
+    if value.index() not in (0, 3):
+        raise NoMatch("its mean and variance have no kernel")
+    return (
+        total
+        if value.index()
+        else _emit(walk, node, total, node.inputs[2], optional(node, 3) if centered else None)
+    )
+
+
+def spelled(walk: Walk, node: ir.Node) -> str | None:
+    """For a Mul or a Div: the norm that it ends, if it does."""
+    facts = walk.facts
+    for x, other in (node.inputs, node.inputs[::-1])[: 1 + (kind(node) == "Mul")]:
+        root = _step(facts, other if kind(node) == "Div" else _inverted(facts, other), "Sqrt")
+        added = root and _step(facts, root.inputs[0], "Add")
+        for variance, small in (added.inputs, added.inputs[::-1]) if added else ():
+            squared, epsilon = _squared(facts, _averaged(facts, variance)), facts.number(small)
+            if squared is None or epsilon is None:
+                continue
+            whose = _centered(facts, squared)
+            if squared is _uncast(facts, x) or (whose is not None and whose is _centered(facts, x)):
+                name = walk.rows(squared if whose is None else whose)
+                return walk.emit(Norm(name, walk.columns(x), walk.widths[name], epsilon, whose is not None))
+    return None
+
+
+def _emit(walk: Walk, node: ir.Node, x: str, gain: ir.Value | None, bias: ir.Value | None) -> str:
+    width, size = walk.widths[x], walk.columns(node.inputs[0])
+    epsilon = attribute(node, "epsilon", 1e-12 if node.domain else 1e-5)
+    centered = node.op_type in ("LayerNormalization", "SkipLayerNormalization")
+    return walk.emit(
+        Norm(x, size, width, epsilon, centered, walk.vector(gain, width), walk.vector(bias, width))
+    )
+
+
+def _uncast(facts: Facts, value: ir.Value | None) -> ir.Value | None:
+    while (node := made_by(value, "Cast")) and {facts[value].dtype, facts[node.inputs[0]].dtype} <= {*FLOATS}:
+        value = node.inputs[0]
+    return value
+
+
+def _step(facts: Facts, value: ir.Value | None, *kinds: str) -> ir.Node | None:
+    return made_by(_uncast(facts, value), *kinds)
+
+
+def _inverted(facts: Facts, value: ir.Value | None) -> ir.Value | None:
+    node = _step(facts, value, "Div", "Reciprocal")
+    return node.inputs[-1] if node and (kind(node) != "Div" or facts.number(node.inputs[0]) == 1) else None
+
+
+def _averaged(facts: Facts, value: ir.Value | None) -> ir.Value | None:
+    node = _step(facts, value, "ReduceMean")
+    if node is None or not attribute(node, "keepdims", 1):
+        return None
+    last = facts.ints(node, 1, "axes") in ([-1], [len(facts.shape(node.inputs[0])) - 1])
+    return _uncast(facts, node.inputs[0]) if last else None
+
+
+def _squared(facts: Facts, value: ir.Value | None) -> ir.Value | None:
+    if (node := _step(facts, value, "Pow", "Mul")) is None:
+        return None
+    a, b = (_uncast(facts, each) for each in node.inputs)
+    return a if (a is b if kind(node) == "Mul" else facts.number(b) == 2) else None
+
+
+def _centered(facts: Facts, value: ir.Value | None) -> ir.Value | None:
+    node = _step(facts, value, "Sub")
+    x = node and _uncast(facts, node.inputs[0])
+    return x if node and x is _averaged(facts, node.inputs[1]) else None

@@ -1,0 +1,168 @@
+"""A program's weights: where their bytes lie, and what numbers they stand for."""
+
+import hashlib
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from edgeattn.errors import BadInput
+from edgeattn.op.spec import Array
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: str
+    """One of the model's files of weights, or "" for the program's own constants."""
+    offset: int
+    dtype: Literal["uint8", "float16", "float32"]
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+class Files(NamedTuple):
+    folder: Path
+    constants: bytes | bytearray
+    names: Collection[str] = ()
+    """The files in the folder that may be read."""
+
+    def read(self, stored: Stored) -> Array:
+        """A file is mapped: only what is looked at is read, and stays resident only as long as the array."""
+        try:
+            if stored.file and stored.file not in self.names:
+                raise ValueError("it is not one of the model's files")
+            if stored.file:
+                return np.memmap(self.folder / stored.file, stored.dtype, "r", stored.offset, stored.shape)
+            return np.ndarray(stored.shape, stored.dtype, self.constants, stored.offset)
+        except (OSError, TypeError, ValueError) as error:
+            where = self.folder / stored.file if stored.file else "the program's constants"
+            raise BadInput(f"cannot read weights from {where} ({error}): prepare the model again") from None
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """weight = scale * (code - zero), with a scale and a zero for each `size` inputs of each output."""
+
+    bits: int
+    size: int
+    scales: Stored
+    zeros: Stored | int
+    """Packed as the codes are, or one for all."""
+    signed: bool = False
+
+
+class Format(NamedTuple):
+    bits: int
+    """4 and 8 are codes, 16 and 32 floats."""
+    block: int = 0
+
+
+class Rows(NamedTuple):
+    """Some of a matrix's outputs, in memory."""
+
+    values: Array
+    """Floats (outputs, inputs), or unsigned codes as uint8 (outputs, bytes), the low bits first."""
+    scales: Array | None = None
+    """float32 (outputs, blocks)."""
+    zeros: Array | None = None
+    """uint8 (outputs, blocks)."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Outputs `first` to `end` of a stored matrix, which has a row for each unless it is `transposed`."""
+
+    values: Stored
+    inputs: int
+    first: int
+    end: int
+    transposed: bool = False
+    blocks: Blocks | None = None
+
+    @property
+    def outputs(self) -> int:
+        return self.end - self.first
+
+    @property
+    def format(self) -> Format:
+        if self.blocks is None:
+            return Format(8 * np.dtype(self.values.dtype).itemsize)
+        return Format(self.blocks.bits, self.blocks.size)
+
+    def part(self, first: int, end: int) -> "Matrix":
+        return replace(self, first=self.first + first, end=self.first + end)
+
+    def fits(self) -> bool:
+        """Whether its tensors have the sizes that its fields imply."""
+        shape, blocks = self.values.shape[:: -1 if self.transposed else 1], self.blocks
+        if len(shape) != 2 or not 0 <= self.first < self.end <= shape[0] or self.inputs < 1:
+            return False
+        if blocks is None:
+            return shape[1] == self.inputs and self.values.dtype != "uint8"
+        if blocks.size < 16 or blocks.size.bit_count() != 1 or self.values.dtype != "uint8":
+            return False
+        if blocks.bits not in (4, 8) or (isinstance(blocks.zeros, int) and blocks.zeros >> blocks.bits):
+            return False
+        count = -(-self.inputs // blocks.size)
+        zeros = (shape[0], -(-count * blocks.bits // 8))
+        return (
+            self.inputs * blocks.bits <= 8 * shape[1] <= count * blocks.size * blocks.bits
+            and blocks.scales.shape == (shape[0], count)
+            and (
+                isinstance(blocks.zeros, int) or (blocks.zeros.dtype, blocks.zeros.shape) == ("uint8", zeros)
+            )
+        )
+
+    def load(self, files: Files) -> Rows:
+        own, values = slice(self.first, self.end), files.read(self.values)
+        values = (values.T if self.transposed else values)[own]
+        if (blocks := self.blocks) is None:
+            return Rows(values)
+        scales = files.read(blocks.scales)[own].astype(np.float32)
+        if isinstance(blocks.zeros, int):
+            zeros: Array = np.full(scales.shape, blocks.zeros, np.uint8)
+        else:
+            zeros = _unpacked(files.read(blocks.zeros)[own], blocks.bits)[:, : scales.shape[1]]
+        if blocks.signed:  # flipping the sign bit adds the same to a code and to its zero
+            values = values ^ (0x88 if blocks.bits == 4 else 0x80)
+            zeros = zeros ^ (1 << blocks.bits - 1)
+        return Rows(values, scales, zeros)
+
+    def dense(self, files: Files) -> Array:
+        """float64 (outputs, inputs)."""
+        values, scales, zeros = self.load(files)
+        if scales is None or zeros is None:
+            return values.astype(np.float64)
+        bits, size = self.format
+        block = np.arange(self.inputs) // size
+        codes = _unpacked(values, bits)[:, : self.inputs].astype(np.float64)
+        return np.asarray((codes - zeros[:, block]) * scales[:, block])
+
+
+class Constants:
+    """Collects what a program needs beyond the model's files. Equal arrays are kept once."""
+
+    def __init__(self) -> None:
+        self.data = bytearray()
+        self._known: dict[tuple[object, ...], Stored] = {}
+
+    def add(self, array: Array) -> Stored:
+        content = array.tobytes()
+        key = (array.dtype, array.shape, hashlib.sha256(content).digest())
+        if key not in self._known:
+            self._known[key] = Stored("", len(self.data), array.dtype.name, array.shape)  # type: ignore[arg-type]
+            self.data += content + bytes(-len(content) % 4)
+        return self._known[key]
+
+    def get(self, stored: Stored) -> Array:
+        return Files(Path(), self.data).read(stored).copy()
+
+
+def _unpacked(codes: Array, bits: int) -> Array:
+    return codes if bits == 8 else np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), -1)

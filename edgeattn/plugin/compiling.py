@@ -1,0 +1,53 @@
+"""Optional for a backend, and provisional: run a whole model, as an `edgeattn.op.program.Program`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from edgeattn.op import Array, AttentionSpec
+from edgeattn.op.program import Program
+from edgeattn.op.weights import Files
+from edgeattn.plugin.interface import Pool, Target
+from edgeattn.plugin.memory import Allocator
+from edgeattn.plugin.plan import StepPlan
+
+
+@dataclass(frozen=True, eq=False)
+class Attending:
+    """What `Pool.attend` would get. Layers that differ only in their number share one object."""
+
+    pool: Pool
+    plan: StepPlan
+    spec: AttentionSpec
+
+
+class Executable(Protocol):
+    """One thread calls it at a time, always with the same pools, which its own backend made."""
+
+    @property
+    def weight_nbytes(self) -> int:
+        """What the weights take on the device."""
+
+    def run(
+        self, routine: int, host: Mapping[str, Array], layers: Mapping[int, tuple[Attending, int]]
+    ) -> dict[str, Array]:
+        """The routine's outputs, as float32 (rows, columns).
+
+        `host` has the outputs of its host graph. `layers` has, for each attention, its layer in the pool.
+        """
+
+    def close(self) -> None:
+        """Free everything, at once."""
+
+
+@runtime_checkable
+class Compiles(Protocol):
+    def compile(
+        self,
+        program: Program,
+        files: Files,
+        specs: Sequence[AttentionSpec],
+        allocators: tuple[Allocator, Allocator],
+        target: Target,
+    ) -> Executable:
+        """`allocators` are for weights, and for activations. After Unsupported, it gets only attention."""

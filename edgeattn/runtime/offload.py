@@ -1,0 +1,165 @@
+"""A whole model on the backend's device. onnxruntime only computes its ids, angles, masks and shapes."""
+
+import logging
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from edgeattn.errors import BadInput, Unsupported
+from edgeattn.graph.manifest import Attention, Fused
+from edgeattn.op import Array, AttentionSpec, Rotation, checks
+from edgeattn.op.program import Attend, Gather, Input, Routine
+from edgeattn.op.weights import Files
+from edgeattn.plugin import Allocator, Pool, StepPlan
+from edgeattn.plugin.choice import Choice
+from edgeattn.plugin.compiling import Attending, Compiles
+from edgeattn.runtime.engine import Engine
+from edgeattn.runtime.lengths import require_right_padding
+from edgeattn.runtime.loading import own_options
+
+_log = logging.getLogger("edgeattn")
+
+
+class Stepping(NamedTuple):
+    """The step that a run's attentions are part of."""
+
+    place: Callable[[int], tuple[Pool, int, StepPlan]]
+    """For a layer: its pool, its number there, and the pool's plan."""
+    shape: tuple[int, int, int]
+    """(batch, tokens, keys), as a mask has them."""
+    real: Array | None = None
+    """bool (batch, tokens), if the step leaves out padding."""
+
+
+Planner: TypeAlias = Callable[[Attention, Array | None], Stepping]
+"""Gets the first attention, and the (batch, tokens) that the host has found, if it computes them."""
+
+
+def wanted() -> bool:
+    given = os.environ.get("EDGEATTN_GPU_OFFLOAD") or "model"
+    return checks.one_of("EDGEATTN_GPU_OFFLOAD", given, ("model", "attention")) == "model"
+
+
+def offload(
+    fused: Fused, choice: Choice, specs: Sequence[AttentionSpec], allocators: tuple[Allocator, Allocator]
+) -> "Offloaded | str":
+    """Or why the backend gets only the attention. `allocators` are for weights, and for activations."""
+    if not isinstance(choice.backend, Compiles):
+        return f"backend {choice.name} provides only attention"
+    if not wanted():
+        return "EDGEATTN_GPU_OFFLOAD is attention"
+    if fused.lowered is None:
+        _log.info("only attention runs on %s, because %s", choice.name, fused.manifest.obstacle)
+        return str(fused.manifest.obstacle)
+    try:
+        return Offloaded(fused, choice, specs, allocators)
+    except Unsupported as error:
+        _log.warning("only attention runs on %s, because %s", choice.name, error)
+        return str(error)
+
+
+class Offloaded:
+    def __init__(
+        self,
+        fused: Fused,
+        choice: Choice,
+        specs: Sequence[AttentionSpec],
+        allocators: tuple[Allocator, Allocator],
+    ) -> None:
+        assert fused.lowered is not None and isinstance(choice.backend, Compiles)
+        program, manifest = fused.lowered.program(), fused.manifest
+        if not program.routines:
+            raise BadInput("the model's program is empty: prepare the model again")
+        files = Files(Path(manifest.weights_folder), fused.lowered.constants, manifest.weights)
+        self._routines = [_Routine(each, fused, files, specs) for each in program.routines]
+        self.engines = [each.engine for each in self._routines]
+        self.inputs = {name: port for each in self.engines for name, port in each.inputs.items()}
+        self._executable = choice.backend.compile(program, files, specs, allocators, choice.target)
+        self.close = weakref.finalize(self, self._executable.close)
+        self.close.atexit = False
+
+    def run(self, feeds: Mapping[str, Any], planner: Planner) -> dict[str, Array]:
+        """The model's outputs. Those of a Decoder's program are (rows, columns)."""
+        number = next((at for at, each in enumerate(self._routines) if each.applies(feeds)), 0)
+        own = self._routines[number]
+        given = {name: feeds[name] for name in own.engine.inputs}
+        host = dict(zip(own.names, own.engine.run(own.names, given), strict=True))
+        step = planner(own.groups[0].attention, host.get(own.routine.sizes or ""))
+        if step.real is not None:
+            host |= {
+                name: host[name].reshape(step.real.size, -1)[step.real.ravel()] for name in own.per_token
+            }
+
+        layers: dict[int, tuple[Attending, int]] = {}
+        for group in own.groups:
+            pool, _, plan = step.place(group.attention.layer)
+            attending = Attending(pool, plan, _spec(group, host, step, plan))
+            layers |= {index: (attending, step.place(layer)[1]) for index, layer in group.layers.items()}
+
+        for name, rows in self._executable.run(number, host, layers).items():
+            output = own.routine.outputs[name]
+            if step.real is not None:
+                rows, packed = np.zeros((step.real.size, rows.shape[1]), rows.dtype), rows
+                rows[step.real.ravel()] = packed
+            rows = rows if output.shape is None else rows.reshape(host[output.shape])
+            host[name] = rows.astype(output.dtype, copy=False)
+        return host
+
+
+class _Group(NamedTuple):
+    """Attentions that differ only in their layer."""
+
+    attention: Attention
+    spec: AttentionSpec
+    op: Attend
+    layers: dict[int, int]
+    """By each one's index."""
+
+
+class _Routine:
+    def __init__(self, routine: Routine, fused: Fused, files: Files, specs: Sequence[AttentionSpec]) -> None:
+        self.routine = routine
+        self.engine = Engine(Fused(files.read(routine.host).tobytes(), fused.manifest), own_options(), 1)
+        self.names = list(self.engine.outputs)
+        self.per_token: set[str] = set()
+        groups: dict[object, _Group] = {}
+        for op in routine.ops.values():
+            if isinstance(op, Attend) and 0 <= op.index < len(specs):
+                attention = fused.manifest.attentions[op.index]
+                key = (replace(attention, name="", layer=0, past=None, present=None), op.mask, op.angles)
+                groups.setdefault(key, _Group(attention, specs[op.index], op, {})).layers[op.index] = (
+                    attention.layer
+                )
+                self.per_token.update(op.angles or ())
+            elif isinstance(op, Input | Gather):
+                self.per_token.add(op.name if isinstance(op, Input) else op.indices)
+        self.groups = list(groups.values())
+        needed = {*self.per_token, routine.sizes, *(each.op.mask for each in self.groups)}
+        if not self.groups or needed - {None} - self.engine.outputs:
+            raise BadInput("the model's program does not fit its host's graph: prepare the model again")
+
+    def applies(self, feeds: Mapping[str, Any]) -> bool:
+        when = self.routine.when
+        return when is None or bool(feeds[when[0]].any()) == when[1]
+
+
+def _spec(group: _Group, host: Mapping[str, Array], step: Stepping, plan: StepPlan) -> AttentionSpec:
+    attention, spec, op, _ = group
+    if op.angles is not None:
+        shape = (plan.queries, attention.rope_dim // 2)
+        if any(host[name].size != shape[0] * shape[1] for name in op.angles):
+            raise BadInput(f"attention {attention.name!r} does not have one row of angles for each token")
+        cos, sin = (host[name].reshape(shape) for name in op.angles)
+        spec = replace(spec, rotation=Rotation(cos, sin, attention.interleaved))
+    if op.mask is not None:
+        batch, tokens, keys = step.shape
+        mask = checks.mask(host[op.mask], (batch, spec.heads, tokens, keys))
+        if not mask.all() if mask.dtype == bool else mask.any():  # most have no padding, and need not be sent
+            require_right_padding(attention, step.real)
+            spec = replace(spec, mask=mask)
+    return spec
