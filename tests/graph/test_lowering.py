@@ -88,12 +88,13 @@ SIZES = {"last": [-1], "zero": [0], "first": [1], "middle": [16], "end": [32]}
         ("p = MatMul(x, w) a = Add(p, x) y = Add(a, b)", "product elementwise"),
         ("p = MatMul(x, w) d = Div(p, g) s = Sub(d, b) y = Sub(s, x)", "product elementwise elementwise"),
         (
-            "p = MatMul(x, w) a = Add(p, b) l, r = Split<axis=-1, num_outputs=2>(a)"
-"s = Sigmoid(l) y = Mul(s, r)",
+            "p = MatMul(x, w) a = Add(p, b) l, r = Split<axis=-1, num_outputs=2>(a) "
+            "s = Sigmoid(l) y = Mul(s, r)",
             "product",
         ),
         ("l = Slice(x, middle, end, last) y = Concat<axis=2>(l, x)", "join join"),
-        ("l = Slice(x, zero, first, first) y = Add(x, l)", "gather gather elementwise"),
+        ("l = Gather<axis=1>(x, zero) y = Add(x, l)", "gather gather elementwise"),
+        ("y = Slice(x, first, end, first)", "gather"),
         ("y = Transpose<perm=[1, 0, 2]>(x)", "gather"),
         ("e = Gather(w, ids) y = Concat<axis=1>(e, x)", "gather gather"),
         ("c = Cast<to=1>(ids) m = Unsqueeze(c, last) y = Mul(x, m)", "elementwise"),

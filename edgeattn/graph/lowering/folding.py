@@ -17,7 +17,7 @@ from edgeattn.op.weights import Constants, Stored
 def fold(
     ops: dict[str, Op], widths: dict[str, int], constants: Constants, outputs: Sequence[str]
 ) -> dict[str, Op]:
-    for fold_one in (_Pass.finish, _Pass.narrow, _Pass.finish, _Pass.pack, _Pass.normalise):
+    for fold_one in (_Pass.bias, _Pass.narrow, _Pass.finish, _Pass.pack, _Pass.normalise):
         ops = _Pass(_live(ops, outputs), widths, constants, outputs).run(fold_one)
     return _live(ops, outputs)
 
@@ -46,6 +46,11 @@ class _Pass:
             self._ops[name] = fold_one(self, op) or op
         return self._ops
 
+    def bias(self, op: Op) -> Op | None:
+        """Early, so that it does not stand between a product and what takes some of its columns."""
+        is_bias = isinstance(op, Elementwise) and op.bias and isinstance(self._ops[op.x], Product)
+        return self.finish(op) if is_bias else None
+
     def narrow(self, op: Op) -> Op | None:
         """Some columns of a product are a product with fewer outputs."""
         if not isinstance(op, Join) or len(op.parts) > 1:
@@ -57,7 +62,7 @@ class _Pass:
             for x in self._readers[name]
         )
         apart = all(a[2] <= b[1] for a, b in itertools.pairwise(cuts))
-        if not isinstance(whole, Product) or whole.gated or whole.onto or not apart:
+        if not isinstance(whole, Product) or not apart:
             return None
         bias = whole.bias and self._constants.add(self._constants.get(whole.bias)[first:end])
         return replace(whole, matrices=(whole.matrices[0].part(first, end),), bias=bias)

@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from edgeattn.graph.lowering.walk import Walk
 from edgeattn.graph.nodes import RESHAPES, NoMatch, attribute, made_by, optional, required
-from edgeattn.graph.sizes import symbols_of
 from edgeattn.op.program import Input, Product
 
 
@@ -35,10 +34,7 @@ def embedding(walk: Walk, transpose: ir.Node) -> str | None:
     cropped = builder.op("Slice", image, builder.constant([0, 0]), builder.op("Mul", counts, size), axes)
     sizes = builder.op("Concat", builder.constant([0, channels]), counts, size, axis=0)
     grid = builder.op("Reshape", cropped, builder.op("Gather", sizes, builder.constant([0, 1, 2, 4, 3, 5])))
-    for axis, place in ((2, 2), (3, 4)):  # whoever asks for the count of patches must not ask the Conv
-        for name in symbols_of(shape[axis]):
-            if facts.origins[name][0] is conv.outputs[0]:
-                facts.origins[name] = (grid, place)
+    walk.measure_by(conv.outputs[0], grid, {2: 2, 3: 4})
 
     matrix = walk.tensors.floats(required(conv, 1), axis=1)
     x = walk.emit(Input(walk.host.output(builder.transpose(grid, (0, 2, 4, 1, 3, 5))), matrix.inputs))

@@ -124,7 +124,13 @@ def _move(walk: Walk, node: ir.Node, value: ir.Value) -> str:
         {name: each.value for name, each in node.attributes.items()},
         node.inputs[len(data) :],
     )
-    return walk.moved(data, lambda numbers: walk.builder.op(op, *numbers, *others, **attributes))
+
+    def move(numbers: list[ir.Value]) -> ir.Value:
+        twin = walk.builder.op(op, *numbers, *others, **attributes)
+        walk.measure_by(value, twin, {axis: axis for axis in range(len(facts.shape(value)) - 1)})
+        return twin
+
+    return walk.moved(data, move)
 
 
 def _columns(walk: Walk, node: ir.Node, value: ir.Value) -> tuple[tuple[str, int, int], ...]:

@@ -112,6 +112,12 @@ class Walk:
             first += product(shape)
         return self.emit(Gather(tuple(sources), self.host.output(move(numbered))))
 
+    def measure_by(self, value: ir.Value, twin: ir.Value, axes: Mapping[int, int]) -> None:
+        """Sizes that only `value` tells are from now on asked of those axes of `twin`, which the host has."""
+        for name, (origin, axis) in self.facts.origins.items():
+            if origin is value and axis in axes:
+                self.facts.origins[name] = (twin, axes[axis])
+
     def broadcast(self, value: ir.Value | None, shape: Shape) -> str:
         """`rows`, repeated to fill `shape`."""
         own, builder = self.facts.shape(value), self.builder
