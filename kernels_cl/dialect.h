@@ -19,6 +19,8 @@
 #define GROUP(axis) ((int)get_group_id(axis))
 #define SYNC() barrier(CLK_LOCAL_MEM_FENCE)
 #define SYNC_ALL() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+// For a whole group that has nothing to do. PoCL miscompiles a return before a barrier, so it goes on.
+#define MAY_RETURN_IF(idle)
 
 #define READS_(binding, type, name) global const type *restrict name,
 #define WRITES_(binding, type, name) global type *restrict name,

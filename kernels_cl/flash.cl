@@ -250,6 +250,7 @@ KERNEL {
     Block block = BLOCK_AT(words, 0);
     int row = THREAD % ROWS, part = THREAD / ROWS;
     bool live = SPLIT < splits_of(block), resumes = live && args.resume != 0;
+    MAY_RETURN_IF(!live)  // the grid is for the longest context, so that it can be replayed
     int partial = partial_index(args, block, SPLIT, 0), pitch = DECAY + 1;
 
     float peak = resumes ? partials[partial + row * pitch + PEAK] : LOWEST, earlier_peak = peak;

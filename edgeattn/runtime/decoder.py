@@ -14,13 +14,12 @@ from edgeattn.graph import manifest as names
 from edgeattn.graph.manifest import Attention, Fused
 from edgeattn.op import Array, AttentionSpec, checks
 from edgeattn.plugin import Allocator
-from edgeattn.plugin.choice import choose
 from edgeattn.plugin.native import NativePool
 from edgeattn.runtime.bridge import Bridge, Sizes
 from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.feeds import numpy_type
 from edgeattn.runtime.loading import own_options
-from edgeattn.runtime.offload import Offloaded, Stepping, offload, wanted
+from edgeattn.runtime.offload import Offloaded, Stepping, choose_for, offload
 from edgeattn.runtime.report import Report
 
 PREFILL_SIZE = 256
@@ -77,7 +76,7 @@ class Decoder:
             raise Unsupported(
                 "this model's layers differ in their kv heads or head size: use InferenceSession"
             )
-        choice = choose(backend, threads, specs, race=fused.lowered is None or not wanted())
+        choice = choose_for(fused, backend, threads, specs)
         self.manager = RuntimeManager(
             layers=len(layers),
             kv_heads=layers[0].kv_heads,

@@ -3,7 +3,7 @@
 import logging
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -16,7 +16,7 @@ from edgeattn.op import Array, AttentionSpec, Rotation, checks
 from edgeattn.op.program import Attend, Gather, Input, Routine
 from edgeattn.op.weights import Files
 from edgeattn.plugin import Allocator, Pool, StepPlan
-from edgeattn.plugin.choice import Choice
+from edgeattn.plugin.choice import Choice, choose
 from edgeattn.plugin.compiling import Attending, Compiles
 from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.lengths import require_right_padding
@@ -43,6 +43,17 @@ Planner: TypeAlias = Callable[[Attention, Array | None], Stepping]
 def wanted() -> bool:
     given = os.environ.get("EDGEATTN_GPU_OFFLOAD") or "model"
     return checks.one_of("EDGEATTN_GPU_OFFLOAD", given, ("model", "attention")) == "model"
+
+
+def choose_for(
+    fused: Fused,
+    backend: str,
+    threads: int | None,
+    specs: Sequence[AttentionSpec],
+    without: Collection[str] = (),
+) -> Choice:
+    """A GPU that would get only the attention must beat the CPU at it. One that gets it all need not."""
+    return choose(backend, threads, specs, without=without, race=fused.lowered is None or not wanted())
 
 
 def offload(

@@ -26,7 +26,7 @@ from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.feeds import Feeds
 from edgeattn.runtime.lengths import Lengths, read_lengths
 from edgeattn.runtime.loading import own_options
-from edgeattn.runtime.offload import Offloaded, Stepping, offload, wanted
+from edgeattn.runtime.offload import Offloaded, Stepping, choose_for, offload, wanted
 from edgeattn.runtime.present import Present
 from edgeattn.runtime.report import Report
 
@@ -206,7 +206,7 @@ def _placed(
     fused: Fused, backend: str, threads: int | None, specs: Sequence[AttentionSpec]
 ) -> tuple[Choice, Offloaded | str]:
     """The backend, and the model on its device or why it is not. `auto` leaves a GPU that has no room."""
-    choice = choose(backend, threads, specs, race=fused.lowered is None)
+    choice = choose_for(fused, backend, threads, specs)
     try:
         return choice, offload(fused, choice, specs, (HostAllocator(), HostAllocator()))
     except (OutOfMemory, DeviceLost) as error:

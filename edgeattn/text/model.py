@@ -61,7 +61,7 @@ def load(
     allocator = checked_allocator(allocator)
     if progress is not None and not callable(progress):
         raise BadInput(f"progress must be a function of (label, done, total), or None, not {progress!r}")
-    choose(backend, threads, [])
+    choose(backend, threads, [], race=False)
 
     origin = find(model, weights, progress=progress is not None)
     files = TextFiles(origin.folder)

@@ -1,17 +1,19 @@
 """The decoder on its backend, and the move to another that `auto` allows."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from edgeattn.errors import BadInput, DeviceLost, Error, Unsupported
+from edgeattn.graph.manifest import Fused
 from edgeattn.plugin import Allocator, Block, Place
-from edgeattn.plugin.choice import choose
+from edgeattn.plugin.choice import Choice
 from edgeattn.plugin.interface import Accelerates
 from edgeattn.plugin.registry import registry
 from edgeattn.runtime.decoder import Decoder
+from edgeattn.runtime.offload import choose_for
 
 _log = logging.getLogger("edgeattn")
 
@@ -44,7 +46,7 @@ class Runner:
         except Error as error:
             if not self._auto:
                 raise
-            first = choose("auto", options["threads"], [])
+            first = self._next(())
             self._watched.on_device |= isinstance(first.backend, Accelerates)
             if not self._leave(first.name, error, lambda: None):
                 raise
@@ -79,7 +81,7 @@ class Runner:
             left |= {name for name, each in registry().backends.items() if isinstance(each, Accelerates)}
         while True:
             try:
-                choice = choose("auto", self._options["threads"], [], without=left)
+                choice = self._next(left)
             except Unsupported:
                 return False
             watched = _Watched(self._allocator)
@@ -92,6 +94,9 @@ class Runner:
         self._decoder, self._watched, self._left = new, watched, left
         _log.warning(f"moving from backend {backend} to {choice.name}, because {error}")
         return True
+
+    def _next(self, left: Collection[str]) -> Choice:
+        return choose_for(Fused.read(self._folder), "auto", self._options["threads"], [], left)
 
     def _open(self, backend: str, allocator: Allocator) -> Decoder:
         return Decoder(self._folder, backend=backend, allocator=allocator, **self._options)

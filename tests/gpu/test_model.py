@@ -144,7 +144,9 @@ def test_weights_are_held_once_and_activations_do_not_grow_with_the_layers(fused
 
 def test_every_failed_allocation_is_survived(llama):
     faults = list(testing.stress(gpus.need("vulkan").name, kv="float32", model=llama))
-    assert {"open", "prefill", "decode", "copy on write"} <= {each.operation for each in faults}
+    assert {"open", "prefill", "decode into a new page", "copy on write"} <= {
+        each.operation for each in faults
+    }
     assert [each for each in faults if each.problem or each.leaked] == []
 
 

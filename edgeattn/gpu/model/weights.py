@@ -135,8 +135,10 @@ class Weights:
         return at // 4
 
     def _upload(self, memory: Memory) -> list[Buffer]:
+        device = memory.gpu.description
         try:
-            memory.require(self.nbytes)
+            if self.nbytes > device.memory_bytes:  # some drivers would take it, and end the process later
+                raise OutOfMemory(f"it has {format_bytes(device.memory_bytes)}")
             buffers = [memory.allocate(size) for size in self._sizes]
             while self._contents:
                 buffer, content = self._contents.pop()
@@ -146,7 +148,7 @@ class Weights:
                             view[...] = data
         except MemoryError as error:
             raise OutOfMemory(
-                f"the model's weights need {format_bytes(self.nbytes)} on {memory.gpu.description.name} "
+                f"the model's weights need {format_bytes(self.nbytes)} on {device.name} "
                 f"({str(error).partition(': ')[0]}): use fewer bits a weight, another backend, "
                 "or EDGEATTN_GPU_OFFLOAD=attention"
             ) from error

@@ -30,6 +30,7 @@ layout(local_size_x_id = 100) in;  // the host gives it the value of THREADS
 #define GROUP(axis) int(gl_WorkGroupID[axis])
 #define SYNC() barrier()
 #define SYNC_ALL() memoryBarrierBuffer(), barrier()
+#define MAY_RETURN_IF(idle) if (idle) return;
 
 #define READS_(index, type, name) layout(binding = index) restrict readonly buffer name##_ { type name[]; };
 #define WRITES_(index, type, name) layout(binding = index) restrict buffer name##_ { type name[]; };
