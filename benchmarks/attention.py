@@ -27,7 +27,7 @@ GEMM = 768
 def reader(nbytes: int) -> Callable[[], object]:
     """Reads that many bytes as fast as one core can: BLAS's dot product of two arrays."""
     a, b = np.ones((2, nbytes // 8), np.float32)
-    return lambda: a @ b
+    return partial(np.dot, a, b)  # unlike @, it releases the GIL
 
 
 def multiplier() -> Callable[[], object]:
