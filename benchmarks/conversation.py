@@ -14,13 +14,16 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 from prose import long_prose
 from timing import interleaved, print_header, print_row, print_setting
 
 import edgeattn
+from edgeattn.plugin.cores import performance_cores
 from edgeattn.text.answer import Answer
 from edgeattn.text.folder import TextFiles
 from edgeattn.text.options import settle
+from edgeattn.text.original import Original
 from edgeattn.text.tokenizer import Detokenizer
 from edgeattn_models import locate
 
@@ -63,23 +66,27 @@ def sampling(name):
 
 
 def overhead(name):
-    """All that a decoded token costs outside the decoder, with the caches that its weights leave cold."""
+    """All that a token costs outside onnxruntime's `run`, with the caches that its weights leave cold."""
     with edgeattn.load(name) as model:
-        decoder, calls = model._engine.runner.decoder, []
+        session, calls = model._engine.runner.decoder._engine.session, []
 
-        def timed(*arguments, forward=decoder.forward, **options):
+        def timed(*arguments, run=session.run):
             begun = time.perf_counter()
-            logits = forward(*arguments, **options)
+            outputs = run(*arguments)
             calls.append((begun, time.perf_counter()))
-            return logits
+            return outputs
 
-        decoder.forward = timed
-        print_header(["Between two steps of a real answer", "ms a token"])
-        for label, options in {"greedy": {}, "top-p 0.9": {"top_p": 0.9, "seed": 0}}.items():
+        session.run = timed
+        settings = {"greedy": {}, "top-p 0.9": {"top_p": 0.9, "seed": 0}}
+        gaps, steps = ({label: [] for label in settings} for _ in range(2))
+        for label, options in [*settings.items()] * ROUNDS:
             calls.clear()
-            list(model.generate("Write a long story.", max_tokens=100, **options))
-            gaps = [begun - ended for (_, ended), (begun, _) in itertools.pairwise(calls)]
-            print_row([label, f"{statistics.median(gaps) * 1e3:.3f}"])
+            list(model.generate("Explain how a lighthouse works, in detail.", max_tokens=100, **options))
+            gaps[label] += [begun - ended for (_, ended), (begun, _) in itertools.pairwise(calls)]
+            steps[label] += [ended - begun for begun, ended in calls]
+        print_header(["A real answer", "Between two runs of the graph, ms", "A run, ms"])
+        for label in settings:
+            print_row([label, *(f"{statistics.median(each[label]) * 1e3:.2f}" for each in (gaps, steps))])
 
 
 def start(name):
@@ -96,20 +103,40 @@ def start(name):
         print_row([f"`{label}`", f"{timing.seconds:.2f}"])
 
 
-def batch(name):
-    prompts = [f"{number}. Write a long story about a lighthouse." for number in range(8)]
+def batch(name, rows=8, tokens=32):
+    """Plain onnxruntime runs the same prompts in the usual loop, as rows of one length."""
+    prompts = [f"{number}. Once upon a time, in a lighthouse by the sea, there" for number in range(rows)]
+    origin = Original(locate(name, progress=True), None)
+    ids = np.array([TextFiles(origin.folder).tokenizer.encode(each, framed=True) for each in prompts])
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # while the other one runs
+    options.intra_op_num_threads = performance_cores()
+    session = onnxruntime.InferenceSession(str(origin.onnx(None)[0]), options)
+    pasts = {each.name: each.shape[1] for each in session.get_inputs() if each.name.startswith("past")}
+    outputs = ["logits", *(each.replace("past_key_values", "present") for each in pasts)]
+
+    def plain(new):
+        past = {name: np.zeros((len(new), heads, 0, head_dim), np.float32) for name, heads in pasts.items()}
+        for length in range(new.shape[1], new.shape[1] + tokens):
+            feeds = {"input_ids": new, "attention_mask": np.ones((len(new), length), np.int64), **past}
+            logits, *presents = session.run(outputs, feeds)
+            new, past = logits[:, -1:].argmax(axis=-1), dict(zip(pasts, presents, strict=True))
+
     with edgeattn.load(name) as model:
+        head_dim = model._engine.runner.decoder.manifest.attentions[0].head_dim
+        settings = {"raw": True, "max_tokens": tokens, "temperature": 0}
+        answers = [model.generate(each, **settings) for each in prompts]
+        assert all("".join(each) and len(each.tokens) == tokens for each in answers), "an answer ends early"
         contenders = {
-            "one by one": lambda: (
-                model.trim(),
-                [list(model.generate(each, max_tokens=32)) for each in prompts],
-            ),
-            "generate_batch": lambda: (model.trim(), model.generate_batch(prompts, max_tokens=32)),
+            "ours": lambda: (model.trim(), [list(model.generate(each, **settings)) for each in prompts]),
+            "our batch": lambda: (model.trim(), model.generate_batch(prompts, **settings)),
+            "theirs": lambda: [plain(row[None]) for row in ids],
+            "their batch": lambda: plain(ids),
         }
-        timings = interleaved(contenders, rounds=3)
-    print_header(["8 prompts, 32 tokens each", "Seconds"])
-    for label, timing in timings.items():
-        print_row([label, f"{timing.seconds:.2f}"])
+        seconds = [each.seconds for each in interleaved(contenders, rounds=ROUNDS).values()]
+    print_header([f"{rows} prompts, {tokens} tokens each", "One by one, s", "Together, s", "Gain"])
+    for label, (alone, together) in {"edgeattn": seconds[:2], "onnxruntime": seconds[2:]}.items():
+        print_row([label, f"{alone:.2f}", f"{together:.2f}", f"{alone / together:.2f}x"])
 
 
 def resume(name):

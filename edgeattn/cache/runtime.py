@@ -1,12 +1,15 @@
 """The manager and its step as our own runtime needs them. What these add is not public."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TypeVar
 
 from edgeattn.cache.kvcache import KVCache
 from edgeattn.cache.manager import CacheManager
 from edgeattn.cache.step import Step, stepping
-from edgeattn.plugin import Allocator, Pool, StepPlan
+from edgeattn.plugin import Allocator, Pool, SequencePlan, StepPlan
+
+T = TypeVar("T")
 
 
 class RuntimeStep(Step):
@@ -35,6 +38,25 @@ class RuntimeManager(CacheManager):
     def uneven_step(self, tokens: Iterable[tuple[KVCache, int, int]]) -> AbstractContextManager[RuntimeStep]:
         """`step` with (cache, new tokens, queries), as cross attention needs."""
         return stepping(self._store, self._requests(tokens), RuntimeStep)
+
+    def step_in_page(self, cache: KVCache, run: Callable[[list[StepPlan]], T]) -> T | None:
+        """A step of one token, all or nothing, which `run` takes natively under each pool's plan.
+
+        None if the token needs a new page or a copy of one, or is otherwise a case for `uneven_step`.
+        """
+        store, tables, plans = self._store, [], []
+        with store.change():
+            if cache._store is not store:
+                return None
+            for shelf, before in zip(store.shelves, store.tables(cache._key), strict=True):
+                if (table := shelf.extend_in_page(before)) is None or table.length > store.max_tokens:
+                    return None
+                plans.append(StepPlan((SequencePlan(1, 1, table.length, table.start, table.pages),)))
+                tables.append(table if shelf.window is None else shelf.behind_window_dropped(table))
+            result = run(plans)
+            if cache._key in store.sequences:
+                store.commit({cache._key: tuple(tables)})
+        return result
 
     @contextmanager
     def atomically(self, caches: Sequence[KVCache]) -> Iterator[None]:

@@ -1,4 +1,5 @@
-add_library(edgeattn_bridge MODULE ops.c bridge.c linear/op.c)
+add_library(edgeattn_bridge MODULE ops.c bridge.c linear/op.c sampling.c)
+target_link_libraries(edgeattn_bridge PRIVATE $<$<NOT:$<PLATFORM_ID:Windows>>:m>)
 
 include(CheckSymbolExists)
 check_symbol_exists(__x86_64__ "" TARGET_IS_X86_64)
@@ -11,6 +12,5 @@ if(TARGET_IS_X86_64)
     target_sources(edgeattn_bridge PRIVATE linear/${isa}.c)
     set_source_files_properties(linear/${isa}.c PROPERTIES COMPILE_OPTIONS "${${isa}}")
   endforeach()
-  target_link_libraries(edgeattn_bridge PRIVATE $<$<NOT:$<PLATFORM_ID:Windows>>:m>)
 endif()
 install(TARGETS edgeattn_bridge LIBRARY DESTINATION edgeattn/runtime)

@@ -129,7 +129,7 @@ class Bridge:
         self._nodes[index].attend, self._nodes[index].binding = binding.function, binding.argument
         return True
 
-    def run(self, work: Callable[[], T], host: Host, *, calls_back: bool) -> T:
+    def run(self, work: Callable[[], T], host: Host | None, *, calls_back: bool) -> T:
         """`work` runs the session. What a callback raised comes out of here as itself.
 
         ctypes swallows a KeyboardInterrupt that strikes on the way into a callback. So if there may be

@@ -1,7 +1,9 @@
 """Tokens in, logits out: a fused decoder and the cache that feeds it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from edgeattn.op import Array, AttentionSpec, checks
 from edgeattn.plugin import Allocator
 from edgeattn.plugin.native import NativePool
 from edgeattn.runtime.bridge import Bridge, Sizes
+from edgeattn.runtime.decode import DecodeStep
 from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.feeds import numpy_type
 from edgeattn.runtime.loading import own_options
@@ -90,6 +93,7 @@ class Decoder:
             allocator=allocator,
         )
         self._engine: Engine | None = None
+        self._decode: DecodeStep | None = None
         self._offloaded: Offloaded | None = None
         try:
             found = offload(fused, choice, specs, (checked_allocator(allocator), self.manager.allocator))
@@ -135,13 +139,21 @@ class Decoder:
                         progress(done, total)
             return logits
 
+    def decode(self, cache: KVCache, token: int) -> Array:
+        """`forward` for one token. Returns float32 (vocab,)."""
+        if self._decode and 0 <= token < self.vocab_size and len(cache) < (self.context_length or math.inf):
+            logits = self.manager.step_in_page(cache, partial(self._decode, token))
+            if logits is not None:
+                return logits.astype(np.float32, copy=False)
+        return self.forward([(cache, [token])])[0]  # type: ignore[no-any-return]
+
     def close(self) -> None:
         try:
             if self._offloaded is not None:
                 self._offloaded.close()
         finally:
             self.manager.close()
-            self._engine = None
+            self._engine = self._decode = None
 
     def _open_engine(self, fused: Fused, threads: int, trace: Path | None) -> Engine:
         count = len(self.manifest.attentions)
@@ -153,6 +165,9 @@ class Decoder:
         self._outputs = (self._generation.logits, *presents)
         pools = {self.manager.pool(layer)[0]: layer for layer in range(count)}
         self._entrances = [(pool, layer) for pool, layer in pools.items() if isinstance(pool, NativePool)]
+        if self._native and self._generation.mixes_sequences:
+            entered = [pool for pool, _ in self._entrances]
+            self._decode = DecodeStep(self._engine, self._bridge, entered, self._generation.logits)
         return self._engine
 
     def _checked(self, cache: KVCache, tokens: Sequence[int] | Array) -> Array:

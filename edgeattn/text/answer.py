@@ -13,6 +13,8 @@ from edgeattn.text.tokenizer import Detokenizer
 
 Finish: TypeAlias = Literal["stop", "max_tokens", "context"]
 
+_ROOM = 256
+
 
 @dataclass
 class Stats:
@@ -40,6 +42,8 @@ class Answer:
         """`room` is how many tokens the model's context has left."""
         self.tokens = prompt
         """The prompt, and all that was drawn since."""
+        self._store = prompt
+        """`tokens`, and room for more."""
         self.text = ""
         self.stats = Stats(prompt_tokens=len(prompt))
         self._settings, self._detokenizer, self._room = settings, detokenizer, room
@@ -55,7 +59,7 @@ class Answer:
         if token in self._settings.stop_tokens:
             stats.finish = "stop"
             return self._show(self._ended(self._detokenizer.rest()))
-        self.tokens = joined(self.tokens, [token])
+        self._append(token)
         stats.answer_tokens += 1
         piece = self._ended(self._detokenizer.add(token))
         if stats.answer_tokens in (self._settings.max_tokens, self._room):
@@ -76,6 +80,13 @@ class Answer:
             stats.decode_seconds += seconds
         else:
             stats.prefilled_tokens, stats.prefill_seconds = computed, seconds
+
+    def _append(self, token: int) -> None:
+        count = len(self.tokens)
+        if count == len(self._store):
+            self._store = joined(self._store, [0] * _ROOM)
+        self._store[count] = token
+        self.tokens = self._store[: count + 1]
 
     def _ended(self, piece: str) -> str:
         if piece:

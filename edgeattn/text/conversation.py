@@ -76,9 +76,12 @@ class Conversation:
         if len(wrong := new[(new < 0) | (new >= size)]):
             raise BadInput(f"token_ids holds {wrong[0]}, but the model's tokens are 0 to {size - 1}")
         after = self._history.then(joined(self._history.tokens, new))
-        logits = self._engine.logits(self._slot, after.tokens, len(new) if all_logits else 1)
+        if all_logits:
+            logits = self._engine.logits(self._slot, after.tokens, len(new))
+        else:
+            logits = self._engine.next_logits(self._slot, self._history.tokens, after.tokens)
         self._history = after
-        return logits if all_logits else logits[0]
+        return logits
 
     def undo(self) -> None:
         """Take back the last `send` or `feed`."""

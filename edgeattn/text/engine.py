@@ -17,7 +17,7 @@ from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin.memory import format_bytes
 from edgeattn.text import slide
 from edgeattn.text.runner import Runner
-from edgeattn.text.slots import Slot, Slots
+from edgeattn.text.slots import Held, Slot, Slots
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Called with what is being done, how much of it is, and how much there is."""
@@ -75,6 +75,30 @@ class Engine:
             except BaseException:
                 slot.limit = limit
                 raise
+
+    def next_logits(self, slot: Slot, before: Array, tokens: Array) -> Array:
+        """float32 (vocab,) after `tokens`, which start with `before`.
+
+        It is quick where they are one more than the slot has just computed, and all goes well.
+        """
+        with self.lock:
+            held, count, limit = (
+                slot.held,
+                len(tokens),
+                slot.limit or self._limit or self.context or MAX_TOKENS,
+            )
+            if held and held.tokens is before and len(held.cache) == len(before) == count - 1 < limit:
+                try:
+                    slot.held = Held(held.cache, tokens)
+                    logits = self.runner.decoder.decode(held.cache, tokens.item(-1))
+                    slot.computed += 1
+                    return logits
+                except DeviceLost as error:
+                    if not self.runner.move(error, self.slots.drop_all):
+                        raise
+                except MemoryError:
+                    pass  # `logits` has the remedies
+            return self.logits(slot, tokens)[0]  # type: ignore[no-any-return]
 
     def step(self, wanted: Sequence[tuple[Slot, Array]], room: int) -> list[Array | None]:
         """One step for many sequences: a token for each, and up to `room` more, first come first served.

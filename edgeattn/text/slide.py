@@ -23,7 +23,9 @@ class Window(NamedTuple):
 
 def window(tokens: Array, position: int, head: int, limit: int | None) -> Window:
     """The one in which `tokens[position]` is computed, with the later tokens that fit in it too."""
-    if limit is None or position < limit:
+    if limit is None or len(tokens) <= limit:
+        return Window(tokens, 0)
+    if position < limit:
         return Window(tokens[:limit], 0)
     head = min(max(head, _LEAST_HEAD), limit // 4)
     stride = max((limit - head) // 2, 1)

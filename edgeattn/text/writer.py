@@ -8,16 +8,17 @@ from typing import NamedTuple
 from edgeattn.op import Array
 from edgeattn.text.answer import Answer
 from edgeattn.text.engine import Engine
-from edgeattn.text.slots import Slot, drop
+from edgeattn.text.slots import NO_TOKENS, Slot, drop
 
 _MOST_TOGETHER = 32
 _PREFILL_PER_STEP = 256
 
 
 def write(engine: Engine, slot: Slot, answer: Answer) -> Generator[str, None, None]:
+    before = NO_TOKENS
     while answer.stats.finish is None:
-        since, computed = time.perf_counter(), slot.computed
-        piece = answer.add(engine.logits(slot, answer.tokens)[0])
+        since, computed, tokens = time.perf_counter(), slot.computed, answer.tokens
+        piece, before = answer.add(engine.next_logits(slot, before, tokens)), tokens
         answer.timed(since, slot.computed - computed)
         if piece:
             yield piece

@@ -53,6 +53,21 @@ def test_many_unlikely_tokens_count_for_what_they_weigh_together(top_p):
     assert (np.abs(counts - expected) <= 3 * np.sqrt(expected)).all()
 
 
+@pytest.mark.native
+@pytest.mark.parametrize("size", [1, 63, 64, 65, 65_535, 65_536, 262_145])
+def test_any_token_of_any_vocabulary_can_be_drawn(size):
+    for token in {0, size // 2, size - 1}:
+        logits = np.full(size, -200, np.float32)
+        logits[token] = -100
+        assert [sampler(**each)(logits) for each in ({}, {"top_p": 0.9}, {"top_k": 2})] == [token] * 3
+
+
+@pytest.mark.native
+def test_top_k_keeps_those_that_tie_with_its_last():
+    draw, logits = sampler(top_k=2, seed=0), np.array([0.9, 1, 0.8, 0.9], np.float32)
+    assert {draw(logits) for _ in range(200)} == {0, 1, 3}
+
+
 def test_a_seed_repeats_its_draws():
     logits = np.zeros(1000, np.float32)
     first, again, other = ([*map(sampler(temperature=1, seed=seed), [logits] * 9)] for seed in (5, 5, 6))
@@ -66,6 +81,7 @@ def test_the_penalty_lowers_tokens_of_the_prompt_and_of_the_answer_once():
     assert sampler(np.array([0]), repetition_penalty=2)(np.array([-2, -3], np.float32)) == 1
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("temperature", [1e-30, 1e-5, 1e30])
 def test_extreme_temperatures_give_a_token(temperature):
     token = sampler(temperature=temperature, top_p=0.5)(np.array([0, 9, -3e38], np.float32))
