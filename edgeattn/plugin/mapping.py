@@ -1,5 +1,6 @@
 """Memory straight from the system, which has it back as soon as the last view of it is gone."""
 
+import ctypes
 import mmap
 import threading
 import weakref
@@ -11,6 +12,12 @@ from edgeattn.op import Array
 
 _REGION = 64 * 2**20
 _HUGE_AFTER = 4 * 2**20  # a huge page becomes resident whole, which only a large cache can afford
+
+
+def trim_heap() -> None:
+    """After parsing a large file. glibc keeps what was freed: 20 MiB, for a small tokenizer."""
+    with suppress(AttributeError, OSError, TypeError):  # other C libraries lack the function
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Mapper:

@@ -16,6 +16,7 @@ from edgeattn.graph import manifest as names
 from edgeattn.graph.manifest import Attention, Fused
 from edgeattn.op import Array, AttentionSpec, checks
 from edgeattn.plugin import Allocator
+from edgeattn.plugin.mapping import trim_heap
 from edgeattn.plugin.native import NativePool
 from edgeattn.runtime.bridge import Bridge, Sizes
 from edgeattn.runtime.decode import DecodeStep
@@ -104,6 +105,7 @@ class Decoder:
         except BaseException:
             self.close()
             raise
+        trim_heap()
         obstacle = found if isinstance(found, str) else None
         self.report = Report(len(manifest.attentions), manifest.left, choice.name, obstacle is None, obstacle)
         self._types = {name: numpy_type(each.type) for name, each in inputs.items()}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeattn.errors import BadInput, Unsupported
+from edgeattn.plugin.mapping import trim_heap
 from edgeattn.text.reading import read_text
 from edgeattn_models.formats import check_file
 
@@ -21,6 +22,7 @@ class Tokenizer:
             )
         self._path = path
         self._tokenizer = _compile(path, definition or self._read())
+        trim_heap()
         added = getattr(self._tokenizer, "added_tokens", None) or self._tokenizer.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: number for number, token in added.items()}
         """What is matched in the text before it is split."""
