@@ -1,42 +1,96 @@
-"""What a smaller cache costs a real model: its next-token distributions against those with a float32 cache.
+"""What a smaller cache costs a real model: its predictions and its recall, against those with a float32 cache.
 
-python benchmarks/accuracy.py [--model NAME] [--tokens N] [--text FILE] [--backend NAME]
+python benchmarks/accuracy.py [divergence] [recall] [--model NAME] [--tokens N] [--text FILE] [--backend NAME]
 """
 
 import argparse
+from contextlib import ExitStack
 from pathlib import Path
 
-from prose import divergence, prose
+import numpy as np
+from prose import divergence as compared
+from prose import encode, log_softmax, long_prose, prose
 from timing import print_header, print_row, print_setting
 
 import edgeattn
 from edgeattn_models import locate
 
+STRETCH = 1000  # positions in a row of the table
+SLICE = 250
+PLACES = ("Lisbon", "Oslo", "Cairo", "Lima", "Tokyo", "Dublin", "Nairobi", "Sydney", "Quebec", "Mumbai")
+FACT, CUE = "\n\nThe secret number of {} is {}. Remember it.\n\n", "\n\nThe secret number of {} is"
+FACTS_APART = 60  # tokens
+
+
+def divergence(models, folder, arguments):
+    ids = prose(folder, arguments.tokens, arguments.text)
+    conversations = {kv: model.conversation() for kv, model in models.items()}
+    smaller = list(models)[1:]
+    print_header(["Positions", *(f"{kv}: mean KL, same top token" for kv in smaller)])
+    for start in range(0, len(ids), STRETCH):
+        end, parts, weights = min(start + STRETCH, len(ids)), [], []
+        for at in range(start, end, SLICE):
+            exact, *others = (
+                each.feed(ids[at : at + SLICE], all_logits=True) for each in conversations.values()
+            )
+            parts.append([compared(exact, other) for other in others])
+            weights.append(len(exact))
+        means = np.average(parts, axis=0, weights=weights)
+        print_row([f"{start:,} to {end:,}", *(f"{kl:.2g}, {same:.1%}" for kl, same in means)])
+    shares = (models[kv].cache_nbytes / models["float32"].cache_nbytes for kv in smaller)
+    print_row(["Bytes, of float32's", *(f"{each:.1%}" for each in shares)])
+
+
+def recall(models, folder, arguments):
+    """Facts are planted early in a long text, and each is asked for at its end."""
+    chances = {kv: [] for kv in models}
+    for seed in range(arguments.prompts):
+        rng = np.random.default_rng(seed)
+        facts = dict(zip(rng.permutation(PLACES), rng.integers(1000, 10_000, len(PLACES)), strict=True))
+        ids = long_prose(folder, arguments.tokens)
+        for index, fact in reversed(list(enumerate(facts.items(), 1))):
+            ids[index * FACTS_APART : index * FACTS_APART] = encode(folder, FACT.format(*fact))
+        for kv, model in models.items():
+            conversation = model.conversation()
+            conversation.feed(ids[: arguments.tokens])
+            for place, number in facts.items():
+                cue, answer = encode(folder, CUE.format(place)), encode(folder, f" {number}")
+                logits = conversation.feed(cue + answer[:-1], all_logits=True)[-len(answer) :]
+                conversation.undo()
+                chance = np.exp(log_softmax(logits)[range(len(answer)), answer].sum())
+                chances[kv].append((logits.argmax(axis=1).tolist() == answer, chance))
+            conversation.close()
+    print_header(["Cache", "Facts recalled", "The same ones as float32", "Mean chance of the right number"])
+    for kv, found in chances.items():
+        right, chance = np.transpose(found)
+        same = right @ np.transpose(chances["float32"])[0]
+        print_row([kv, f"{right.sum():.0f} of {len(right)}", f"{same:.0f}", f"{chance.mean():.3f}"])
+
 
 def main() -> None:
+    parts = {part.__name__: part for part in (divergence, recall)}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; both by default")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument(
-        "--text", type=Path, help="UTF-8 prose; by default, from the Python language reference"
-    )
+    parser.add_argument("--tokens", type=int, default=7900)
+    parser.add_argument("--text", type=Path, help="UTF-8 prose; by default, the Python language reference")
+    parser.add_argument("--prompts", type=int, default=3, help=f"for recall, each with {len(PLACES)} facts")
+    parser.add_argument("--kv", nargs="+", default=["int8", "float16"])
     parser.add_argument("--backend", default="cpu")
+    parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
-    ids = prose(locate(arguments.model, progress=True).folder, arguments.tokens, arguments.text)
-
-    def run(kv: str):
-        # float32 weights, because matrix products that round their activations add divergence of their own.
-        model = edgeattn.load(arguments.model, backend=arguments.backend, kv=kv, weights="float32")
-        conversation = model.conversation()
-        return conversation.feed(ids, all_logits=True), model.cache_nbytes
+    folder = locate(arguments.model, progress=True).folder
+    # float32 weights, because matrix products that round their activations add divergence of their own.
+    options = {"backend": arguments.backend, "threads": arguments.threads, "weights": "float32"}
 
     print_setting("onnxruntime")
-    print_header(["Cache", f"Mean KL over {len(ids):,} tokens", "Same top token", "Bytes, of float32's"])
-    exact, exact_nbytes = run("float32")
-    for kv in ("int8", "float16"):
-        logits, nbytes = run(kv)
-        kl, agreement = divergence(exact, logits)
-        print_row([kv, f"{kl:.2g}", f"{agreement:.1%}", f"{nbytes / exact_nbytes:.1%}"])
+    for part in arguments.parts or parts:
+        with ExitStack() as stack:
+            models = {
+                kv: stack.enter_context(edgeattn.load(arguments.model, kv=kv, **options))
+                for kv in ("float32", *arguments.kv)
+            }
+            parts[part](models, folder, arguments)
 
 
 if __name__ == "__main__":

@@ -12,18 +12,18 @@ _TOPICS = ("objects", "types", "execmodel", "specialnames", "compound", "calls")
 def prose(folder: Path, tokens: int, text: Path | None = None) -> list[int]:
     """The start of a file, or of the Python language reference's data model, which comes with Python."""
     words = text.read_text("utf-8-sig") if text else " ".join(topics[topic] for topic in _TOPICS)
-    return _encode(folder, " ".join(words.split()))[:tokens]
+    return encode(folder, " ".join(words.split()))[:tokens]
 
 
 def long_prose(folder: Path, tokens: int) -> list[int]:
     """The same reference with no paragraph twice: a repeat would reward whichever window holds both."""
     paragraphs = (" ".join(each.split()) for topic in _TOPICS for each in topics[topic].split("\n\n"))
-    ids = _encode(folder, "\n\n".join(dict.fromkeys(paragraphs)))
+    ids = encode(folder, "\n\n".join(dict.fromkeys(paragraphs)))
     assert len(ids) >= tokens
     return ids[:tokens]
 
 
-def _encode(folder: Path, text: str) -> list[int]:
+def encode(folder: Path, text: str) -> list[int]:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     return list(tokenizer.encode(text).ids)

@@ -7,6 +7,7 @@ FOLDER comes from genai's builder, and llama.cpp gets a GGUF of its shape. docs/
 
 import argparse
 import json
+import math
 import sys
 import tempfile
 from dataclasses import asdict
@@ -39,11 +40,12 @@ def contenders(arguments, gguf: Path) -> dict:
     for name, search in {} if on_gpu else GENAI_SETTINGS.items():
         found[f"{GENAI}: {name}"] = partial(apart, genai_lap, folder, vocab_size, threads=threads, **search)
     for setting in LLAMA_SETTINGS:
-        flags = [*setting.split(), "-ngl", "99" if on_gpu else "0", *arguments.llama_flags.split()]
+        # On the CPU it repacks the weights, and a mapped file would count beside that copy.
+        flags = f"{setting} {'-ngl 99' if on_gpu else '-ngl 0 -lm none'} {arguments.llama_flags}".split()
         found[f"{LLAMA}: {setting}"] = partial(
             llama_lap, arguments.llama_bench, gguf, threads=threads, flags=flags
         )
-    return found
+    return {name: lap for name, lap in found.items() if not any(each in name for each in arguments.skip)}
 
 
 def runtime(name: str) -> str:
@@ -103,14 +105,19 @@ def print_tables(results: list[Result]) -> None:
     for figure in (*FIGURES, "peak_nbytes"):
         for context in sorted({each.context for each in merged}):
             row = [best(merged, name, context, "prefill") for name in names]
+            if None in row:
+                continue
             ours, *peers = values = [getattr(each, figure) for each in row]
             if figure in FIGURES:
                 spreads = (spread(getattr(each, f"{figure}_rates")) for each in row)
-                cells = [f"{a:,.{int(a < 100)}f} ±{b:.0%}" for a, b in zip(values, spreads, strict=True)]
-                label, ratio = f"{figure.capitalize()}, tokens/s", ours / max(peers)
+                cells = [
+                    f"{a:,.{int(a < 100)}f}" + f" ±{b:.0%}" * (b > 0)
+                    for a, b in zip(values, spreads, strict=True)
+                ]
+                label, ratio = f"{figure.capitalize()}, tokens/s", ours / max(peers, default=math.nan)
             else:
                 cells = [f"{each / 2**20:,.0f}" for each in values]
-                label, ratio = "Peak memory, MiB", ours / min(peers)
+                label, ratio = "Peak memory, MiB", ours / min(peers, default=math.nan)
             print_row([label, f"{context:,}", *cells, f"**{ratio:.2f}x**"])
 
     print_header(["Setting", "Context", "Rounds", "Prefill", "Decode", "Peak memory"])
@@ -129,6 +136,7 @@ def main() -> None:
     parser.add_argument("--kv", default="int8")
     parser.add_argument("--contexts", type=int, nargs="+", default=[128, 2048, 7900])
     parser.add_argument("--probe", type=int, default=2048, help="the longest context that all settings run")
+    parser.add_argument("--skip", nargs="+", default=[], help="the settings whose names hold any of these")
     parser.add_argument("--tokens", type=int, default=64, help="to decode")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
