@@ -14,6 +14,11 @@ TARGETS = {
     "x86_64-windows-gnu": ("Windows", b"MZ"),
     "aarch64-linux-musl": ("Linux", b"\x7fELF"),
 }
+# Zig spells Arm's versions its own way. It links no macOS bundle, but a dynamic library has the same symbols.
+COMPILER = """#!/bin/bash
+set -- "${{@/#-march=armv8.2-a/-mcpu=generic+v8_2a}}"
+exec "{zig}" cc -target {target} "${{@/#-bundle/-shared}}"
+"""
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +33,7 @@ def zig(tmp_path_factory):
 def test_the_libraries_build_with_no_warning(target, zig, tmp_path):
     system, magic = TARGETS[target]
     compiler = tmp_path / "cc"
-    # Zig's linker makes no macOS bundles, and a dynamic library resolves the same symbols.
-    compiler.write_text(f'#!/bin/bash\nexec "{zig}" cc -target {target} "${{@/#-bundle/-shared}}"\n')
+    compiler.write_text(COMPILER.format(zig=zig, target=target))
     compiler.chmod(0o755)
     settings = {"CMAKE_SYSTEM_NAME": system, "CMAKE_C_COMPILER": compiler, "EDGEATTN_WERROR": "ON"}
     settings["CMAKE_BUILD_TYPE"] = "Release"
