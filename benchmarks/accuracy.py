@@ -1,4 +1,4 @@
-"""What a smaller cache costs a real model: its predictions and its recall, against those with a float32 cache.
+"""What a smaller cache costs a real model: its predictions and its recall, beside a float32 cache's.
 
 python benchmarks/accuracy.py [divergence] [recall] [--model NAME] [--tokens N] [--text FILE] [--backend NAME]
 """

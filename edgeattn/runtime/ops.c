@@ -78,11 +78,11 @@ static ort_status add_domain(void *options, void **domain, const char *name, nam
 
 // onnxruntime calls this for each SessionOptions, and loading.py lets one thread in at a time.
 EA_EXPORT ort_status RegisterCustomOps(void *options, const ort_base *base) {
-    static named_op attentions[] = {{.name = "FusedAttention"}, {0}};
+    static named_op attentions[] = {{.name = "FusedAttention"}, {.name = NULL}};
     static named_op linears[] = {
         {.name = "Linear"},          {.name = "NormedLinear"},         {.name = "LinearAdd"},
         {.name = "NormedLinearAdd"}, {.name = "GatedLinear"},          {.name = "NormedGatedLinear"},
-        {.name = "GatedLinearAdd"},  {.name = "NormedGatedLinearAdd"}, {0},
+        {.name = "GatedLinearAdd"},  {.name = "NormedGatedLinearAdd"}, {.name = NULL},
     };
     static void *attention, *linear;
     if (!attention) {

@@ -13,6 +13,7 @@ from edgeattn.graph.linear import fuse_linears
 from edgeattn.graph.manifest import Fused
 from edgeattn.graph.rewrite import Rewrite
 from edgeattn.runtime.bridge import choose_linear_kernels
+from edgeattn.runtime.decoder import Decoder
 from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.loading import own_options
 from graphs import model, normal, plain
@@ -188,6 +189,21 @@ def test_sizes_that_do_not_fit_are_refused(damaged):
         feeds["x"] = feeds["x"][..., :32].copy()
     with pytest.raises(BadInput):
         run(Fused(proto.SerializeToString(), fused.manifest), **feeds)
+
+
+def test_a_real_export_gives_the_logits_of_plain_onnxruntime(isa, tmp_path):
+    name, ids = "genai-llama-tied-int4", np.arange(3, 20)
+    fuse_decoder(exports.path(name), tmp_path)
+    decoder = Decoder(tmp_path, backend="reference", kv="float32", threads=2)
+    logits = decoder.forward([(decoder.manager.new(), ids)], all_logits=True)
+    exports.assert_close(name, logits, exports.Loop(exports.plain(name), name).step(ids[None])[0])
+
+
+def test_a_tied_table_is_not_reshaped_whole(tmp_path):
+    fuse_decoder(exports.path("genai-llama-tied-int4"), tmp_path)
+    graph = onnx.load(tmp_path / "fused.onnx", load_external_data=False).graph
+    reshaped = {node.input[0] for node in graph.node if node.op_type == "Reshape"}
+    assert reshaped and reshaped.isdisjoint(each.name for each in graph.initializer)
 
 
 def test_a_layer_of_a_real_export_is_four_nodes_and_its_attention(tmp_path):
