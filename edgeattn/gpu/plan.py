@@ -4,7 +4,6 @@ the plan, so that the dispatches stay the same and can be replayed.
 
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -88,6 +87,9 @@ class Block(NamedTuple):
     mask_query: int
 
 
+_BLOCK = struct.Struct(f"{len(Block._fields)}i")
+
+
 class Launch(NamedTuple):
     """The blocks of one role."""
 
@@ -134,8 +136,7 @@ def make(
     # The blocks go before the page tables and masks that they point to, whose sizes change with the lengths.
     asking = [(part, role_of(len(part.queries))) for part in parts if part.queries]
     count = sum(ceil_div(len(part.queries) * spec.group, grain.rows[role]) for part, role in asking)
-    table = np.zeros((count, len(Block._fields)), np.int32)
-    table_at, room = words.add(table), words.count
+    table_at, room = words.add_ints([0] * (count * len(Block._fields))), words.count
 
     blocks: dict[Role, list[Block]] = {role: [] for role in ROLES}
     splits = dict.fromkeys(ROLES, 1)
@@ -161,16 +162,19 @@ def make(
         splits[role] = max(splits[role], most_splits)
         first_query += len(part.queries)
 
-    launches, done = [], 0
+    launches = []
     for role, listed in blocks.items():
         if listed:
-            table[done : done + len(listed)] = listed
             passes = ceil_div(max(min(each.span, each.end - each.begin) for each in listed), grain.stride)
-            launches.append(Launch(role, table_at + done * table.shape[1], len(listed), splits[role], passes))
-            done += len(listed)
+            launches.append(Launch(role, table_at, len(listed), splits[role], passes))
+            for block in listed:
+                _BLOCK.pack_into(words.data, 4 * table_at, *block)
+                table_at += len(block)
     room = min(room, max(_ROOMY_WORDS, 1 << words.count.bit_length()), buffer_bytes // 4)
     return Plan(
-        Outline(args, tuple(launches), partial_rows), np.concatenate(words.arrays), 4 * max(room, words.count)
+        Outline(args, tuple(launches), partial_rows),
+        np.frombuffer(words.data, np.int32),
+        4 * max(room, words.count),
     )
 
 
@@ -184,20 +188,25 @@ def _visible(
     return begin, max(begin, positions[1] + 1)
 
 
-@dataclass
 class _Words:
-    arrays: list[Array] = field(default_factory=lambda: [np.zeros(1, np.int32)])  # so that 0 can mean none
-    count: int = 1
+    """Each `add` returns the place of what it got. The first word is spare, so that 0 can mean none."""
 
-    def add(self, words: Array | None) -> int:
-        if words is None:
-            return 0
-        self.arrays.append(words.astype(np.int32, copy=False).reshape(-1))
-        self.count += words.size
-        return self.count - int(words.size)
+    def __init__(self) -> None:
+        self.data = bytearray(4)
 
-    def add_floats(self, floats: Array | None) -> int:
-        return 0 if floats is None else self.add(np.ascontiguousarray(floats, np.float32).view(np.int32))
+    @property
+    def count(self) -> int:
+        return len(self.data) // 4
+
+    def add(self, x: Array | None, dtype: type = np.int32) -> int:
+        return 0 if x is None else self._add(np.asarray(x, dtype).tobytes())
+
+    def add_ints(self, ints: Sequence[int]) -> int:
+        return self._add(struct.pack(f"{len(ints)}i", *ints))
+
+    def _add(self, content: bytes) -> int:
+        self.data += content
+        return self.count - len(content) // 4
 
 
 def _places(parts: Sequence[Part], spec: AttentionSpec, band: int | None) -> tuple[int, ...]:
@@ -219,7 +228,9 @@ def _add_args(
     words: _Words, parts: Sequence[Part], spec: AttentionSpec, page_size: int, band: int | None
 ) -> Args:
     """Adds all that they point to, but for the blocks."""
-    args = Args(
+    query_rows, key_rows = [part.query_rows for part in parts], [part.key_rows for part in parts]
+    q_angles_at, appends = words.add(_angles(spec, query_rows), np.float32), _appends(parts, page_size)
+    return Args(
         *(spec.heads, spec.kv_heads, spec.head_dim, spec.value_dim),
         *(spec.scale, spec.softcap or 0.0, spec.output_scale),
         window=(spec.window or MAX_TOKENS) if spec.causal else 0,
@@ -228,14 +239,14 @@ def _add_args(
         interleaved=spec.rotation is not None and spec.rotation.interleaved,
         query_rows=sum(len(part.queries) for part in parts) * spec.group,
         **dict(zip(_PLACES, _places(parts, spec, band), strict=True)),
-        alibi_at=words.add_floats(spec.alibi),
-        sinks_at=words.add_floats(spec.sinks),
-        q_angles_at=words.add_floats(_angles(spec, [part.query_rows for part in parts])),
-        k_angles_at=words.add_floats(_angles(spec, [part.key_rows for part in parts])),
+        alibi_at=words.add(spec.alibi, np.float32),
+        sinks_at=words.add(spec.sinks, np.float32),
+        q_angles_at=q_angles_at,
+        k_angles_at=q_angles_at if key_rows == query_rows else words.add(_angles(spec, key_rows), np.float32),
         padding_at=words.add(_padding(parts, spec)),
+        tasks_at=words.add_ints([word for task in appends for word in task]),
+        tasks=len(appends),
     )
-    appends = _appends(parts, page_size)
-    return args._replace(tasks_at=words.add(np.array(appends, np.int32)), tasks=len(appends))
 
 
 def _angles(spec: AttentionSpec, rows: Sequence[slice]) -> Array | None:
@@ -284,6 +295,8 @@ def _add_mask(words: _Words, part: Part, spec: AttentionSpec) -> tuple[tuple[int
     if mask.strides[1] == 0:
         mask = mask[:, :1]
     heads, queries, keys = mask.shape
-    at = words.add_floats(np.where(mask, np.float32(0), np.float32(-np.inf)) if mask.dtype == bool else mask)
+    at = words.add(
+        np.where(mask, np.float32(0), np.float32(-np.inf)) if mask.dtype == bool else mask, np.float32
+    )
     strides = (queries * keys if heads > 1 else 0, keys if queries > 1 else 0)
     return (at - sequence.start, *strides), heads * queries

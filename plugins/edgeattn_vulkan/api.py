@@ -14,7 +14,7 @@ except OSError as error:
         "there is no Vulkan loader: install libvulkan1, or vulkan-loader-android in Termux"
     ) from error
 
-__all__ = ["FAILURES", "checked", "vk"]
+__all__ = ["FAILURES", "checked", "require", "vk"]
 
 FAILURES = (vk.VkError, vk.VkException, KeyError)  # the last is a code that is newer than the package
 _NO_MEMORY = (
@@ -23,6 +23,12 @@ _NO_MEMORY = (
     vk.VkErrorTooManyObjects,
     vk.VkErrorMemoryMapFailed,  # no address space is left
 )
+
+
+def require(result: int) -> None:
+    """For a call to `vk.lib`. The package's own wrappers take longer than a submit does."""
+    if result != vk.VK_SUCCESS:
+        raise vk.exception_codes[result]
 
 
 @contextmanager

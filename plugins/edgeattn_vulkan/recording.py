@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, cast
 
 from edgeattn.gpu.device import Command, Copy, Dispatch, Transfer, Variant
-from edgeattn_vulkan.api import FAILURES, checked, vk
+from edgeattn_vulkan.api import FAILURES, checked, require, vk
 from edgeattn_vulkan.buffer import Buffer
 
 _STAGES = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
@@ -59,17 +59,19 @@ class Recording:
             undo.callback(vk.vkFreeCommandBuffers, device, queue.command_pool, 1, [self._buffer])
             self._record(commands)
             self._submit = vk.VkSubmitInfo(pCommandBuffers=[self._buffer])
+            self._submits = vk.ffi.addressof(self._submit)
+            self._fences = vk.ffi.new("VkFence[]", [self._fence])
             self._undo = undo.pop_all()
 
     def run(self, writes: Sequence[Transfer], reads: Sequence[Transfer]) -> list[float]:
-        device, fences = self._queue.device, [self._fence]
+        device, fences = self._queue.device, self._fences
         for buffer, array in writes:
             cast(Buffer, buffer).like(array)[...] = array
         with checked("running kernels"):
             try:
-                vk.vkResetFences(device, 1, fences)
-                vk.vkQueueSubmit(self._queue.handle, 1, self._submit, self._fence)
-                vk.vkWaitForFences(device, 1, fences, True, _FOREVER)
+                require(vk.lib.vkResetFences(device, 1, fences))
+                require(vk.lib.vkQueueSubmit(self._queue.handle, 1, self._submits, self._fence))
+                require(vk.lib.vkWaitForFences(device, 1, fences, True, _FOREVER))
             except BaseException:  # nothing may be freed while the device still uses it
                 with suppress(*FAILURES):
                     vk.vkQueueWaitIdle(self._queue.handle)

@@ -169,10 +169,15 @@ def _failing_map(monkeypatch):
 def _failing_submit(monkeypatch):
     import vulkan
 
-    def submit(*arguments):
-        raise vulkan.VkErrorDeviceLost
+    real = vulkan.lib
 
-    monkeypatch.setattr(vulkan, "vkQueueSubmit", submit)
+    class Lost:
+        def __getattr__(self, name):
+            return (
+                (lambda *_: vulkan.VK_ERROR_DEVICE_LOST) if name == "vkQueueSubmit" else getattr(real, name)
+            )
+
+    monkeypatch.setattr(vulkan, "lib", Lost())
 
 
 @pytest.mark.parametrize(
