@@ -44,7 +44,7 @@ class Matrix:
 def rewritten(graph):
     rewrite = Rewrite(source.load(graph.SerializeToString()), generating=False)
     rewrite.analyse()
-    manifest = rewrite.finish().manifest
+    manifest = rewrite.finish(lowers=False).manifest
     fuse_linears(rewrite.facts)
     return Fused(rewrite.source.serialize(), manifest)
 
