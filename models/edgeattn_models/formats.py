@@ -12,9 +12,9 @@ _MAX_JSON_BYTES = 64 * 2**20
 
 def read_json(path: Path) -> dict[str, Any]:
     """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
-    data = _read(path, _MAX_JSON_BYTES + 1)
-    if len(data) > _MAX_JSON_BYTES:
+    if check_file(path).stat().st_size > _MAX_JSON_BYTES:
         raise BadInput(f"{path} is larger than the limit of {_MAX_JSON_BYTES >> 20} MiB: download it again")
+    data = _read(path)
     try:
         content = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -30,7 +30,7 @@ def check_file(path: Path) -> Path:
     return path
 
 
-def _read(path: Path, size: int) -> bytes:
+def _read(path: Path, size: int = -1) -> bytes:
     try:
         with path.open("rb") as stream:
             data = stream.read(size)
