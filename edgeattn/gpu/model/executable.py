@@ -2,14 +2,15 @@
 
 import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, cast
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from edgeattn.errors import BadInput
 from edgeattn.gpu import plan as planning
 from edgeattn.gpu.attention import SUBMIT_WORK, Attention, Buffers
-from edgeattn.gpu.device import Command, Transfer
+from edgeattn.gpu.device import Buffer, Command, Transfer
 from edgeattn.gpu.gpu import Gpu, Submit
 from edgeattn.gpu.memory import Memory, Port
 from edgeattn.gpu.model import rows
@@ -23,8 +24,14 @@ from edgeattn.op.weights import Files
 from edgeattn.plugin import Allocator
 from edgeattn.plugin.compiling import Attending
 
+_Need: TypeAlias = tuple[Hashable, int]
+"""A buffer, by what it is for, and the bytes that one use takes of it."""
 
-class _Slice(NamedTuple):
+_INDICES, _FOR_ATTENTION = "indices", ("queries", "partials", "scores")
+
+
+@dataclass(frozen=True, eq=False)
+class _Slice:
     """A part of one step's attention, planned once for all the layers that it suits."""
 
     kernels: Attention
@@ -34,7 +41,7 @@ class _Slice(NamedTuple):
 
 
 class _Routine:
-    """A routine, and all about it that no run changes."""
+    """A routine, where its ops' rows lie, and how many the last run had."""
 
     def __init__(self, routine: Routine, specs: Sequence[AttentionSpec]) -> None:
         self.routine, self.widths = routine, widths(routine, specs)
@@ -45,6 +52,18 @@ class _Routine:
         self.outputs = list(dict.fromkeys(each.source for each in routine.outputs.values()))
         self.given: dict[str, int] = {}
         self.extents: dict[str, rows.Extent] = {}
+
+    def needs(self, names: Iterable[str]) -> list[_Need]:
+        """Each band of these ops lies in the buffer (slot, band)."""
+        return [
+            ((self.slots[name], band), 4 * self.widths[name] * len(some))
+            for name in names
+            for band, some in enumerate(self.extents[name].bands())
+        ]
+
+    def placed(self, name: str, buffers: Mapping[Hashable, Buffer]) -> Placed:
+        bound = [buffers[place] for place, _ in self.needs([name])]
+        return Placed(self.widths[name], self.extents[name].bands(), bound)
 
 
 class _Recorded(NamedTuple):
@@ -149,69 +168,60 @@ class GpuExecutable:
         key: Hashable,
     ) -> None:
         every = list(itertools.chain(*slices.values()))
-        bands = {name: extent.bands() for name, extent in own.extents.items()}
-        sizes: dict[tuple[int, int], int] = {}
-        for name, slot in own.slots.items():
-            for band, some in enumerate(bands[name]):
-                sizes[slot, band] = max(sizes.get((slot, band), 0), 4 * own.widths[name] * len(some))
-
-        def places(names: Iterable[str]) -> list[tuple[int, int, int]]:
-            """Of each band: its slot, its number and its bytes."""
-            return [
-                (own.slots[x], band, 4 * own.widths[x] * len(some))
-                for x in names
-                for band, some in enumerate(bands[x])
-            ]
-
-        inputs, outputs = places(own.inputs), places(own.outputs)
-        crossing = list(dict.fromkeys(each[:2] for each in inputs + outputs))
-        inner = [each for each in sizes if each not in crossing]
-        small = [index_bytes, *(each.plan.nbytes for each in every)]
-        shared = [
-            max((x.kernels.scratch_bytes(x.plan.outline)[i] for x in every), default=0) for i in range(3)
-        ]
-        scratch = self._scratch
-        scratch.reserve(small + [sizes[each] for each in crossing], shared + [sizes[each] for each in inner])
-        ports = dict(zip(crossing, scratch.ports[len(small) :], strict=True))
-        buffers = {place: port.device for place, port in ports.items()} | dict(
-            zip(inner, scratch.buffers[3:], strict=True)
-        )
-        placed = {
-            name: Placed(
-                own.widths[name], bands[name], [buffers[slot, band] for band in range(len(bands[name]))]
-            )
-            for name, slot in own.slots.items()
-        }
         sent = [
-            *zip(scratch.ports, small, strict=False),
-            *((ports[slot, band], n) for slot, band, n in inputs),
+            (_INDICES, index_bytes),
+            *((each, each.plan.nbytes) for each in every),
+            *own.needs(own.inputs),
         ]
-        read = [(ports[slot, band], nbytes) for slot, band, nbytes in outputs]
-        plans = {id(each): port.device for each, port in zip(every, scratch.ports[1:], strict=False)}
+        read, inner = own.needs(own.outputs), own.needs(own.slots)
+        for each in every:
+            inner += zip(_FOR_ATTENTION, each.kernels.scratch_bytes(each.plan.outline), strict=True)
+        ports, buffers = self._reserve(sent + read, inner)
 
-        def works() -> Iterator[Work]:
-            writer, indices_at = Writer(self._kernels, self._weights, placed), 1
-            yield Work([copy for port, nbytes in sent for copy in port.upload(nbytes)])
-            for name, op in own.routine.ops.items():
-                if isinstance(op, Gather):
-                    yield from writer.gather(name, op, scratch.ports[0].device, indices_at)
-                    indices_at += own.given[name]
-                elif isinstance(op, Attend):
-                    attending, layer = layers[op.index]
-                    pages = cast(GpuPool, attending.pool).segments(layer)
-                    for each in slices[attending]:
-                        x, y = (placed[which].buffers[each.band] for which in (op.x, name))
-                        bound = Buffers(plans[id(each)], x, y, *scratch.buffers[:3])
-                        yield from (
-                            Work(some, each.multiplies)
-                            for some in each.kernels.submits(each.plan.outline, bound, pages)
-                        )
-                else:
-                    yield from writer.tokenwise(name, op)
-            yield Work([copy for port, nbytes in read for copy in port.download(nbytes)])
+        works = [
+            Work([copy for place, nbytes in sent for copy in ports[place].upload(nbytes)]),
+            *self._works(own, layers, slices, buffers),
+            Work([copy for place, nbytes in read for copy in ports[place].download(nbytes)]),
+        ]
+        self._recorded = _Recorded([ports[place] for place, _ in sent], [ports[place] for place, _ in read])
+        self._scratch.keep(0, key, [Submit(self._gpu, commands) for commands in _bounded(works)])
 
-        self._recorded = _Recorded([port for port, _ in sent], [port for port, _ in read])
-        scratch.keep(0, key, [Submit(self._gpu, commands) for commands in _bounded(works())])
+    def _reserve(
+        self, crossing: list[_Need], inner: list[_Need]
+    ) -> tuple[dict[Hashable, Port], dict[Hashable, Buffer]]:
+        """The ports of what crosses to or from the host, and the device's side of every buffer."""
+        sizes: dict[Hashable, int] = {}
+        for place, nbytes in crossing + inner:
+            sizes[place] = max(sizes.get(place, 0), nbytes)
+        ported = {place: sizes.pop(place) for place in dict(crossing)}
+        self._scratch.reserve(list(ported.values()), list(sizes.values()))
+        ports = dict(zip(ported, self._scratch.ports, strict=True))
+        buffers = dict(zip(sizes, self._scratch.buffers, strict=True))
+        return ports, buffers | {place: port.device for place, port in ports.items()}
+
+    def _works(
+        self,
+        own: _Routine,
+        layers: Mapping[int, tuple[Attending, int]],
+        slices: Mapping[Attending, Sequence[_Slice]],
+        buffers: Mapping[Hashable, Buffer],
+    ) -> Iterator[Work]:
+        placed = {name: own.placed(name, buffers) for name in own.slots}
+        writer, indices_at = Writer(self._kernels, self._weights, placed), 1
+        for name, op in own.routine.ops.items():
+            if isinstance(op, Gather):
+                yield from writer.gather(name, op, buffers[_INDICES], indices_at)
+                indices_at += own.given[name]
+            elif isinstance(op, Attend):
+                attending, layer = layers[op.index]
+                pages = cast(GpuPool, attending.pool).segments(layer)
+                for each in slices[attending]:
+                    x, y = placed[op.x].buffers[each.band], placed[name].buffers[each.band]
+                    bound = Buffers(buffers[each], x, y, *(buffers[place] for place in _FOR_ATTENTION))
+                    for commands in each.kernels.submits(each.plan.outline, bound, pages):
+                        yield Work(commands, each.multiplies)
+            else:
+                yield from writer.tokenwise(name, op)
 
 
 def _indices(own: _Routine, op: Gather, host: Mapping[str, Array]) -> Array:
