@@ -16,7 +16,7 @@ from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Facts
 from edgeattn.graph.layout import BATCH, CHANNEL, HEAD, TOKEN, View, scaling
 from edgeattn.graph.nodes import FLOATS, RESHAPES, attribute, kind, made_by, optional
-from edgeattn.graph.shapes import cuts
+from edgeattn.graph.shapes import cuts, permutation
 from edgeattn.graph.sizes import Size
 
 
@@ -166,8 +166,13 @@ def _has_equal_halves(facts: Facts, value: ir.Value | None) -> bool:
         node = value.producer() if value is not None else None
         if node is None or (width := facts.shape(value)[-1:]) == ():
             return False
+        rank = len(facts.shape(value))
+        axis = rank - 1
+        if kind(node) == "Transpose" and (join := made_by(node.inputs[0], "Concat")):
+            node, axis = join, permutation(node, rank)[-1]  # onnxruntime's optimiser swaps the two
         if kind(node) == "Concat":
-            return len(node.inputs) == 2 and node.inputs[0] is node.inputs[1] and _is_last(facts, node)
+            doubles = len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
+            return doubles and bool(attribute(node, "axis") % rank == axis)
         value = scaled[0] if (scaled := scaling(facts, node)) else optional(node, 0)
         keeps: dict[str, Callable[[ir.Node], bool]] = {
             "Slice": lambda node: len(facts.shape(node.inputs[0])) - 1 not in cuts(facts, node),

@@ -169,14 +169,22 @@ def test_a_present_that_the_graph_also_reads_stays_an_array():
     assert found.present is None
 
 
-@pytest.mark.parametrize(("second_half", "rope_dim"), [("angles", 8), ("other", 0)])
-def test_rope_is_folded_only_if_both_halves_turn_by_the_same_angles(second_half, rope_dim):
+@pytest.mark.parametrize(
+    ("both", "rope_dim"),
+    [
+        ("both = Concat<axis = -1>(angles, angles)", 8),
+        ("both = Concat<axis = -1>(angles, other)", 0),
+        ("a = Transpose(angles) b = Concat<axis = 0>(a, a) both = Transpose(b)", 8),
+        ("a = Transpose(angles) o = Transpose(other) b = Concat<axis = 0>(a, o) both = Transpose(b)", 0),
+    ],
+)
+def test_rope_is_folded_only_if_both_halves_turn_by_the_same_angles(both, rope_dim):
     turn = """X1 = Slice(X, axis0, half, axis3) X2 = Slice(X, half, end, axis3) X3 = Neg(X2)
               X4 = Concat<axis = -1>(X3, X1) X5 = Mul(X, cos) X6 = Mul(X4, sin) XX = Add(X5, X6)"""
     text = f"""
     g (float[B, 4, M, 8] q, float[B, 4, M, 8] k, float[B, 4, M, 8] v, float[M, 4] angles, float[M, 4] other)
       => (float[B, 4, M, 8] out) {{
-        both = Concat<axis = -1>(angles, {second_half})   cos = Cos(both)   sin = Sin(both)
+        {both}   cos = Cos(both)   sin = Sin(both)
         {turn.replace("X", "q")} {turn.replace("X", "k")}
         turned = Transpose<perm = [0, 1, 3, 2]>(kk)
         s = MatMul(qq, turned)   p = Softmax(s)   out = MatMul(p, v)
