@@ -239,6 +239,7 @@ def _gather_quantized(facts: Facts, node: ir.Node) -> list[Sizes]:
 
 
 @rule("MatMul", "MatMulInteger", "ms.DynamicQuantizeMatMul", "ms.MatMulIntegerToFloat", "ms.FusedMatMul")
+@rule("ms.FusedGemm")
 def _matmul(facts: Facts, node: ir.Node) -> list[Sizes]:
     (*a, rows, inner), (*b, across, columns) = facts.shape(node.inputs[0]), facts.shape(node.inputs[1])
     if attribute(node, "transBatchA") or attribute(node, "transBatchB"):

@@ -155,6 +155,8 @@ class Routine:
     """From the host: the attentions' (batch, tokens)."""
     when: tuple[str, bool] | None = None
     """Only while this input has this value."""
+    tail: Stored | None = None
+    """An ONNX graph for the host, which pools some of `outputs` into more of the model's."""
 
 
 @dataclass(frozen=True)

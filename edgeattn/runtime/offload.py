@@ -14,7 +14,7 @@ from edgeattn.errors import BadInput, Unsupported
 from edgeattn.graph.manifest import Attention, Fused
 from edgeattn.op import Array, AttentionSpec, Rotation, checks
 from edgeattn.op.program import Attend, Gather, Input, Routine
-from edgeattn.op.weights import Files
+from edgeattn.op.weights import Files, Stored
 from edgeattn.plugin import Allocator, Pool, StepPlan
 from edgeattn.plugin.choice import Choice, choose
 from edgeattn.plugin.compiling import Attending, Compiles
@@ -39,6 +39,9 @@ class Stepping(NamedTuple):
 Planner: TypeAlias = Callable[[Attention, Array | None], Stepping]
 """Gets the first attention, and the (batch, tokens) that the host has found, if it computes them."""
 
+Opener: TypeAlias = Callable[[Fused], Engine]
+"""Opens one of a program's graphs for the host."""
+
 
 def wanted() -> bool:
     given = os.environ.get("EDGEATTN_GPU_OFFLOAD") or "model"
@@ -57,7 +60,11 @@ def choose_for(
 
 
 def offload(
-    fused: Fused, choice: Choice, specs: Sequence[AttentionSpec], allocators: tuple[Allocator, Allocator]
+    fused: Fused,
+    choice: Choice,
+    specs: Sequence[AttentionSpec],
+    allocators: tuple[Allocator, Allocator],
+    opener: Opener = lambda graph: Engine(graph, own_options(), 1),
 ) -> "Offloaded | str":
     """Or why the backend gets only the attention. `allocators` are for weights, and for activations."""
     if not isinstance(choice.backend, Compiles):
@@ -68,7 +75,7 @@ def offload(
         _log.info("only attention runs on %s, because %s", choice.name, fused.manifest.obstacle)
         return str(fused.manifest.obstacle)
     try:
-        return Offloaded(fused, choice, specs, allocators)
+        return Offloaded(fused, choice, specs, allocators, opener)
     except Unsupported as error:
         _log.warning("only attention runs on %s, because %s", choice.name, error)
         return str(error)
@@ -81,30 +88,29 @@ class Offloaded:
         choice: Choice,
         specs: Sequence[AttentionSpec],
         allocators: tuple[Allocator, Allocator],
+        opener: Opener,
     ) -> None:
         assert fused.lowered is not None and isinstance(choice.backend, Compiles)
         program, manifest = fused.lowered.program(), fused.manifest
         if not program.routines:
             raise BadInput("the model's program is empty: prepare the model again")
         files = Files(Path(manifest.weights_folder), fused.lowered.constants, manifest.weights)
-        self._routines = [_Routine(each, fused, files, specs) for each in program.routines]
+        self._routines = [_Routine(each, fused, files, specs, opener) for each in program.routines]
         self.engines = [each.engine for each in self._routines]
-        self.inputs = {name: port for each in self.engines for name, port in each.inputs.items()}
+        self.inputs = {name: port for each in self._routines for name, port in each.inputs.items()}
         self._executable = choice.backend.compile(program, files, specs, allocators, choice.target)
         self.close = weakref.finalize(self, self._executable.close)
         self.close.atexit = False
 
-    def run(self, feeds: Mapping[str, Any], planner: Planner) -> dict[str, Array]:
-        """The model's outputs. Those of a Decoder's program are (rows, columns)."""
+    def run(self, feeds: Mapping[str, Any], planner: Planner, options: Any = None) -> dict[str, Array]:
+        """The model's outputs. Those of a Decoder's program are (rows, columns). `options` are RunOptions."""
         number = next((at for at, each in enumerate(self._routines) if each.applies(feeds)), 0)
         own = self._routines[number]
-        given = {name: feeds[name] for name in own.engine.inputs}
-        host = dict(zip(own.names, own.engine.run(own.names, given), strict=True))
+        results = host = _run(own.engine, feeds, options)
         step = planner(own.groups[0].attention, host.get(own.routine.sizes or ""))
-        if step.real is not None:
-            host |= {
-                name: host[name].reshape(step.real.size, -1)[step.real.ravel()] for name in own.per_token
-            }
+        real = None if step.real is None else step.real.ravel()
+        if real is not None:
+            host = host | {name: host[name].reshape(len(real), -1)[real] for name in own.per_token}
 
         layers: dict[int, tuple[Attending, int]] = {}
         for group in own.groups:
@@ -114,12 +120,12 @@ class Offloaded:
 
         for name, rows in self._executable.run(number, host, layers).items():
             output = own.routine.outputs[name]
-            if step.real is not None:
-                rows, packed = np.zeros((step.real.size, rows.shape[1]), rows.dtype), rows
-                rows[step.real.ravel()] = packed
+            if real is not None:
+                rows, packed = np.zeros((len(real), rows.shape[1]), rows.dtype), rows
+                rows[real] = packed
             rows = rows if output.shape is None else rows.reshape(host[output.shape])
-            host[name] = rows.astype(output.dtype, copy=False)
-        return host
+            results[name] = rows.astype(output.dtype, copy=False)
+        return results if own.tail is None else results | _run(own.tail, {**feeds, **results}, options)
 
 
 class _Group(NamedTuple):
@@ -133,19 +139,30 @@ class _Group(NamedTuple):
 
 
 class _Routine:
-    def __init__(self, routine: Routine, fused: Fused, files: Files, specs: Sequence[AttentionSpec]) -> None:
-        self.routine = routine
-        self.engine = Engine(Fused(files.read(routine.host).tobytes(), fused.manifest), own_options(), 1)
-        self.names = list(self.engine.outputs)
+    def __init__(
+        self, routine: Routine, fused: Fused, files: Files, specs: Sequence[AttentionSpec], opener: Opener
+    ) -> None:
+        def opened(graph: Stored) -> Engine:
+            content = files.read(graph).tobytes()
+            try:
+                return opener(Fused(content, fused.manifest))
+            except (
+                BadInput
+            ) as error:  # if the model itself is at fault, the attempt with all of it will say so
+                raise Unsupported(f"its part for the host does not load ({error})") from error
+
+        self.routine, self.engine = routine, opened(routine.host)
+        self.tail = opened(routine.tail) if routine.tail else None
+        ports = self.engine.inputs | (self.tail.inputs if self.tail else {})
+        self.inputs = {name: port for name, port in ports.items() if name not in routine.outputs}
         self.per_token: set[str] = set()
         groups: dict[object, _Group] = {}
         for op in routine.ops.values():
             if isinstance(op, Attend) and 0 <= op.index < len(specs):
                 attention = fused.manifest.attentions[op.index]
                 key = (replace(attention, name="", layer=0, past=None, present=None), op.mask, op.angles)
-                groups.setdefault(key, _Group(attention, specs[op.index], op, {})).layers[op.index] = (
-                    attention.layer
-                )
+                group = groups.setdefault(key, _Group(attention, specs[op.index], op, {}))
+                group.layers[op.index] = attention.layer
                 self.per_token.update(op.angles or ())
             elif isinstance(op, Input | Gather):
                 self.per_token.add(op.name if isinstance(op, Input) else op.indices)
@@ -157,6 +174,11 @@ class _Routine:
     def applies(self, feeds: Mapping[str, Any]) -> bool:
         when = self.routine.when
         return when is None or bool(feeds[when[0]].any()) == when[1]
+
+
+def _run(engine: Engine, feeds: Mapping[str, Any], options: Any) -> dict[str, Array]:
+    names, given = list(engine.outputs), {name: feeds[name] for name in engine.inputs if name in feeds}
+    return dict(zip(names, engine.run(names, given, options), strict=True))
 
 
 def _spec(group: _Group, host: Mapping[str, Array], step: Stepping, plan: StepPlan) -> AttentionSpec:

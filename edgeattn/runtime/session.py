@@ -26,7 +26,7 @@ from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.feeds import Feeds
 from edgeattn.runtime.lengths import Lengths, read_lengths
 from edgeattn.runtime.loading import own_options
-from edgeattn.runtime.offload import Offloaded, Stepping, choose_for, offload, wanted
+from edgeattn.runtime.offload import Offloaded, Opener, Stepping, choose_for, offload, wanted
 from edgeattn.runtime.present import Present
 from edgeattn.runtime.report import Report
 
@@ -86,15 +86,21 @@ class InferenceSession:
             )
 
         specs = [each.spec(held or own_precision(each)) for each in manifest.attentions]
-        choice, found = _placed(fused, backend, threads, specs)
+        if providers is not None:
+            arguments.update(providers=providers, provider_options=provider_options)
+
+        def opened(graph: Fused, threads: int = 1) -> Engine:
+            borrowed = options is sess_options
+            return Engine(
+                graph, options if borrowed else own_options(), threads, borrowed=borrowed, **arguments
+            )
+
+        choice, found = _placed(fused, backend, threads, specs, opened)
         self._offloaded = None if isinstance(found, str) else found
         if self._offloaded is not None:
             self._engine, self._inputs = self._offloaded.engines[0], self._offloaded.inputs
         else:
-            if providers is not None:
-                arguments.update(providers=providers, provider_options=provider_options)
-            borrowed = options is sess_options
-            self._engine = Engine(fused, options, choice.target.threads, borrowed=borrowed, **arguments)
+            self._engine = opened(fused, choice.target.threads)
             self._inputs = self._engine.inputs
         self._bridge = Bridge(manifest.attentions, specs, len(manifest.caches))
         self._caches = _caches(manifest, specs, choice, self._bridge)
@@ -152,7 +158,7 @@ class InferenceSession:
                 if self._offloaded is None:
                     results = self._run_engine(names, inputs, run, run_options)
                 else:
-                    results = self._offloaded.run({**feeds, **inputs}, run.stepping)
+                    results = self._offloaded.run({**feeds, **inputs}, run.stepping, run_options)
         except BadInput as error:
             raise self._feeds.explain(feeds, inputs.get(POSITIONS)) or error from error.__cause__
         for kept in self._kept:
@@ -203,12 +209,12 @@ class _Run:
 
 
 def _placed(
-    fused: Fused, backend: str, threads: int | None, specs: Sequence[AttentionSpec]
+    fused: Fused, backend: str, threads: int | None, specs: Sequence[AttentionSpec], opener: Opener
 ) -> tuple[Choice, Offloaded | str]:
     """The backend, and the model on its device or why it is not. `auto` leaves a GPU that has no room."""
     choice = choose_for(fused, backend, threads, specs)
     try:
-        return choice, offload(fused, choice, specs, (HostAllocator(), HostAllocator()))
+        return choice, offload(fused, choice, specs, (HostAllocator(), HostAllocator()), opener)
     except (OutOfMemory, DeviceLost) as error:
         if backend.strip().lower() != "auto":
             raise

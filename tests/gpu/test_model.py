@@ -1,16 +1,20 @@
 """Whole models on the device: their logits, what a token costs, their memory, and what goes wrong."""
 
+import gc
 import logging
+import tracemalloc
 from collections import Counter
 from contextlib import closing, contextmanager
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import edgeattn
 import edgeattn_models
 import exports
 import gpus
+import graphs
 from chatmodels import write_chat_model
 from checkpoints import FAMILIES, write_checkpoint
 from decoding import plain_logits
@@ -19,6 +23,7 @@ from edgeattn.gpu import attention
 from edgeattn.gpu.gpu import Submit
 from edgeattn.gpu.model import commands, executable
 from edgeattn.runtime.decoder import Decoder
+from graphs import normal
 
 SLOW = pytest.mark.slow
 IDS = np.random.default_rng(0).integers(3, 250, 40)
@@ -240,3 +245,60 @@ def test_a_token_outside_the_vocabulary_is_an_error_and_nothing_is_lost(token):
     with pytest.raises(edgeattn.Error, match=f"{token} is outside .* 256"):
         session.run(None, feeds)
     exports.assert_close(name, ours.step(IDS[None, :1]), theirs.step(IDS[None, :1]))
+
+
+def encoder(words=256):
+    """A BERT as onnxruntime's optimiser leaves it, with pooling, and an input that is also an output."""
+    text = """g (int32[B, T] input_ids, int32[B, T] mask)
+        => (float[B, T, 32] x, float[B, 32] y, int32[B, T] mask) {
+        e, lengths = com.microsoft.EmbedLayerNormalization(input_ids, "", words, places, "", g, b, mask)
+        a = com.microsoft.Attention<num_heads=2>(e, w, qkv, lengths)
+        x = MatMul(a, u)
+        c = Cast<to=1>(mask) m = Unsqueeze(c, last) p = Mul(x, m) s = ReduceSum<keepdims=0>(p, first)
+        y = LpNormalization(s)
+    }"""
+    tables = {
+        "words": normal(words, 32),
+        "places": normal(16, 32),
+        "w": normal(32, 96) / 6,
+        "u": normal(32, 32),
+    }
+    return graphs.model(
+        text, **tables, g=normal(32), b=normal(32, seed=1), qkv=normal(96), last=[-1], first=[1]
+    )
+
+
+def padded(batch, tokens):
+    mask = np.arange(tokens) < tokens - np.arange(batch)[:, None]
+    return {"input_ids": np.resize(IDS, (batch, tokens)).astype(np.int32), "mask": mask.astype(np.int32)}
+
+
+def test_an_optimised_encoder_with_pooling_runs_on_the_device():
+    ours, theirs = graphs.fused(encoder(), backend=gpus.need("vulkan").name), graphs.plain(encoder())
+    assert ours.report.on_device
+    for sizes in [(3, 8), (2, 12), (1, 1), (3, 8)]:
+        for result, right in zip(
+            ours.run(None, padded(*sizes)), theirs.run(None, padded(*sizes)), strict=True
+        ):
+            np.testing.assert_allclose(result, right, atol=1e-4, strict=True)
+
+
+def test_a_session_on_the_device_follows_onnxruntimes_options():
+    options, stop = onnxruntime.SessionOptions(), onnxruntime.RunOptions()
+    options.logid, stop.terminate = "mine", True
+    session = graphs.fused(encoder(), backend=gpus.need("vulkan").name, sess_options=options)
+    assert session.report.on_device and session.get_session_options().logid == "mine"
+    with pytest.raises(edgeattn.Error, match="terminate"):
+        session.run(None, padded(1, 4), stop)
+
+
+def test_the_host_keeps_no_weights_of_a_model_that_came_as_bytes():
+    backend, graph = gpus.need("vulkan").name, encoder(words=2**15)
+    graphs.fused(encoder(), backend=backend)
+    tracemalloc.start()
+    try:
+        session = graphs.fused(graph, backend=backend)
+        gc.collect()
+        assert session.report.on_device and tracemalloc.get_traced_memory()[0] < graph.ByteSize() / 4
+    finally:
+        tracemalloc.stop()

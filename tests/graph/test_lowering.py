@@ -23,12 +23,18 @@ WEIGHTS = {"w": normal(32, 32) / 4, "u": normal(32, 32, seed=1) / 4, "g": normal
 NUMBERS = {"half": 0.5, "one": 1, "two": 2, "three": 3, "cube": 0.044715, "root": 0.79788456, "small": 1e-5}
 
 
-def lowered(nodes, **weights):
+def lowered(nodes, rank=3, **weights):
     """`nodes` make y of x, which an attention gives."""
     numbers = {name: np.float32(value) for name, value in NUMBERS.items()}
-    ports = "(float[B, T, 32] q, int64[B, T] ids) => (float[?, ?, ?] y, float[B, T, 32] x)"
+    ports = f"(float[B, T, 32] q, int64[B, T] ids) => (float[{', '.join('?' * rank)}] y, float[B, T, 32] x)"
     graph = graphs.model(f"g {ports} {{ {ATTENTION} {nodes} }}", **WEIGHTS | numbers | weights)
     return graph, fuse_model(graph.SerializeToString(), lowers=True)
+
+
+def on_host(graph, feeds):
+    session = onnxruntime.InferenceSession(graph.tobytes())
+    results = session.run(None, {each.name: feeds[each.name] for each in session.get_inputs()})
+    return {each.name: result for each, result in zip(session.get_outputs(), results, strict=True)}
 
 
 def ops_that_agree(nodes, **weights):
@@ -38,12 +44,14 @@ def ops_that_agree(nodes, **weights):
     (routine,), files = fused.lowered.program().routines, Files(None, fused.lowered.constants)
     feeds = {"q": 3 * normal(2, 5, 32), "ids": np.arange(-3, 7).reshape(2, 5)}
     y, x = graphs.plain(graph).run(None, feeds)
-    session = onnxruntime.InferenceSession(files.read(routine.host).tobytes())
-    results = session.run(None, {each.name: feeds[each.name] for each in session.get_inputs()})
-    host = {each.name: result for each, result in zip(session.get_outputs(), results, strict=True)}
+    host = on_host(files.read(routine.host), feeds)
     ops = {name: Input("x", 32) if isinstance(op, Attend) else op for name, op in routine.ops.items()}
-    output = routine.outputs["y"]
-    ours = interpret(ops, files, host | {"x": x})[output.source].reshape(host[output.shape])
+    rows = interpret(ops, files, host | {"x": x})
+    ours = {
+        name: rows[each.source].reshape(host[each.shape]).astype(each.dtype)
+        for name, each in routine.outputs.items()
+    }
+    ours = (on_host(files.read(routine.tail), feeds | ours) if routine.tail else ours)["y"]
     np.testing.assert_allclose(ours, y, atol=2e-5 * np.abs(y).max())
     return [
         op for op in ops.values() if op.op not in ("input", "join") or len(getattr(op, "parts", "...")) != 3
@@ -74,6 +82,9 @@ def test_an_activation_folds_into_its_product_however_it_is_spelled(nodes, activ
 
 RMS = "s = Mul(x, x) m = ReduceMean(s, last) e = Add(small, m) r = Sqrt(e) n = Div(x, r)"
 SIZES = {"last": [-1], "zero": [0], "first": [1], "middle": [16], "end": [32]}
+SIZES |= {"heads": [0, 0, 2, 16], "head": [0, 0, 1, 32], "row": [0, 0, 32], "flat": [-1, 32]}
+BY_HEAD = "p = MatMul(x, w) h = Reshape(p, heads) t = Transpose<perm=[0, 2, 1, 3]>(h)"
+BY_TOKEN = "k = Transpose<perm=[0, 2, 1, 3]>(o) y = Reshape(k, row)"
 
 
 @pytest.mark.parametrize(
@@ -98,10 +109,80 @@ SIZES = {"last": [-1], "zero": [0], "first": [1], "middle": [16], "end": [32]}
         ("y = Transpose<perm=[1, 0, 2]>(x)", "gather"),
         ("e = Gather(w, ids) y = Concat<axis=1>(e, x)", "gather gather"),
         ("c = Cast<to=1>(ids) m = Unsqueeze(c, last) y = Mul(x, m)", "elementwise"),
+        (f"{RMS} a = Add(one, g) o = Mul(n, a) y = MatMul(o, w)", "product"),
+        (
+            "m = Mul(w, two) c = Slice(m, zero, middle, last) d = Slice(b, middle, end) "
+            "p = MatMul(x, c) y = Add(p, d)",
+            "product",
+        ),
+        ("m = Mul(w, g) t = Transpose(m) e = Gather(t, ids) y = Add(x, e)", "gather elementwise"),
+        ("y = com.microsoft.FusedMatMul<alpha=0.3, transB=1>(x, w)", "product"),
+        (
+            f"{BY_HEAD} {RMS.replace('x', 't')} d = Slice(g, middle, end) o = Mul(n, d) {BY_TOKEN}",
+            "product norm",
+        ),
+        (f"h = Reshape(x, head) t = Transpose<perm=[0, 2, 1, 3]>(h) o = Relu(t) {BY_TOKEN}", "elementwise"),
+        (
+            "d = Cast<to=11>(x) s = Mul(d, d) m = ReduceMean(s, last) c = Cast<to=11>(small) "
+            "e = Add(m, c) r = Sqrt(e) n = Div(d, r) y = Cast<to=1>(n)",
+            "norm",
+        ),
     ],
 )
 def test_ops_fold_only_where_the_result_stays_the_same(nodes, kinds):
     assert " ".join(op.op for op in ops_that_agree(nodes, **SIZES)) == kinds
+
+
+def test_a_small_constant_is_not_taken_for_rounding():
+    nodes = "h = Cast<to=10>(x) a = Add(h, little) y = Cast<to=1>(a)"
+    fused = lowered(nodes, little=np.float16(2**-11))[1]
+    (routine,), files = fused.lowered.program().routines, Files(None, fused.lowered.constants)
+    assert (files.read(routine.ops[routine.outputs["y"].source].bias) == 2**-11).all()
+
+
+def test_nodes_on_the_host_are_not_taken_for_equal_by_how_they_print():
+    fills = (f"{x} = ConstantOfShape<value=float[1] {{0.5{n}}}>(s)" for n, x in enumerate("cd"))
+    with np.printoptions(precision=1):
+        ops_that_agree(f"s = Shape(q) {' '.join(fills)} m = Mul(x, c) y = Mul(m, d)")
+
+
+MEAN = "c = Cast<to=1>(ids) m = Unsqueeze(c, last) p = Mul(x, m) s = ReduceSum<keepdims=0>(p, first)"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "kinds"),
+    [
+        (f"{MEAN} n = ReduceSum<keepdims=0>(m, first) y = Div(s, n)", ""),
+        (
+            "c = Cast<to=9>(ids) m = Unsqueeze(c, last) p = Where(m, x, one) "
+            "y = ReduceMean<keepdims=0>(p, first)",
+            "",
+        ),
+        ("p = MatMul(x, w) s = ReduceMax<keepdims=0>(p, first) y = LpNormalization(s)", "product"),
+        ("z = Squeeze(zero) l = Gather<axis=1>(x, z) n = ReduceL2(l, last) y = Div(l, n)", "gather"),
+        ("p = MatMul(x, w) l = Slice(p, zero, first, last) y = Squeeze(l, last)", "product"),
+        (
+            "f = Reshape(x, flat) "
+            'y = com.microsoft.FusedGemm<alpha=0.5, beta=2.0, activation="Tanh">(f, w, b)',
+            "product elementwise elementwise",
+        ),
+    ],
+)
+def test_an_encoder_may_end_in_pooling_or_in_a_score_for_each_token(nodes, kinds):
+    assert " ".join(op.op for op in ops_that_agree(nodes, rank=2, **SIZES)) == kinds
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs"),
+    [
+        ('i, "", w, u, "", g, b', "y, n"),
+        ('i, t, w, u, w, g, b, "", t', "y, n"),
+        ("i, t, w, u, w, g, b, t", "e, n, y"),
+    ],
+)
+def test_embeddings_with_their_norm_mean_what_they_do_to_onnxruntime(inputs, outputs):
+    indices = "a = Abs(ids) i = Cast<to=6>(a) l = Less(ids, first) t = Cast<to=6>(l)"
+    ops_that_agree(f"{indices} {outputs} = com.microsoft.EmbedLayerNormalization({inputs})", **SIZES)
 
 
 def quantised(bits, blocks, size, zeros):
@@ -118,6 +199,16 @@ def test_blocks_mean_what_they_do_to_onnxruntime(bits, size, zeros):
     ops_that_agree(nodes, **quantised(bits, -(-32 // size), size, zeros))
 
 
+@pytest.mark.parametrize(("size", "whole"), [(16, True), (32, True), (16, False)])
+def test_zero_points_may_be_floats(size, whole):
+    zeros = 8 + 5 * normal(20, 32 // size)
+    nodes = f"y = com.microsoft.MatMulNBits<K=32, N=20, bits=4, block_size={size}>(x, c, s, z)"
+    ops = ops_that_agree(
+        nodes, **quantised(4, 32 // size, size, False), z=zeros.round().clip(0, 15) if whole else zeros
+    )
+    assert len(ops) == (1 if whole else 3)
+
+
 @pytest.mark.parametrize("zeros", [False, True])
 @pytest.mark.parametrize("dtype", [np.uint8, ml_dtypes.int4, ml_dtypes.uint4])
 def test_a_table_in_blocks_means_what_it_does_to_onnxruntime(dtype, zeros):
@@ -131,6 +222,12 @@ def test_a_table_in_blocks_means_what_it_does_to_onnxruntime(dtype, zeros):
     ("nodes", "obstacle"),
     [
         ("p = Softmax(x) y = MatMul(p, w)", "Softmax 'Softmax of p' is in the way: there is no kernel"),
+        ("s = ReduceSum(x, first) y = Sub(x, s)", "ReduceSum .* no kernel"),
+        (f"{BY_HEAD} o = Add(t, by_head) {BY_TOKEN}", "it works on heads"),
+        (
+            "y = com.microsoft.MatMulNBits<K=32, N=20, block_size=32, weight_prepacked=1>(x, c, scales)",
+            "CUDA",
+        ),
         ("e = Erf(x) y = Mul(e, x)", "Erf .* no kernel"),
         (
             RMS.replace("s, last", "s, first").replace(" n =", " y ="),
@@ -145,7 +242,8 @@ def test_a_table_in_blocks_means_what_it_does_to_onnxruntime(dtype, zeros):
     ],
 )
 def test_what_is_in_the_way_is_named(nodes, obstacle):
-    fused = lowered(nodes, **SIZES)[1]
+    weights = {"by_head": normal(2, 1, 16), "c": np.zeros((20, 1, 16), np.uint8), "scales": normal(20)}
+    fused = lowered(nodes, **SIZES, **weights)[1]
     assert fused.lowered is None
     with pytest.raises(ValueError, match=obstacle):
         raise ValueError(fused.manifest.obstacle)

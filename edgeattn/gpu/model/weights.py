@@ -68,6 +68,7 @@ class Weights:
                     self.table(matrix)
         self.nbytes = sum(self._sizes)
         self.buffers = self._upload(memory)
+        del self._files  # of a model that came as bytes, its constants hold every weight
 
     def product(self, op: Product) -> list[Piece]:
         key = (op.matrices, op.gated, op.gain, op.bias)

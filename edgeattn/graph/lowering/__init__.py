@@ -9,17 +9,19 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from edgeattn.errors import BadInput
 from edgeattn.graph import tidy
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Facts
+from edgeattn.graph.lowering import pooling
 from edgeattn.graph.lowering.folding import fold
 from edgeattn.graph.lowering.host import Host
 from edgeattn.graph.lowering.rules import RULES
 from edgeattn.graph.lowering.walk import Walk
 from edgeattn.graph.manifest import OP, Attention, Cache, Lowered
-from edgeattn.graph.nodes import WRONG_GRAPH, NoMatch, attribute, made_by
-from edgeattn.op.program import Gather, Output, Program, Routine, operands
-from edgeattn.op.weights import Constants
+from edgeattn.graph.nodes import FLOATS, RESHAPES, WRONG_GRAPH, NoMatch, attribute, made_by, required
+from edgeattn.op.program import Gather, Output, Program, Routine, operands, widths
+from edgeattn.op.weights import Constants, Stored
 
 _OUTPUT_TYPES = {ir.DataType.FLOAT: "float32", ir.DataType.FLOAT16: "float16"}
 
@@ -36,7 +38,7 @@ def lower(
         return Lowered.of(Program(tuple(routines)), bytes(constants.data))
     except NoMatch as obstacle:
         return str(obstacle)
-    except (*WRONG_GRAPH, RecursionError):
+    except (*WRONG_GRAPH, AssertionError, BadInput, RuntimeError):
         return "its nodes do not fit together as a transformer's do"
     finally:
         facts.origins = origins
@@ -68,26 +70,47 @@ def _routine(
     fused = [node for node in builder.graph if node.op_type == OP]
     for node in fused:  # in their order, so that the recursion goes no deeper than a layer
         walk.rows(node.outputs[0])
-    outputs = {}
-    for name, value in values.items():
-        if not walk.on_device(value):
-            host.output(value, name)
-            continue
-        source = walk.rows(value)
-        if (dtype := facts[value].dtype) not in _OUTPUT_TYPES:
-            raise NoMatch(f"its output {name!r} is neither float32 nor float16")
-        shape = None if generating else host.output(builder.sizes(facts.shape(value)))
-        outputs[name] = Output(source, _OUTPUT_TYPES[dtype], shape)  # type: ignore[arg-type]
-
     steps = {(walk.attentions[attribute(x, "index")].cache, facts.shape(x.outputs[0])[:2]) for x in fused}
     if len(steps) != 1:
         raise NoMatch(
             "its attentions differ in their tokens or their caches" if steps else "it has no attention"
         )
     cache, sizes = steps.pop()
+
+    values, tail = (values, None) if generating else pooling.cut_off(walk, values, sizes[0])
+    outputs = {}
+    for name, value in values.items():
+        if walk.on_device(value):
+            outputs[name] = _output(walk, name, value, generating)
+        else:
+            host.output(value, name)
+
     ops = fold(walk.ops, walk.widths, walk.constants, [each.source for each in outputs.values()])
     moves_rows = any(isinstance(op, Gather) and operands(op) for op in ops.values())
     if caches[cache].lengths and moves_rows:  # padding is taken out before such a program runs
         raise NoMatch("it moves rows between tokens, and its cache leaves out padding")
+
+    def stored(part: Host) -> Stored:
+        return walk.constants.add(np.frombuffer(part.serialize(), np.uint8))
+
     named = None if generating else host.output(builder.sizes(sizes))
-    return Routine(ops, outputs, walk.constants.add(np.frombuffer(host.serialize(), np.uint8)), named, when)
+    routine = Routine(ops, outputs, stored(host), named, when, stored(tail) if tail else None)
+    widths(routine, [each.spec("float32") for each in walk.attentions])  # a device would refuse it as damaged
+    return routine
+
+
+def _output(walk: Walk, name: str, value: ir.Value, generating: bool) -> Output:
+    facts, rows = walk.facts, value
+    # The host shapes the result, so its last axis need not be a row: a span's start has one score a token.
+    while not generating and (node := made_by(rows, "Identity", "Cast", *RESHAPES)):
+        if facts[rows].dtype not in FLOATS:
+            break
+        rows = required(node, 0)
+    source = walk.rows(rows)
+    if (dtype := facts[value].dtype) not in _OUTPUT_TYPES:
+        raise NoMatch(f"its output {name!r} is neither float32 nor float16")
+    try:
+        shape = None if generating else walk.host.output(walk.builder.sizes(facts.shape(value)))
+    except NoMatch:
+        raise NoMatch(f"the shape of its output {name!r} does not follow from its inputs' shapes") from None
+    return Output(source, _OUTPUT_TYPES[dtype], shape)  # type: ignore[arg-type]

@@ -34,6 +34,7 @@ _MOST_NODES = 16
 _PROBES = np.sinh(np.linspace(-5, 5, 100))  # from 0.05 to 74
 # Constants in float16 move a curve by more than the two GELUs differ, so the nearest wins.
 _TOLERANCE = {ir.DataType.FLOAT: 1e-6, ir.DataType.FLOAT16: 1e-3}
+_EXACT = 1e-12  # no constant's rounding bends a line, or lifts it
 
 
 def named(node: ir.Node) -> Activation:
@@ -82,6 +83,6 @@ def _drawn(walk: Walk, start: ir.Value, nodes: list[ir.Node]) -> Activation | No
                 known = shape(_PROBES)
                 after = float(curve @ known / (known @ known))
                 error = np.max(np.abs(curve - after * known) / np.abs(after * (1 + np.abs(known))))
-                if error < tolerance:
+                if error < (_EXACT if function == "identity" else tolerance):
                     fits.append((error, replace(shape, after=float(np.float32(after)))))
     return min(fits, key=lambda fit: fit[0])[1] if fits else None

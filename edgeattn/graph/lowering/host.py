@@ -1,4 +1,4 @@
-"""The part of a graph that stays on the host: positions, angles, masks and shapes."""
+"""A part of a graph that stays on the host: positions, angles, masks and shapes, or pooling."""
 
 from collections.abc import Hashable
 
@@ -20,6 +20,14 @@ class Host:
         self._nodes: dict[Hashable, ir.Node] = {}
         self._names: dict[ir.Value, str] = {}
 
+    def input(self, value: ir.Value, name: str) -> None:
+        """It is given `value`, and does not compute it."""
+        self._copies[value] = ir.val(name, self._facts[value].dtype)
+        self._graph.inputs.append(self._copies[value])
+
+    def substitute(self, value: ir.Value, equal: ir.Value) -> None:
+        self._copies[value] = self._copy(equal)
+
     def output(self, value: ir.Value, name: str | None = None) -> str:
         """The name under which the host gives `value`."""
         copy = self._copy(value)
@@ -27,7 +35,8 @@ class Host:
             return self._names[copy]
         if (dtype := self._facts[value].dtype) is None:
             raise NoMatch(f"the type of {value.name!r} is not known")
-        result = self._add(ir.node("Identity", [copy])).outputs[0]
+        passes_through = copy.is_graph_input() and copy.name == name
+        result = copy if passes_through else self._add(ir.node("Identity", [copy])).outputs[0]
         result.name, result.dtype = name or f"edgeattn.host.{len(self._names)}", dtype
         self._graph.outputs.append(result)
         self._names[copy] = result.name
@@ -73,9 +82,10 @@ class Host:
         if subgraphs(node):
             raise NoMatch(f"{node.op_type} {label(node)!r} has subgraphs")
         inputs = tuple(None if each is None else self._copy(each) for each in node.inputs)
-        key = (node.op_identifier(), inputs, repr(list(node.attributes.values())), len(node.outputs))
+        attributes = list(node.attributes.values())
+        settings = tuple(ir.serde.serialize_attribute(each).SerializeToString() for each in attributes)
+        key = (node.op_identifier(), inputs, settings, len(node.outputs))
         if key not in self._nodes:
-            attributes = list(node.attributes.values())
             copied = ir.Node(node.domain, node.op_type, inputs, attributes, num_outputs=len(node.outputs))
             self._nodes[key] = self._add(copied)
         return self._nodes[key].outputs[node.outputs.index(value)]

@@ -7,8 +7,8 @@ Div(x, spread) | Mul(x, Div(1, spread) | Reciprocal(spread))
 import onnx_ir as ir
 
 from edgeattn.graph.facts import Facts
-from edgeattn.graph.lowering.walk import Walk
-from edgeattn.graph.nodes import FLOATS, NoMatch, attribute, kind, made_by, optional
+from edgeattn.graph.lowering.walk import REALS, Walk
+from edgeattn.graph.nodes import NoMatch, attribute, kind, made_by, optional
 from edgeattn.op.program import Elementwise, Norm
 
 
@@ -16,23 +16,22 @@ def whole(walk: Walk, node: ir.Node, value: ir.Value) -> str:
     x = node.inputs[0]
     if value.index() or (attribute(node, "axis", -1) + 1) % len(walk.facts.shape(x)):
         raise NoMatch("only a norm over the last axis has a kernel, and only for its first output")
-    return _emit(walk, node, walk.rows(x), optional(node, 1), optional(node, 2))
+    return emit(walk, node, walk.rows(x), optional(node, 1), optional(node, 2))
 
 
 def with_skip(walk: Walk, node: ir.Node, value: ir.Value) -> str:
     """Its output 3 is the sum that it normalises."""
     centered, shape = kind(node) == "ms.SkipLayerNormalization", walk.facts.shape(node.inputs[0])
     x, skip = (walk.broadcast(each, shape) for each in node.inputs[:2])
+    if walk.widths[x] != walk.widths[skip]:
+        raise NoMatch("only one of its inputs is cut into heads")
     if bias := walk.vector(optional(node, 3 + centered), walk.widths[x]):
         x = walk.emit(Elementwise(x, bias=bias))
     total = walk.emit(Elementwise(x, onto=skip))
     if value.index() not in (0, 3):
         raise NoMatch("its mean and variance have no kernel")
-    return (
-        total
-        if value.index()
-        else _emit(walk, node, total, node.inputs[2], optional(node, 3) if centered else None)
-    )
+    gain, shift = node.inputs[2], optional(node, 3) if centered else None
+    return total if value.index() else emit(walk, node, total, gain, shift)
 
 
 def spelled(walk: Walk, node: ir.Node) -> str | None:
@@ -52,17 +51,18 @@ def spelled(walk: Walk, node: ir.Node) -> str | None:
     return None
 
 
-def _emit(walk: Walk, node: ir.Node, x: str, gain: ir.Value | None, bias: ir.Value | None) -> str:
-    width, size = walk.widths[x], walk.columns(node.inputs[0])
+def emit(walk: Walk, node: ir.Node, x: str, gain: ir.Value | None, bias: ir.Value | None) -> str:
+    """The norm that `node` is, or ends in."""
+    width, size = walk.widths[x], walk.columns(node.outputs[0])
     epsilon = attribute(node, "epsilon", 1e-12 if node.domain else 1e-5)
-    centered = node.op_type in ("LayerNormalization", "SkipLayerNormalization")
+    centered = node.op_type in ("LayerNormalization", "SkipLayerNormalization", "EmbedLayerNormalization")
     return walk.emit(
         Norm(x, size, width, epsilon, centered, walk.vector(gain, width), walk.vector(bias, width))
     )
 
 
 def _uncast(facts: Facts, value: ir.Value | None) -> ir.Value | None:
-    while (node := made_by(value, "Cast")) and {facts[value].dtype, facts[node.inputs[0]].dtype} <= {*FLOATS}:
+    while (node := made_by(value, "Cast")) and {facts[value].dtype, facts[node.inputs[0]].dtype} <= {*REALS}:
         value = node.inputs[0]
     return value
 

@@ -5,11 +5,12 @@ import itertools
 import numpy as np
 import onnx_ir as ir
 
-from edgeattn.graph.lowering import activations, norms, patches
+from edgeattn.graph.lowering import activations, heads, norms, patches, products
 from edgeattn.graph.lowering.walk import Rule, Walk
 from edgeattn.graph.manifest import DOMAIN, OP
-from edgeattn.graph.nodes import NORMS, RESHAPES, SKIP_NORMS, NoMatch, attribute, kind, optional, required
-from edgeattn.op.program import Activation, Attend, Elementwise, Gather, Join, Product
+from edgeattn.graph.nodes import NORMS, RESHAPES, SKIP_NORMS, NoMatch, attribute, kind, optional
+from edgeattn.graph.shapes import permutation
+from edgeattn.op.program import Activation, Attend, Elementwise, Join
 
 
 def _same(walk: Walk, node: ir.Node, value: ir.Value) -> str:
@@ -17,25 +18,6 @@ def _same(walk: Walk, node: ir.Node, value: ir.Value) -> str:
     if walk.widths[x := walk.rows(node.inputs[0])] % walk.columns(value):
         raise NoMatch("it joins the rows of several tokens")
     return x
-
-
-def _product(walk: Walk, node: ir.Node, value: ir.Value) -> str:
-    if any(attribute(node, name) for name in ("transA", "transBatchA", "transBatchB")):
-        raise NoMatch("it transposes its activations")
-    if attribute(node, "alpha", 1) != 1 or attribute(node, "beta", 1) != 1:
-        raise NoMatch("it has an alpha or a beta")
-    if kind(node) == "ms.MatMulNBits":
-        matrix, bias = walk.tensors.blocks(node), optional(node, 5)
-    elif walk.tensors.is_constant(weights := required(node, 1)) and len(walk.facts.shape(weights)) == 2:
-        matrix, bias = (
-            walk.tensors.floats(weights, transposed=not attribute(node, "transB")),
-            optional(node, 2),
-        )
-    else:
-        raise NoMatch("its second factor is not a constant matrix")
-    if walk.widths[x := walk.whole_rows(node.inputs[0])] != matrix.inputs:
-        raise NoMatch("its factors do not fit each other")
-    return walk.emit(Product(x, (matrix,), bias=walk.vector(bias, matrix.outputs)))
 
 
 def _arithmetic(walk: Walk, node: ir.Node, value: ir.Value) -> str:
@@ -87,31 +69,30 @@ def _attention(walk: Walk, node: ir.Node, value: ir.Value) -> str:
     return walk.emit(Attend(x, index, named[0], angles), attention.heads * attention.value_dim)
 
 
-def _table(walk: Walk, node: ir.Node, value: ir.Value) -> str:
-    if kind(node) == "Gather":
-        if attribute(node, "axis", 0) or not walk.tensors.is_constant(table := required(node, 0)):
-            return _move(walk, node, value)
-        walk.facts.shape(table, 2)
-        matrix = walk.tensors.floats(table)
-    else:
-        walk.facts.shape(node.inputs[0], 2)
-        if attribute(node, "gather_axis", 0) or attribute(node, "quantize_axis", 1) not in (1, -1):
-            raise NoMatch("its blocks do not lie along the rows that it gathers")
-        matrix = walk.tensors.blocks(node)
-    return walk.emit(Gather((matrix,), walk.host.output(required(node, 1))))
+def _gather(walk: Walk, node: ir.Node, value: ir.Value) -> str:
+    is_lookup = not attribute(node, "axis", 0) and walk.tensors.is_constant(node.inputs[0])
+    return (products.lookup if is_lookup else _move)(walk, node, value)
+
+
+def _transpose(walk: Walk, node: ir.Node, value: ir.Value) -> str:
+    shape = walk.facts.shape(node.inputs[0])
+    order = [axis for axis in permutation(node, len(shape)) if shape[axis] != 1]
+    if name := patches.embedding(walk, node):
+        return name
+    if order == sorted(order):  # as with one head of keys
+        return _same(walk, node, value)
+    return heads.unmoved(walk, node) or _move(walk, node, value)
 
 
 def _move(walk: Walk, node: ir.Node, value: ir.Value) -> str:
     """Gather, Concat, Slice, Split and Transpose: of whole rows, or of columns."""
     facts, op = walk.facts, kind(node)
-    if op == "Transpose" and (name := patches.embedding(walk, node)):
-        return name
     data = node.inputs[: None if op == "Concat" else 1]
     rank = len(facts.shape(data[0]))
     if op == "Slice":
         axes = facts.ints(node, 3, "axes") or list(range(len(facts.sizes(node.inputs[1]))))
     elif op == "Transpose":
-        axes = [axis for axis, old in enumerate(attribute(node, "perm", range(rank)[::-1])) if axis != old]
+        axes = [axis for axis, old in enumerate(permutation(node, rank)) if axis != old]
     else:
         axes = [attribute(node, "axis", 0)]
     if rank - 1 in (axis % rank for axis in axes):
@@ -120,13 +101,10 @@ def _move(walk: Walk, node: ir.Node, value: ir.Value) -> str:
         return walk.emit(Join(_columns(walk, node, value)))
     if op == "Split":
         raise NoMatch("it splits the tokens")
-    attributes, others = (
-        {name: each.value for name, each in node.attributes.items()},
-        node.inputs[len(data) :],
-    )
+    attributes = {name: each.value for name, each in node.attributes.items()}
 
     def move(numbers: list[ir.Value]) -> ir.Value:
-        twin = walk.builder.op(op, *numbers, *others, **attributes)
+        twin = walk.builder.op(op, *numbers, *node.inputs[len(data) :], **attributes)
         walk.measure_by(value, twin, {axis: axis for axis in range(len(facts.shape(value)) - 1)})
         return twin
 
@@ -148,13 +126,17 @@ def _columns(walk: Walk, node: ir.Node, value: ir.Value) -> tuple[tuple[str, int
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["Cast", "Identity", *RESHAPES], _same),
-    **dict.fromkeys(["MatMul", "Gemm", "ms.FusedMatMul", "ms.MatMulNBits"], _product),
+    **dict.fromkeys(["MatMul", "Gemm", "ms.FusedMatMul", "ms.FusedGemm"], products.of_floats),
+    "ms.MatMulNBits": products.of_blocks,
+    "ms.GatherBlockQuantized": products.lookup,
+    "ms.EmbedLayerNormalization": products.embedding,
+    "Gather": _gather,
     **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Neg", "Tanh", "Sigmoid", "Reciprocal"], _arithmetic),
     **dict.fromkeys(
         ["Relu", "Gelu", "Swish", "ms.Gelu", "ms.BiasGelu", "ms.FastGelu", "ms.QuickGelu"], _activation
     ),
-    **dict.fromkeys(["Gather", "ms.GatherBlockQuantized"], _table),
-    **dict.fromkeys(["Concat", "Slice", "Split", "Transpose"], _move),
+    **dict.fromkeys(["Concat", "Slice", "Split"], _move),
+    "Transpose": _transpose,
     **dict.fromkeys(NORMS, norms.whole),
     **dict.fromkeys(SKIP_NORMS, norms.with_skip),
     "Expand": lambda walk, node, value: walk.broadcast(node.inputs[0], walk.facts.shape(value)),

@@ -4,7 +4,9 @@ An op has a row for each token. A value may shape those rows in any way, and cut
 axis only has to divide the op's width.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TypeAlias
 
 import numpy as np
@@ -15,7 +17,7 @@ from edgeattn.graph.facts import Shape
 from edgeattn.graph.lowering.host import Host
 from edgeattn.graph.lowering.tensors import Tensors
 from edgeattn.graph.manifest import DOMAIN, Attention
-from edgeattn.graph.nodes import FLOATS, WRONG_GRAPH, NoMatch, kind, label, subgraphs
+from edgeattn.graph.nodes import FLOATS, WRONG_GRAPH, NoMatch, kind, label, optional, subgraphs
 from edgeattn.graph.sizes import Size, product
 from edgeattn.op.program import Gather, Input, Op, width_of
 from edgeattn.op.weights import Constants, Matrix, Stored
@@ -23,8 +25,11 @@ from edgeattn.op.weights import Constants, Matrix, Stored
 Rule: TypeAlias = Callable[["Walk", ir.Node, ir.Value], str]
 """Emits the ops for one output of a node, and names the last."""
 
+REALS = (*FLOATS, ir.DataType.DOUBLE)  # torch spells a norm of float16 in doubles
+
+# The nodes that start the device's part, each with the input that holds its weights.
 _SEEDS = {"Gather": 0, "ms.GatherBlockQuantized": 0, "ms.MatMulNBits": 1, "ms.EmbedLayerNormalization": 2}
-_SEEDS |= dict.fromkeys(["MatMul", "Gemm", "ms.FusedMatMul", "Conv"], 1)
+_SEEDS |= dict.fromkeys(["MatMul", "Gemm", "ms.FusedMatMul", "ms.FusedGemm", "Conv"], 1)
 
 
 class _Named(NoMatch):
@@ -42,19 +47,20 @@ class Walk:
     ) -> None:
         self.builder, self.facts, self.host = builder, builder.facts, host
         self.constants, self.attentions = constants, attentions
-        self.tensors = Tensors(self.facts, constants)
         self.ops: dict[str, Op] = {}
         self.widths: dict[str, int] = {}
-        self.order: dict[ir.Node, int] = {}
+        graphs = dict.fromkeys([self.facts.source.model.graph, builder.graph])
+        self.order = {node: at for at, node in enumerate(itertools.chain(*graphs))}
+        self.tensors = Tensors(self.facts, constants, self.order)
         self._rules = rules
         self._names: dict[ir.Value, str] = {}
         self._emitted: dict[Op, str] = {}
         self._on_device: set[ir.Value] = set()
-        for graph in dict.fromkeys([self.facts.source.model.graph, builder.graph]):
-            for node in graph:
-                self.order[node] = len(self.order)
-                if self._runs_on_device(node):
-                    self._on_device.update(node.outputs)
+        for node in self.order:
+            if self._runs_on_device(node):
+                self._on_device.update(node.outputs)
+            if kind(node) == "ms.EmbedLayerNormalization":  # it also counts the mask
+                self._on_device.difference_update(node.outputs[1:2])
 
     def on_device(self, value: ir.Value | None) -> bool:
         """Whether weights or an attention went into it. The host computes all else."""
@@ -73,6 +79,15 @@ class Walk:
             self._names[value] = self._lower(value)
         return self._names[value]
 
+    @contextmanager
+    def supposing(self, value: ir.Value, name: str) -> Iterator[None]:
+        """That the op `name` holds `value`. What follows from that is forgotten afterwards."""
+        known, self._names = self._names, {value: name}
+        try:
+            yield
+        finally:
+            self._names = known
+
     def whole_rows(self, value: ir.Value | None) -> str:
         """`rows`, for a node that needs the last axis to be all of a row."""
         if self.widths[name := self.rows(value)] != self.columns(value):
@@ -85,14 +100,14 @@ class Walk:
             raise NoMatch("its last axis has no fixed size")
         return shape[-1]
 
-    def vector(self, value: ir.Value | None, width: int) -> Stored | None:
+    def vector(self, value: ir.Value | None, width: int, times: float = 1) -> Stored | None:
         """A constant along the last axis, repeated for each head."""
         if value is None:
             return None
         array = self.tensors.array(value)
         if array.size != (array.shape or (1,))[-1] or width % array.size:
             raise NoMatch(f"{value.name!r} is not a vector along the last axis")
-        return self.constants.add(np.tile(array.ravel(), width // array.size))
+        return self.constants.add(np.tile(times * array.ravel(), width // array.size))
 
     def is_vector(self, value: ir.Value | None) -> bool:
         return self.tensors.is_constant(value) and product(self.facts.shape(value)[:-1]) == 1
@@ -141,7 +156,7 @@ class Walk:
             if kind(node) not in self._rules:
                 raise NoMatch("there is no kernel for it")
             name = self._rules[kind(node)](self, node, value)
-            if self.facts[value].dtype not in FLOATS:
+            if self.facts[value].dtype not in REALS:
                 raise NoMatch("its result is not of floats")
             return name
         except _Named:
@@ -153,7 +168,7 @@ class Walk:
     def _runs_on_device(self, node: ir.Node) -> bool:
         if node.domain == DOMAIN or subgraphs(node) or any(each in self._on_device for each in node.inputs):
             return True
-        weights = node.inputs[_SEEDS[kind(node)]] if kind(node) in _SEEDS else None
+        weights = optional(node, _SEEDS[kind(node)]) if kind(node) in _SEEDS else None
         if not self.tensors.is_constant(weights) or self.facts[node.outputs[0]].dtype not in FLOATS:
             return False
         return len(self.facts.shape(weights)) > 1
