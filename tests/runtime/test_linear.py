@@ -18,8 +18,6 @@ from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.loading import own_options
 from graphs import model, normal, plain
 
-pytestmark = pytest.mark.native
-
 EPSILON = 0.25
 
 
@@ -107,6 +105,8 @@ def test_each_variant_is_one_node_with_the_same_result(isa, bits):
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize(("inputs", "outputs"), [(32, 1), (576, 33), (512, 300), (1056, 17), (4128, 64)])
+@pytest.mark.parametrize("isa", ["avx512_vnni", "avx2"], indirect=True)
+@pytest.mark.native
 def test_every_remainder_of_rows_blocks_and_columns(isa, bits, inputs, outputs):
     for gated in (0, 1):
         graph, case = decoder_part(inputs, outputs, bits, 1, gated, "r")
@@ -122,6 +122,7 @@ def product(matrix, inputs=64, outputs=16):
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("rows", [2, 8])
+@pytest.mark.native
 def test_the_largest_codes_and_inputs_overflow_no_sum(isa, bits, rows):
     pairs = np.array(list(itertools.product([0, 2**bits - 1], repeat=4)))
     matrix = Matrix("w", 64, 16, bits, np.tile(pairs[:, None], (1, 2, 8)))
@@ -144,6 +145,7 @@ def test_rounding_is_to_the_nearest_and_zeros_stay_zeros(isa, rows):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("rows", [2, 8])
+@pytest.mark.native
 def test_an_input_that_is_not_finite_spoils_its_own_row_only(isa, rows, value):
     x = normal(1, rows, 64)
     x[0, 1, 40] = value
@@ -177,6 +179,7 @@ def test_near_misses_keep_their_meaning(old, new, left):
 
 
 @pytest.mark.parametrize("damaged", ["up_scales", "gate_codes", "gate_scales", "norm", "bias", "x"])
+@pytest.mark.native
 def test_sizes_that_do_not_fit_are_refused(damaged):
     graph, case = decoder_part(64, 16, 4, 1, 1, "bias")
     fused, feeds = rewritten(graph), case(2)[0]

@@ -62,12 +62,12 @@ typedef struct {
 // A vector of each column's words, from the blocks whose scales are loaded.
 INLINE void stream_words(int bits, rounded_row x, int64_t first, int64_t word, int64_t count, streams *s) {
     const ints block_of_lane = (lane_numbers() + (int32_t)word) >> (bits == 4 ? 2 : 3);
-    const int64_t at = first * bits + word;
+    const int64_t at = first * bits + word, halves = 8 / bits;
     UNROLLED_FOR (int c = 0; c < STREAMS; c++) {
         const ints words = load_some(s->columns[c].codes + 4 * at, count);
         prefetch(s->columns[c].codes + 4 * at, s->ahead * 4 * bits);
         ints sum = start_sum(bits, 0);
-        UNROLLED_FOR (int half = 0; half < 8 / bits; half++)
+        UNROLLED_FOR (int half = 0; half < halves; half++)
             sum = add_word(bits, sum, unpacked(bits, words, half), load(x.operands[half] + at));
         s->sums[c] += to_floats(end_sum(bits, sum)) * permute(s->scales[c], block_of_lane);
     }
@@ -117,14 +117,14 @@ INLINE void load_turned(strip s, const char *from, int64_t stride, int64_t count
 }
 
 INLINE void unpack(int bits, const linear *l, strip s, span blocks, panel *p, int j) {
-    const int64_t count = blocks.end - blocks.first;
+    const int64_t count = blocks.end - blocks.first, halves = 8 / bits;
     ints x[LANES];
     for (int64_t word = 0; word < count * bits; word += LANES) {
         const char *from = s.matrix.codes + 4 * (blocks.first * bits + word);
         load_turned(s, from, l->blocks * 4 * bits, count * bits - word, x);
         UNROLLED_FOR (int i = 0; i < LANES; i++)
-            UNROLLED_FOR (int half = 0; half < 8 / bits; half++)
-                p->codes[(word + i) * (8 / bits) + half][j] = unpacked(bits, x[i], half);
+            UNROLLED_FOR (int half = 0; half < halves; half++)
+                p->codes[(word + i) * halves + half][j] = unpacked(bits, x[i], half);
     }
     for (int64_t block = 0; block < count; block += LANES) {
         load_turned(s, (const char *)(s.matrix.scales + blocks.first + block), l->blocks * 4, count - block,
