@@ -17,8 +17,20 @@ from edgeattn_models import locate
 
 STRETCH = 1000  # positions in a row of the table
 SLICE = 250
-PLACES = ("Lisbon", "Oslo", "Cairo", "Lima", "Tokyo", "Dublin", "Nairobi", "Sydney", "Quebec", "Mumbai")
-FACT, CUE = "\n\nThe secret number of {} is {}. Remember it.\n\n", "\n\nThe secret number of {} is"
+# Facts that differ only in a name are too hard: SmolLM2-135M recalls one in twenty, with any cache.
+CUES = (
+    "The lighthouse keeper's dog is called",
+    "Grandmother's favourite soup is made of",
+    "The password for the wine cellar is",
+    "Captain Hargreaves named his submarine",
+    "The winning racehorse at Ascot was",
+    "Our volcano expedition's code word is",
+    "The violinist's secret nickname is",
+    "The bakery on Elm Street is known as",
+    "Queen Matilda hid her crown under the",
+    "The astronaut's lucky charm is a",
+)
+WORDS = ("walrus", "pepper", "marble", "tulip", "falcon", "copper", "lemon", "anchor", "velvet", "cactus")
 FACTS_APART = 60  # tokens
 
 
@@ -42,29 +54,40 @@ def divergence(models, folder, arguments):
 
 
 def recall(models, folder, arguments):
-    """Facts are planted early in a long text, and each is asked for at its end."""
-    chances = {kv: [] for kv in models}
+    """Facts are planted early in a long text. Each is asked for after a quarter of it, and at its end."""
+    lengths = (arguments.tokens // 4, arguments.tokens)
+    answers = {(length, kv): [] for length in lengths for kv in models}
     for seed in range(arguments.prompts):
         rng = np.random.default_rng(seed)
-        facts = dict(zip(rng.permutation(PLACES), rng.integers(1000, 10_000, len(PLACES)), strict=True))
+        facts = list(zip(rng.permutation(CUES), rng.permutation(WORDS), strict=True))
         ids = long_prose(folder, arguments.tokens)
-        for index, fact in reversed(list(enumerate(facts.items(), 1))):
-            ids[index * FACTS_APART : index * FACTS_APART] = encode(folder, FACT.format(*fact))
+        for index, (cue, word) in reversed(list(enumerate(facts, 1))):
+            ids[index * FACTS_APART : index * FACTS_APART] = encode(folder, f"\n\n{cue} {word}.\n\n")
         for kv, model in models.items():
             conversation = model.conversation()
-            conversation.feed(ids[: arguments.tokens])
-            for place, number in facts.items():
-                cue, answer = encode(folder, CUE.format(place)), encode(folder, f" {number}")
-                logits = conversation.feed(cue + answer[:-1], all_logits=True)[-len(answer) :]
-                conversation.undo()
-                chance = np.exp(log_softmax(logits)[range(len(answer)), answer].sum())
-                chances[kv].append((logits.argmax(axis=1).tolist() == answer, chance))
+            for length in lengths:
+                conversation.feed(ids[len(conversation) : length])
+                answers[length, kv] += [ask(conversation, folder, *fact) for fact in facts]
             conversation.close()
-    print_header(["Cache", "Facts recalled", "The same ones as float32", "Mean chance of the right number"])
-    for kv, found in chances.items():
+    print_header(
+        ["Asked at", "Cache", "Recalled", "Of those, by float32 too", "Mean chance of the right word"]
+    )
+    for (length, kv), found in answers.items():
         right, chance = np.transpose(found)
-        same = right @ np.transpose(chances["float32"])[0]
-        print_row([kv, f"{right.sum():.0f} of {len(right)}", f"{same:.0f}", f"{chance.mean():.3f}"])
+        both = right @ np.transpose(answers[length, "float32"])[0]
+        print_row(
+            [f"{length:,}", kv, f"{right.sum():.0f} of {len(right)}", int(both), f"{chance.mean():.3f}"]
+        )
+
+
+def ask(conversation, folder, cue, word):
+    """Whether greedy decoding gives the word, and its chance."""
+    answer = encode(folder, f" {word}")
+    logits = conversation.feed(encode(folder, f"\n\n{cue}") + answer[:-1], all_logits=True)[-len(answer) :]
+    conversation.undo()
+    return logits.argmax(axis=1).tolist() == answer, np.exp(
+        log_softmax(logits)[range(len(answer)), answer].sum()
+    )
 
 
 def main() -> None:
@@ -74,7 +97,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=7900)
     parser.add_argument("--text", type=Path, help="UTF-8 prose; by default, the Python language reference")
-    parser.add_argument("--prompts", type=int, default=3, help=f"for recall, each with {len(PLACES)} facts")
+    parser.add_argument("--prompts", type=int, default=2, help=f"for recall, each with {len(CUES)} facts")
     parser.add_argument("--kv", nargs="+", default=["int8", "float16"])
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--threads", type=int)
