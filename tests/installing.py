@@ -22,12 +22,12 @@ def python_of(version, machine=HOST):
     return prefix / "bin" / f"python{version}"
 
 
-def requirements(wheel, platform=sys.platform):
-    """What pip would install beside the wheel on that platform."""
+def requirements(wheel, python, platform=sys.platform):
+    """What pip would install beside the wheel, for that version of Python and that platform."""
     with zipfile.ZipFile(wheel) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith("/METADATA"))
         listed = map(Requirement, message_from_bytes(archive.read(name)).get_all("Requires-Dist"))
-    where = {"sys_platform": platform, "extra": ""}
+    where = {"python_version": python, "sys_platform": platform, "extra": ""}
     return [
         f"{each.name}{each.specifier}" for each in listed if not each.marker or each.marker.evaluate(where)
     ]

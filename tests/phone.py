@@ -3,6 +3,12 @@
 import os
 
 LACKING = ("huggingface_hub", "ml_dtypes", "onnx", "onnx_ir", "pyopencl", "safetensors")
+ON_DEVICE = """
+import sys, edgeattn
+
+model = edgeattn.load(sys.argv[1], backend=sys.argv[2])
+assert model.report.on_device, model.report
+"""
 
 
 def environment(folder, *, but=()):

@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shutil
+import subprocess
 import sys
 
 import numpy as np
@@ -58,6 +59,8 @@ def test_it_gives_the_original_s_answer_with_only_a_phone_s_packages(folder, cop
     assert result.returncode == 0, result.stderr
     expected = json.loads(edgeattn_here("run", folder, *flags).stdout)
     assert json.loads(result.stdout)["tokens"] == expected["tokens"]
+    if backend != "cpu":
+        subprocess.run([sys.executable, "-c", phone.ON_DEVICE, copy, backend], env=variables, check=True)
 
 
 def test_a_phone_is_told_to_prepare_an_onnx_model_on_a_desktop(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from emulation import HOST, run, tool
 from installing import PIP, Environment, python_of, requirements
-from phone import LACKING
+from phone import LACKING, ON_DEVICE
 from support import QUESTION
 
 pytestmark = pytest.mark.slow
@@ -44,7 +44,7 @@ def test_a_prepared_model_answers_on_arm(sdist, prepared, tmp_path):
         PYTHON,
         *platforms,
     ]
-    run([*install, *TERMUX, *requirements(wheel, "android")])
+    run([*install, *TERMUX, *requirements(wheel, PYTHON, "android")])
     run([*install, "--no-deps", TOKENIZERS, wheel])
     assert not {path.name for path in site.iterdir()}.intersection(LACKING)
 
@@ -63,7 +63,7 @@ def test_a_prepared_model_answers_on_arm(sdist, prepared, tmp_path):
 
 def test_a_prepared_model_answers_on_the_cpu_on_vulkan_and_with_pyopencl_on_opencl(wheel, prepared, tmp_path):
     phone = Environment(tmp_path, python_of(PYTHON))
-    phone.install(*TERMUX, *requirements(wheel, "android"))
+    phone.install(*TERMUX, *requirements(wheel, PYTHON, "android"))
     phone.install("--no-deps", TOKENIZERS, wheel)
     assert not any(map(phone.can_import, LACKING))
     pushed = shutil.copytree(prepared, tmp_path / "Download" / "smollm2", copy_function=shutil.copyfile)
@@ -73,5 +73,6 @@ def test_a_prepared_model_answers_on_the_cpu_on_vulkan_and_with_pyopencl_on_open
 
     assert "Paris" in answer("cpu")
     assert "Paris" in answer("vulkan")
+    phone.run("python", "-c", ON_DEVICE, pushed, "vulkan")
     phone.install("pyopencl")
     assert "Paris" in answer("opencl")

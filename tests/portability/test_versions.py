@@ -7,20 +7,36 @@ from support import ROOT
 
 pytestmark = pytest.mark.slow
 
-CORE = [
-    ROOT / "tests" / name for name in ("op", "plugin", "cache", "graph", "runtime", "models", "text", "cli")
-]
-VERSIONS = {
-    "oldest": ("3.10", lambda wheel: [each.replace(">=", "==") for each in requirements(wheel)]),
-    "termux": ("3.14", lambda wheel: ["onnxruntime==1.29.*", "tokenizers==0.23.*"]),
-    "newest": ("3.14", lambda wheel: []),
-}
+CORE = ("op", "plugin", "cache", "graph", "runtime", "models", "text", "cli", "test_surface.py")
+# Of the GPU backends, one run of a prepared model each.
+ELSEWHERE = "real_model or ((opencl or vulkan) and not phone)"
+# These compare with plain onnxruntime, which in 1.23 is itself the odd one out.
+BEYOND_1_23 = (
+    "local_window_size or mistral-fp32 or behind_a_window",  # its windows are a token wider
+    "evicts or genai-gemma2 or qwen3-int4-webgpu",  # it lacks attributes of GroupQueryAttention
+    "dynamo-llama-opset23",  # its Attention op differs from later releases'
+    "test_conformance.py",  # it does not load the IR version of onnx's cases
+)
 
 
-@pytest.mark.parametrize("name", VERSIONS)
-def test_the_core_tests_pass(name, wheel, tmp_path):
-    python, pins = VERSIONS[name]
+@pytest.mark.parametrize("versions", ["oldest", "termux", "newest"])
+def test_the_core_tests_pass(versions, wheel, tmp_path):
+    python, left_out = ("3.10", BEYOND_1_23) if versions == "oldest" else ("3.14", ())
+    pins = {
+        "oldest": [each.replace(">=", "==") for each in requirements(wheel, python)],
+        "termux": ["onnxruntime==1.29.0", "tokenizers==0.23.*"],
+        "newest": [],
+    }
     user = Environment(tmp_path, python_of(python))
-    user.install(wheel, ROOT / "plugins" / "example", "hypothesis", "pytest", *pins(wheel))
+    user.install(wheel, ROOT / "plugins" / "example", "hypothesis", "pytest", *pins[versions])
     user.variables.pop("EDGEATTN_NO_SKIPS", None)  # torch and the other peers are left out
-    user.run("pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider", *CORE)
+    flags = [
+        "-q",
+        "--tb=line",
+        "-rf",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        f"not ({' or '.join((ELSEWHERE, *left_out))})",
+    ]
+    print(user.run("pytest", *flags, *(ROOT / "tests" / name for name in CORE)).splitlines()[-1])
