@@ -49,7 +49,7 @@ def copy(pristine, tmp_path):
     return shutil.copytree(pristine, tmp_path / "on the phône", copy_function=shutil.copyfile)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "vulkan", "opencl"])
+@pytest.mark.parametrize("backend", ["cpu", "vulkan", pytest.param("opencl", marks=pytest.mark.slow)])
 def test_it_gives_the_original_s_answer_with_only_a_phone_s_packages(folder, copy, tmp_path, backend):
     if backend != "cpu":
         gpus.need(backend)

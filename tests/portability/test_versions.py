@@ -8,7 +8,6 @@ from support import ROOT
 pytestmark = pytest.mark.slow
 
 CORE = ("op", "plugin", "cache", "graph", "runtime", "models", "text", "cli", "test_surface.py")
-# Of the GPU backends, one run of a prepared model each.
 ELSEWHERE = "real_model or ((opencl or vulkan) and not phone)"
 # These compare with plain onnxruntime, which in 1.23 is itself the odd one out.
 BEYOND_1_23 = (
@@ -39,4 +38,5 @@ def test_the_core_tests_pass(versions, wheel, tmp_path):
         "-k",
         f"not ({' or '.join((ELSEWHERE, *left_out))})",
     ]
+    assert " passed" in user.run("edgeattn", "check", "opencl", "--quick", "-k", "causal/", "--kv", "int8")
     print(user.run("pytest", *flags, *(ROOT / "tests" / name for name in CORE)).splitlines()[-1])
