@@ -106,6 +106,7 @@ def _before_idle_nodes(facts: Facts, value: ir.Value) -> ir.Value:
         "Identity": True,
         "Dropout": value.index() == 0 and (optional(node, 2) is None or facts.number(node.inputs[2]) == 0),
         "Cast": before.dtype is not None and before.dtype == attribute(node, "to"),
+        "CastLike": before.dtype is not None and before.dtype == after.dtype,
         "Expand": same_shape,
         "Reshape": same_shape,
         "Slice": same_shape and (optional(node, 4) is None or facts.number(node.inputs[4]) == 1),

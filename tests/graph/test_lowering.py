@@ -116,6 +116,7 @@ BY_TOKEN = "k = Transpose<perm=[0, 2, 1, 3]>(o) y = Reshape(k, row)"
             "product",
         ),
         ("m = Mul(w, g) t = Transpose(m) e = Gather(t, ids) y = Add(x, e)", "gather elementwise"),
+        (f"{RMS} c = CastLike(g, x) o = Mul(n, c) l = CastLike(o, x) y = MatMul(l, w)", "product"),
         ("y = com.microsoft.FusedMatMul<alpha=0.3, transB=1>(x, w)", "product"),
         (
             f"{BY_HEAD} {RMS.replace('x', 't')} d = Slice(g, middle, end) o = Mul(n, d) {BY_TOKEN}",
