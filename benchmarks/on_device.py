@@ -22,15 +22,15 @@ _DECODED = 24
 
 
 def token(arguments, ids: list[int]) -> None:
-    """The host's time is what the calling thread spends on a processor, in our code and in the driver's."""
+    """The host's time is the calling thread's on a processor, from a token to its logits, driver included."""
     counts, seconds = choose(arguments.backend, None, []).backend.counts, []
     with edgeattn.load(arguments.model, backend=arguments.backend, weights="int4") as model:
         assert model.report.on_device, model.report.obstacle
-        conversation = model.conversation()
-        conversation.feed(ids[:_DECODED])
+        decoder = model._engine.runner.decoder
+        decoder.forward([(cache := decoder.manager.new(), ids[:_DECODED])])
         for each in ids[_DECODED : 2 * _DECODED]:
             before, start = Counter(counts), time.thread_time()
-            conversation.feed([each])
+            decoder.decode(cache, each)
             seconds.append(time.thread_time() - start)
         last = counts - before
     names = ("submits", "reads", "dispatches", "bytes sent", "bytes read")

@@ -14,11 +14,13 @@ from edgeattn.plugin.plan import StepPlan
 
 @dataclass(frozen=True, eq=False)
 class Attending:
-    """What `Pool.attend` would get. Layers that differ only in their number share one object."""
+    """What `Pool.attend` would get, for attentions that differ only in their layer."""
 
     pool: Pool
     plan: StepPlan
     spec: AttentionSpec
+    layers: Mapping[int, int]
+    """For each attention's index, its layer in the pool."""
 
 
 class Executable(Protocol):
@@ -29,11 +31,11 @@ class Executable(Protocol):
         """What the weights take on the device."""
 
     def run(
-        self, routine: int, host: Mapping[str, Array], layers: Mapping[int, tuple[Attending, int]]
+        self, routine: int, host: Mapping[str, Array], attendings: Sequence[Attending]
     ) -> dict[str, Array]:
         """The routine's outputs, as float32 (rows, columns).
 
-        `host` has the outputs of its host graph. `layers` has, for each attention, its layer in the pool.
+        `host` has the outputs of its host graph.
         """
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ from edgeattn.plugin import Allocator
 from edgeattn.plugin.mapping import trim_heap
 from edgeattn.plugin.native import NativePool
 from edgeattn.runtime.bridge import Bridge, Sizes
-from edgeattn.runtime.decode import DecodeStep
+from edgeattn.runtime.decode import DecodeStep, natively, on_device
 from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.feeds import numpy_type
 from edgeattn.runtime.loading import own_options
@@ -102,6 +102,8 @@ class Decoder:
                 inputs = self._open_engine(fused, choice.target.threads, trace).inputs
             else:
                 self._offloaded, inputs = found, found.inputs
+                if self._generation.mixes_sequences:
+                    self._decode = on_device(found, self.manager, len(layers), self._generation.logits)
         except BaseException:
             self.close()
             raise
@@ -169,7 +171,7 @@ class Decoder:
         self._entrances = [(pool, layer) for pool, layer in pools.items() if isinstance(pool, NativePool)]
         if self._native and self._generation.mixes_sequences:
             entered = [pool for pool, _ in self._entrances]
-            self._decode = DecodeStep(self._engine, self._bridge, entered, self._generation.logits)
+            self._decode = natively(self._engine, self._bridge, entered, self._generation.logits)
         return self._engine
 
     def _checked(self, cache: KVCache, tokens: Sequence[int] | Array) -> Array:

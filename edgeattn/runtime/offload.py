@@ -112,13 +112,14 @@ class Offloaded:
         if real is not None:
             host = host | {name: host[name].reshape(len(real), -1)[real] for name in own.per_token}
 
-        layers: dict[int, tuple[Attending, int]] = {}
+        attendings = []
         for group in own.groups:
             pool, _, plan = step.place(group.attention.layer)
-            attending = Attending(pool, plan, _spec(group, host, step, plan))
-            layers |= {index: (attending, step.place(layer)[1]) for index, layer in group.layers.items()}
+            if not group.numbers:
+                group.numbers.update({index: step.place(layer)[1] for index, layer in group.layers.items()})
+            attendings.append(Attending(pool, plan, _spec(group, host, step, plan), group.numbers))
 
-        for name, rows in self._executable.run(number, host, layers).items():
+        for name, rows in self._executable.run(number, host, attendings).items():
             output = own.routine.outputs[name]
             if real is not None:
                 rows, packed = np.zeros((len(real), rows.shape[1]), rows.dtype), rows
@@ -136,6 +137,8 @@ class _Group(NamedTuple):
     op: Attend
     layers: dict[int, int]
     """By each one's index."""
+    numbers: dict[int, int]
+    """The same within their pool, once the first step has told."""
 
 
 class _Routine:
@@ -146,9 +149,8 @@ class _Routine:
             content = files.read(graph).tobytes()
             try:
                 return opener(Fused(content, fused.manifest))
-            except (
-                BadInput
-            ) as error:  # if the model itself is at fault, the attempt with all of it will say so
+            except BadInput as error:
+                # If the model itself is at fault, the attempt with all of it will say so.
                 raise Unsupported(f"its part for the host does not load ({error})") from error
 
         self.routine, self.engine = routine, opened(routine.host)
@@ -161,7 +163,7 @@ class _Routine:
             if isinstance(op, Attend) and 0 <= op.index < len(specs):
                 attention = fused.manifest.attentions[op.index]
                 key = (replace(attention, name="", layer=0, past=None, present=None), op.mask, op.angles)
-                group = groups.setdefault(key, _Group(attention, specs[op.index], op, {}))
+                group = groups.setdefault(key, _Group(attention, specs[op.index], op, {}, {}))
                 group.layers[op.index] = attention.layer
                 self.per_token.update(op.angles or ())
             elif isinstance(op, Input | Gather):
@@ -182,7 +184,7 @@ def _run(engine: Engine, feeds: Mapping[str, Any], options: Any) -> dict[str, Ar
 
 
 def _spec(group: _Group, host: Mapping[str, Array], step: Stepping, plan: StepPlan) -> AttentionSpec:
-    attention, spec, op, _ = group
+    attention, spec, op = group.attention, group.spec, group.op
     if op.angles is not None:
         shape = (plan.queries, attention.rope_dim // 2)
         if any(host[name].size != shape[0] * shape[1] for name in op.angles):

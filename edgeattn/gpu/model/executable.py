@@ -48,7 +48,7 @@ class _Routine:
         self.slots = rows.slots(routine, self.widths)
         self.inputs = {name: op for name, op in routine.ops.items() if isinstance(op, Input)}
         self.gathers = {name: op for name, op in routine.ops.items() if isinstance(op, Gather)}
-        self.attends = {name: op for name, op in routine.ops.items() if isinstance(op, Attend)}
+        self.attends = {op.index: name for name, op in routine.ops.items() if isinstance(op, Attend)}
         self.outputs = list(dict.fromkeys(each.source for each in routine.outputs.values()))
         self.given: dict[str, int] = {}
         self.extents: dict[str, rows.Extent] = {}
@@ -102,7 +102,7 @@ class GpuExecutable:
             self._memory.close()
 
     def run(
-        self, routine: int, host: Mapping[str, Array], layers: Mapping[int, tuple[Attending, int]]
+        self, routine: int, host: Mapping[str, Array], attendings: Sequence[Attending]
     ) -> dict[str, Array]:
         own = self._routines[routine]
         inputs = {
@@ -114,14 +114,11 @@ class GpuExecutable:
         if given != own.given or not own.extents:
             own.extents = rows.extents(own.routine, own.widths, given, self._memory.buffer_bytes)
             own.given = given
-        indices = np.concatenate(
-            [np.zeros(1, np.int32), *(_indices(own, op, host) for op in own.gathers.values())]
+        indices = np.array(
+            [0, *(x for op in own.gathers.values() for x in _indices(own, op, host))], np.int32
         )
 
-        slices: dict[Attending, list[_Slice]] = {}
-        for name, op in own.attends.items():
-            if (attending := layers[op.index][0]) not in slices:
-                slices[attending] = self._plan(attending, own.extents[name])
+        slices = {each: self._plan(each, own.extents[own.attends[min(each.layers)]]) for each in attendings}
         every = list(itertools.chain(*slices.values()))
         key = (routine, *given.values(), *((x.band, x.plan.outline, x.plan.nbytes) for x in every))
 
@@ -132,7 +129,7 @@ class GpuExecutable:
         with self._gpu.in_use():
             try:
                 if self._scratch.keys.get(0) != key:
-                    self._record(own, layers, slices, indices.nbytes, key)
+                    self._record(own, slices, indices.nbytes, key)
                 ports, outputs = self._recorded
                 writes = [Transfer(port.host, x) for port, x in zip(ports, sent, strict=True)]
                 reads = [
@@ -162,7 +159,6 @@ class GpuExecutable:
     def _record(
         self,
         own: _Routine,
-        layers: Mapping[int, tuple[Attending, int]],
         slices: Mapping[Attending, Sequence[_Slice]],
         index_bytes: int,
         key: Hashable,
@@ -180,7 +176,7 @@ class GpuExecutable:
 
         works = [
             Work([copy for place, nbytes in sent for copy in ports[place].upload(nbytes)]),
-            *self._works(own, layers, slices, buffers),
+            *self._works(own, slices, buffers),
             Work([copy for place, nbytes in read for copy in ports[place].download(nbytes)]),
         ]
         self._recorded = _Recorded([ports[place] for place, _ in sent], [ports[place] for place, _ in read])
@@ -202,7 +198,6 @@ class GpuExecutable:
     def _works(
         self,
         own: _Routine,
-        layers: Mapping[int, tuple[Attending, int]],
         slices: Mapping[Attending, Sequence[_Slice]],
         buffers: Mapping[Hashable, Buffer],
     ) -> Iterator[Work]:
@@ -213,8 +208,8 @@ class GpuExecutable:
                 yield from writer.gather(name, op, buffers[_INDICES], indices_at)
                 indices_at += own.given[name]
             elif isinstance(op, Attend):
-                attending, layer = layers[op.index]
-                pages = cast(GpuPool, attending.pool).segments(layer)
+                attending = next(each for each in slices if op.index in each.layers)
+                pages = cast(GpuPool, attending.pool).segments(attending.layers[op.index])
                 for each in slices[attending]:
                     x, y = placed[op.x].buffers[each.band], placed[name].buffers[each.band]
                     bound = Buffers(buffers[each], x, y, *(buffers[place] for place in _FOR_ATTENTION))
@@ -224,14 +219,14 @@ class GpuExecutable:
                 yield from writer.tokenwise(name, op)
 
 
-def _indices(own: _Routine, op: Gather, host: Mapping[str, Array]) -> Array:
+def _indices(own: _Routine, op: Gather, host: Mapping[str, Array]) -> list[int]:
     """Checked, so that no kernel reads out of bounds. As in ONNX, a negative one counts from the end."""
     count = sum(own.extents[x].rows if isinstance(x, str) else x.outputs for x in op.sources)
-    indices = host[op.indices].ravel()
-    for index in (indices.min(), indices.max()) if indices.size > 1 else indices:
+    indices = host[op.indices].ravel().tolist()
+    for index in indices:
         if not -count <= index < count:
             raise BadInput(f"the index {index} is outside a table of the model that has {count} rows")
-    return np.asarray(indices % max(count, 1), np.int32)
+    return [index % count for index in indices]
 
 
 def _in_bands(own: _Routine, arrays: Mapping[str, Array]) -> list[Array]:

@@ -63,7 +63,7 @@ class ProgramTrial:
         with closing(self.compiled(ops, list(ops))) as executable:
             for rows in counts:
                 host = {"x": self._normal(3, 70), "indices": self._random.integers(0, 48, rows) * (rows > 1)}
-                results = executable.run(0, host, {})
+                results = executable.run(0, host, [])
                 for name, right in interpret(ops, self._files, host).items():
                     error = np.linalg.norm(results[name] - right) / np.linalg.norm(right)
                     if not error <= _LIMIT:
@@ -87,7 +87,7 @@ class ProgramTrial:
         with closing(self.compiled(ops, list(ops)[-1:])) as executable:
             for _ in range(4):
                 start = time.perf_counter()
-                executable.run(0, host, {})
+                executable.run(0, host, [])
                 times.append(time.perf_counter() - start)
         return min(times)
 

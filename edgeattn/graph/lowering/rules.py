@@ -8,9 +8,9 @@ import onnx_ir as ir
 from edgeattn.graph.lowering import activations, heads, norms, patches, products
 from edgeattn.graph.lowering.walk import Rule, Walk
 from edgeattn.graph.manifest import DOMAIN, OP
-from edgeattn.graph.nodes import NORMS, RESHAPES, SKIP_NORMS, NoMatch, attribute, kind, optional
+from edgeattn.graph.nodes import NORMS, RESHAPES, SKIP_NORMS, NoMatch, attribute, kind, optional, required
 from edgeattn.graph.shapes import permutation
-from edgeattn.op.program import Activation, Attend, Elementwise, Join
+from edgeattn.op.program import Activation, Attend, Elementwise, Gather, Join
 
 
 def _same(walk: Walk, node: ir.Node, value: ir.Value) -> str:
@@ -101,6 +101,8 @@ def _move(walk: Walk, node: ir.Node, value: ir.Value) -> str:
         return walk.emit(Join(_columns(walk, node, value)))
     if op == "Split":
         raise NoMatch("it splits the tokens")
+    if op == "Gather" and set(facts.shape(data[0])[:-2]) <= {1} and axes[0] % rank == rank - 2:
+        return walk.emit(Gather((walk.whole_rows(data[0]),), walk.host.output(required(node, 1))))
     attributes = {name: each.value for name, each in node.attributes.items()}
 
     def move(numbers: list[ir.Value]) -> ir.Value:
