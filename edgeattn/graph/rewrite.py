@@ -133,6 +133,8 @@ class Rewrite:
                 raise NoMatch("it has no past, and is not causal")
             # A graph that was traced on one token has no causal mask, but takes a prompt well with one.
             found = replace(found, causal=True)
+        elif not (site.result.uses() or site.result.is_graph_output()):  # our node would go as dead
+            raise NoMatch("only its present is used")
         if site.angles is not None:
             found = replace(found, rope_switches=rope.switches(self.facts, site.angles[0]))
         found.spec("float32")

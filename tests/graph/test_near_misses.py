@@ -195,6 +195,17 @@ def test_rope_is_folded_only_if_both_halves_turn_by_the_same_angles(both, rope_d
     assert found.rope_dim == rope_dim
 
 
+def test_an_attention_of_which_only_the_present_is_used_is_left():
+    text = """g (float[B, T, 16] x, float[B, 2, P, 8] past_key, float[B, 2, P, 8] past_value, int32[B] ends,
+        int32 total) => (float[B, 2, ?, 8] present_key, float[B, 2, ?, 8] present_value) {
+        y, present_key, present_value = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 2>(
+            x, x, x, past_key, past_value, ends, total)
+    }"""
+    arrays = {"x": normal(1, 5, 16), "ends": np.array([4], np.int32), "total": np.array(5, np.int32)}
+    arrays |= dict.fromkeys(["past_key", "past_value"], normal(1, 2, 0, 8))
+    assert assert_agrees(model(text), arrays) == ((), ["only its present is used"])
+
+
 def test_a_classifiers_softmax_is_no_attention():
     text = "g (float[B, 8] x) => (float[B, 8] y) { s = MatMul(x, w) p = Softmax(s) y = MatMul(p, w) }"
     assert assert_agrees(model(text, w=normal(8, 8)), {"x": normal(3, 8)}, strict=True) == ((), [])
