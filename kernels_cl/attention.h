@@ -82,10 +82,10 @@ INLINE Block block_from(int4 a, int4 b, int4 c) {
 }
 #define BLOCK_AT(array, at) block_from(INTS_AT(array, at), INTS_AT(array, (at) + 4), INTS_AT(array, (at) + 8))
 
-// The grid is (blocks, kv heads, splits).
-#define TASK_AT (args.tasks_at + GROUP(0) * BLOCK_WORDS)
-#define KV_HEAD GROUP(1)
-#define SPLIT GROUP(2)
+// The grid is (splits, blocks, kv heads): idle splits lie evenly among the rest, and neighbours share keys.
+#define TASK_AT (args.tasks_at + GROUP(1) * BLOCK_WORDS)
+#define KV_HEAD GROUP(2)
+#define SPLIT GROUP(0)
 
 INLINE int splits_of(Block block) { return (block.end - block.begin + block.span - 1) / block.span; }
 INLINE int first_key(Args args, Block block) { return block.begin + SPLIT * block.span + args.skip; }

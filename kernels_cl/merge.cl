@@ -1,5 +1,5 @@
 // Finish some rows: weigh their splits' partial results by log-sum-exp, with the sink as one more.
-// The grid is (blocks, kv heads, quarters of a block), and `result` is (tokens, heads, value_dim).
+// The grid is (quarters of a block, blocks, kv heads), and `result` is (tokens, heads, value_dim).
 
 #include "attention.h"
 
@@ -33,7 +33,7 @@ KERNEL {
     if (THREAD < BLOCK_WORDS) words[THREAD] = plan[TASK_AT + THREAD];
     SYNC();
     Block block = BLOCK_AT(words, 0);
-    int quarter = (args.block_rows + 3) / 4, first = GROUP(2) * quarter;
+    int quarter = (args.block_rows + 3) / 4, first = GROUP(0) * quarter;
     int rows = min(quarter, block.rows - first), splits = splits_of(block);
     for (int i = THREAD; i < rows * splits; i += THREADS) {
         int at = partial_index(args, block, i % splits, first + i / splits);

@@ -1,8 +1,8 @@
 // Rearrange Q, K and V, which arrive as float (tokens, heads, dim): queries into `queries`, keys and values
 // into their pages. Queries and keys are turned on the way, and int8 follows edgeattn/plugin/records.py.
 //
-// The grid is (tasks + groups of four query rows, kv heads). A task is four slots of a page, because those
-// share the values' quads. Each of a group's four members, a token or a row, has LANES threads.
+// The grid is (tasks + groups of four query rows, 1, kv heads). A task is four slots of a page, because
+// those share the values' quads. Each of a group's four members, a token or a row, has LANES threads.
 
 #include "attention.h"
 

@@ -101,7 +101,7 @@ class Attention:
                         skip=done * args.stride, first_page=first, end_page=end, resume=bool(done or first)
                     )
                     submits[-1] += self._attend(launch, own, buffers, pages)
-            grid = (launch.blocks, args.kv_heads, min(rows, 4))
+            grid = (min(rows, 4), launch.blocks, args.kv_heads)
             bound = (buffers.plan, buffers.partials, buffers.result)
             submits[-1].append(Dispatch(self._kernels["merge"], bound, args.pack(), grid))
         return submits
@@ -113,7 +113,7 @@ class Attention:
                 bound = (buffers.plan, buffers.qkv, pages, buffers.queries)
                 packed = args._replace(first_page=first, end_page=end).pack()
                 commands.append(
-                    Dispatch(self._kernels["rearrange"], bound, packed, (groups, args.kv_heads, 1))
+                    Dispatch(self._kernels["rearrange"], bound, packed, (groups, 1, args.kv_heads))
                 )
         return commands
 
@@ -127,7 +127,7 @@ class Attention:
                 "softmax": (plan, scores, partials),
                 "qkv": (plan, scores, pages, partials),
             }
-        grid = (launch.blocks, args.kv_heads, launch.splits)
+        grid = (launch.splits, launch.blocks, args.kv_heads)
         return [Dispatch(self._kernels[name], bound, args.pack(), grid) for name, bound in stages.items()]
 
 
