@@ -1,6 +1,7 @@
 """A small workload with known answers, on which the self-test and the tuner try a choice of kernels."""
 
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 
@@ -17,6 +18,17 @@ from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan
 
 _LIMITS = {"float32": 1e-5, "float16": 2e-3, "int8": 2.5e-2}
 _KV_HEADS = 2
+_TIMED_SECONDS = 0.08
+
+
+def least_seconds(run: Callable[[], object]) -> float:
+    """Of four runs, or of more where they are so short that waking a device or a thread would decide."""
+    times: list[float] = []
+    while len(times) < 4 or sum(times) < _TIMED_SECONDS:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
 
 
 class Trial:
@@ -57,19 +69,15 @@ class Trial:
                         self._compare(role, out, spec, turn(q[:end])[rows], turn(k[:end]), v[:end])
 
     def seconds(self, role: Role) -> float:
-        """The least of a few runs, at a context where the kernel outweighs its launch."""
+        """At a context where the kernel outweighs its launch."""
         small = self._gpu.description.software
         keys, queries = (4096, 1) if role == "decode" else (1024, 256)
         keys, queries = (keys // 2, ceil_div(queries, 4)) if small else (keys, queries)
         q, k, v = self._inputs(keys)
         with closing(self._pool(keys)) as pool:
             pool.attend(self._plan(0, keys, keys), 0, self._spec, q[:0], k, v)
-            plan, times = self._plan(queries, 0, keys), []
-            for _ in range(4):
-                start = time.perf_counter()
-                pool.attend(plan, 0, self._spec, q[:queries], k[:0], v[:0])
-                times.append(time.perf_counter() - start)
-        return min(times)
+            plan = self._plan(queries, 0, keys)
+            return least_seconds(lambda: pool.attend(plan, 0, self._spec, q[:queries], k[:0], v[:0]))
 
     def _compare(self, role: str, out: Array, spec: AttentionSpec, *qkv: Array) -> None:
         q, k, v = (x.transpose(1, 0, 2)[None] for x in qkv)

@@ -1,6 +1,5 @@
 """A small program with known answers, on which the self-test and the tuner try a choice of kernels."""
 
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -13,6 +12,7 @@ from edgeattn.gpu.model.commands import Kernels
 from edgeattn.gpu.model.executable import GpuExecutable
 from edgeattn.gpu.model.tiling import Tile
 from edgeattn.gpu.tiling import Role
+from edgeattn.gpu.trial import least_seconds
 from edgeattn.op import Array
 from edgeattn.op.interpreter import interpret
 from edgeattn.op.program import (
@@ -73,7 +73,7 @@ class ProgramTrial:
                         )
 
     def seconds(self, role: Role) -> float:
-        """The least of a few runs of some layers' products, at a size where they outweigh their launch."""
+        """Of some layers' products, at a size where they outweigh their launch."""
         small = self._gpu.description.software
         hidden, layers, rows = (512, 1, 32) if small else (1024, 4, 128)
         ops: dict[str, Op] = {"down0": Input("x", hidden)}
@@ -83,13 +83,9 @@ class ProgramTrial:
                 x, gate, 1e-5, self._vector(hidden), activation=Activation("silu"), gated=True
             )
             ops[f"down{layer + 1}"] = Product(f"gate{layer}", (self.matrix(hidden, 3 * hidden),), onto=x)
-        host, times = {"x": self._normal(1 if role == "decode" else rows, hidden)}, []
+        host = {"x": self._normal(1 if role == "decode" else rows, hidden)}
         with closing(self.compiled(ops, list(ops)[-1:])) as executable:
-            for _ in range(4):
-                start = time.perf_counter()
-                executable.run(0, host, [])
-                times.append(time.perf_counter() - start)
-        return min(times)
+            return least_seconds(lambda: executable.run(0, host, []))
 
     def compiled(self, ops: dict[str, Op], outputs: list[str]) -> GpuExecutable:
         routine = Routine(
