@@ -129,9 +129,8 @@ class CacheManager:
         for cache, appended, queries in tokens:
             if cache._store is not self._store:
                 raise BadInput("this cache belongs to another manager")
-            requests.append(
-                Request(cache._key, checks.count("a step's token count", appended, least=0), queries)
-            )
+            appended = checks.count("a step's token count", appended, least=0)
+            requests.append(Request(cache._key, appended, queries, cache))
         if len({request.key for request in requests}) < len(requests):
             raise BadInput("a cache can be in a step only once: add its token counts, or fork it")
         return requests

@@ -23,6 +23,8 @@ class Request(NamedTuple):
     key: int
     appended: int
     queries: int
+    owner: object
+    """The cache, which would otherwise be closed if only the step names it."""
 
 
 class Step:

@@ -177,3 +177,12 @@ def test_threads_may_share_a_manager():
         thread.join()
     for seed in range(4):
         np.testing.assert_array_equal(results[seed], tokens(80, seed)[:, 1, 2])
+
+
+def test_a_step_keeps_a_cache_that_nothing_else_names():
+    x = np.ones((3, 1, 4), np.float32)
+    with (
+        edgeattn.CacheManager(layers=1, kv_heads=1, head_dim=4, kv="float32", backend="cpu") as manager,
+        manager.step([(manager.new(), 3)]) as step,
+    ):
+        np.testing.assert_allclose(step.attend(0, x, x, x), x, rtol=1e-6)
