@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -115,7 +116,8 @@ def test_a_file_that_is_no_model_is_one_line(tmp_path, content):
 def test_a_closed_pipe_or_ctrl_c_ends_it_quietly(folder, ending, code):
     endless = ["--on-full", "slide", "--max-tokens", "1000000", "--top-k", "1", "--raw"]
     command = [sys.executable, "-m", "edgeattn", "run", folder, "a", *endless]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed) as child:
         child.stdout.read(1)
         child.stdout.close() if ending == "pipe" else child.send_signal(signal.SIGINT)
         assert b"Traceback" not in child.stderr.read()
