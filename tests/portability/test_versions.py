@@ -16,11 +16,13 @@ BEYOND_1_23 = (
     "dynamo-llama-opset23",  # its Attention op differs from later releases'
     "test_conformance.py",  # it does not load the IR version of onnx's cases
 )
+BEYOND_1_29 = ("local_window_gqa_rank4_mask",)  # it stays in onnxruntime, whose Attention has no window yet
 
 
 @pytest.mark.parametrize("versions", ["oldest", "termux", "newest"])
 def test_the_core_tests_pass(versions, wheel, tmp_path):
-    python, left_out = ("3.10", BEYOND_1_23) if versions == "oldest" else ("3.14", ())
+    python = "3.10" if versions == "oldest" else "3.14"
+    left_out = {"oldest": BEYOND_1_23, "termux": BEYOND_1_29, "newest": ()}[versions]
     pins = {
         "oldest": [each.replace(">=", "==") for each in requirements(wheel, python)],
         "termux": ["onnxruntime==1.29.0", "tokenizers==0.23.*"],
