@@ -59,9 +59,9 @@ def survey(
     """With no `backends`, all that `auto` may pick. With no `contexts`, CONTEXTS as far as the model goes."""
     tokens, rounds = checks.count("tokens", tokens), checks.count("rounds", rounds)
     contexts = [checks.count("context", each) for each in contexts]
+    origin = find(model, weights, progress=True)  # before any GPU is made to test itself
     choices = [choose(each, threads, []) for each in backends or _real_backends()]
     threads = choices[0].target.threads
-    origin = find(model, weights, progress=True)
     folder = origin.fused(progress)
     manifest = Fused.read(folder).manifest
     assert manifest.generation is not None

@@ -11,7 +11,7 @@ CORE = ("op", "plugin", "cache", "graph", "runtime", "models", "text", "cli", "t
 ELSEWHERE = "real_model or ((opencl or vulkan) and not phone)"
 # These compare with plain onnxruntime, which in 1.23 is itself the odd one out.
 BEYOND_1_23 = (
-    "local_window_size or mistral-fp32 or behind_a_window",  # its windows are a token wider
+    "local_window_size or mistral-fp32 or behind_a_window",  # its windows differ from later releases'
     "evicts or genai-gemma2 or qwen3-int4-webgpu",  # it lacks attributes of GroupQueryAttention
     "dynamo-llama-opset23",  # its Attention op differs from later releases'
     "test_conformance.py",  # it does not load the IR version of onnx's cases
