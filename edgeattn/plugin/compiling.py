@@ -26,10 +26,6 @@ class Attending:
 class Executable(Protocol):
     """One thread calls it at a time, always with the same pools, which its own backend made."""
 
-    @property
-    def weight_nbytes(self) -> int:
-        """What the weights take on the device."""
-
     def run(
         self, routine: int, host: Mapping[str, Array], attendings: Sequence[Attending]
     ) -> dict[str, Array]:

@@ -94,7 +94,6 @@ class GpuExecutable:
         except BaseException:
             self.close()
             raise
-        self.weight_nbytes = self._weights.nbytes
 
     def close(self) -> None:
         with self._gpu.in_use():

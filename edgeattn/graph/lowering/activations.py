@@ -10,22 +10,17 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from edgeattn.graph.contents import ON_NUMBERS
 from edgeattn.graph.lowering.walk import Walk
 from edgeattn.graph.nodes import FLOATS, attribute, kind
 from edgeattn.op import Array
 from edgeattn.op.program import FUNCTIONS, Activation, Elementwise, erf
 
 _SMOOTH: dict[str, Callable[..., Array]] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": np.divide,
-    "Neg": np.negative,
-    "Pow": np.power,
+    **{name: ON_NUMBERS[name] for name in ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Reciprocal")},
     "Exp": np.exp,
     "Erf": erf,
     "Tanh": np.tanh,
-    "Reciprocal": np.reciprocal,
     "Cast": np.asarray,
     "Sigmoid": FUNCTIONS["sigmoid"],
 }
