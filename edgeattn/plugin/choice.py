@@ -22,13 +22,8 @@ _said: set[str] = set()
 class Choice:
     backend: Backend
     target: Target
-    passed_over: tuple[str, ...] = ()
-    """What `auto` would have preferred, each with the reason."""
-
-    @property
-    def name(self) -> str:
-        """As `backend=` spells it."""
-        return f"{self.backend.name}:{self.target.device}" if self.target.device else self.backend.name
+    name: str
+    """As `backend=` takes it, to get the same device again."""
 
     def require(self, spec: AttentionSpec) -> None:
         if reason := self.backend.declines(spec):
@@ -79,7 +74,7 @@ def choose(
         if reasons := troubles or expected:
             level = logging.WARNING if troubles else logging.INFO
             _say_once(level, f"using backend {choice.name}, because {'; '.join(reasons)}")
-        return Choice(choice.backend, choice.target, (*troubles, *expected))
+        return choice
     raise Unsupported(f"no backend can do this: {'; '.join(troubles + expected) or 'none is left'}")
 
 
@@ -145,6 +140,8 @@ def _named(
         raise Unsupported(f"backend {name} is not available: {info.reason}")
 
     devices = info.devices
+    usable = (number for number, each in enumerate(devices) if each.problem is None)
+    device = default = min(usable, key=lambda number: devices[number].software)
     if colon:
         if not index.isdecimal() or int(index) >= len(devices):
             listed = ", ".join(f"{name}:{number} ({device.name})" for number, device in enumerate(devices))
@@ -152,13 +149,11 @@ def _named(
         device = int(index)
         if devices[device].problem:
             raise Unsupported(f"backend {text} is not available: {devices[device].problem}")
-    else:
-        usable = (number for number, each in enumerate(devices) if each.problem is None)
-        device = min(usable, key=lambda number: devices[number].software)
-        if hardware_only and devices[device].software:
-            raise Unsupported(f"backend {name} has only a software driver")
+    elif hardware_only and devices[device].software:
+        raise Unsupported(f"backend {name} has only a software driver")
 
-    choice = Choice(known.backends[name], Target(device, threads))
+    spelled = name if device == default == 0 else f"{name}:{device}"
+    choice = Choice(known.backends[name], Target(device, threads), spelled)
     for spec in specs:
         choice.require(spec)
     return choice

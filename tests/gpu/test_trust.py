@@ -127,7 +127,8 @@ def test_a_misspelt_setting_is_one_line(monkeypatch):
 
 class TestAuto:
     @pytest.fixture(autouse=True)
-    def a_machine_with_a_gpu(self, monkeypatch, request):
+    def a_machine_with_a_gpu(self, monkeypatch, request, caplog):
+        caplog.set_level(logging.INFO, "edgeattn")
         monkeypatch.setattr(installed, "fingerprint", lambda: request.node.name)
         for api in gpus.APIS:
             monkeypatch.setattr(choice.registry().backends[api], "priority", None)
@@ -137,19 +138,19 @@ class TestAuto:
             choice, "turn_seconds", lambda backend, _: 1 if backend.name == "cpu" else gpu_seconds
         )
 
-    def test_it_never_takes_a_software_driver(self, monkeypatch):
+    def test_it_never_takes_a_software_driver(self, monkeypatch, caplog):
         backend = gpus.register(monkeypatch, "vulkan", priority=70)
         monkeypatch.setattr(backend, "probe", pytest.fail)
-        chosen = choice.choose("auto", 1, [])
-        assert chosen.name == "cpu" and "software driver" in chosen.passed_over[0]
+        assert choice.choose("auto", 1, []).name == "cpu"
+        assert f"{backend.name} finds no GPU, or only a software driver" in caplog.text
 
-    def test_it_takes_a_gpu_that_is_faster(self, monkeypatch):
+    def test_it_takes_a_gpu_that_is_faster(self, monkeypatch, caplog):
         backend = gpus.register(monkeypatch, "real_gpu", priority=70)
         self.time_as(monkeypatch, 0.25)
-        chosen = choice.choose("auto", 2, [])
-        assert (chosen.name, chosen.passed_over) == (backend.name, ("backend cpu takes 4.0 times as long",))
+        assert choice.choose("auto", 2, []).name == backend.name
+        assert caplog.messages[-1].endswith("because backend cpu takes 4.0 times as long")
 
-    def test_a_gpu_that_was_slower_is_not_loaded_again(self, monkeypatch):
+    def test_a_gpu_that_was_slower_is_not_loaded_again(self, monkeypatch, caplog):
         backend = gpus.register(monkeypatch, "real_gpu", priority=70)
         assert choice.choose("auto", 3, []).name == "cpu"  # really timed: it is a software driver underneath
         assert backend.dispatches
@@ -157,7 +158,9 @@ class TestAuto:
         with monkeypatch.context() as patch:
             patch.setattr(choice.registry(), "_probed", {})
             patch.setattr(backend, "probe", pytest.fail)
-            assert f"{backend.name} takes" in choice.choose("auto", 3, []).passed_over[0]
+            patch.setattr(choice, "_said", set())
+            caplog.clear()
+            assert choice.choose("auto", 3, []).name == "cpu" and f"{backend.name} takes" in caplog.text
         assert choice.choose("auto", 3, [], race=False).name == backend.name
 
     def test_it_warns_of_a_gpu_that_failed(self, monkeypatch, caplog):

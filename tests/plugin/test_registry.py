@@ -116,3 +116,16 @@ def test_auto_never_takes_a_software_gpu():
     edgeattn.register(Software())
     assert auto() != "echo"
     np.testing.assert_array_equal(edgeattn.attention(X, X, X, backend="echo"), X)
+
+
+@pytest.mark.parametrize(("text", "device"), [("echo", 1), ("echo:0", 0), ("echo:1", 1)])
+def test_the_name_of_a_choice_gives_the_same_device_again(text, device):
+    """Models and the kit hand a choice on by its name."""
+
+    class Two(Echo):
+        def probe(self):
+            return Availability((DeviceInfo("rasteriser", software=True), DeviceInfo("card")))
+
+    edgeattn.register(Two())
+    name = edgeattn.CacheManager(layers=1, kv_heads=1, head_dim=8, backend=text).backend
+    assert choice.choose(name, None, []).target.device == device
