@@ -1,5 +1,6 @@
 """A sequence's pages into a file, and out of one whose type or page size may differ."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,7 @@ from edgeattn.plugin.plan import PAGE_SIZES
 
 def save(store: Store, tables: Tables, path: Any, notes: Mapping[str, Any] | None) -> None:
     """One layer in memory at a time. `notes` is JSON of the caller's, kept beside the pages."""
-    layers = []
+    layers, notes = [], _as_read_back(notes)
     with archive.writing(path) as file:
         for number, layer in enumerate(store.layers):
             table = tables[layer.shelf]
@@ -33,7 +34,7 @@ def save(store: Store, tables: Tables, path: Any, notes: Mapping[str, Any] | Non
             "page_size": store.layout.page_size,
             "tokens": tables[0].length,
             "layers": layers,
-            "notes": dict(notes or {}),
+            "notes": notes,
         }
         archive.write_header(file, header)
 
@@ -107,6 +108,14 @@ def _model(store: Store) -> dict[str, Any]:
             rope and [rope.interleaved, archive.checksum(np.array(rope.frequencies, "<f4"))] for rope in ropes
         ],
     }
+
+
+def _as_read_back(notes: Any) -> dict[str, Any]:
+    """JSON makes every key a string, which changes the order in which the header's checksum takes them."""
+    try:
+        return dict(json.loads(json.dumps(dict(notes or {}))))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadInput(f"notes must be a dict that JSON can hold: {error}") from error
 
 
 def _clear_unused(pages: Array, slot: int) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import edgeattn
+from edgeattn.cache.archive import read_notes
 from filling import contents, feed, filled, manager, tokens
 from support import need_backend
 
@@ -75,6 +76,22 @@ def test_numpy_alone_reads_it(saved):
         + pages["key_weights"][..., None] * pages["key_offset"][:, :, None]
     )
     np.testing.assert_array_equal(np.concatenate(keys, axis=1)[:, :length].swapaxes(0, 1), cache.read(0)[0])
+
+
+def test_notes_are_kept_as_json_has_them(saved):
+    cache, path = saved
+    cache.save(path, notes={2: "b", 10: ("c", {1: None, "a": 0.5})})
+    assert len(manager(**MODEL).load(path)) == len(cache)
+    assert read_notes(path) == {"2": "b", "10": ["c", {"1": None, "a": 0.5}]}
+
+
+@pytest.mark.parametrize("notes", [{"tokens": np.arange(3)}, {(1, 2): 3}, "text", 7])
+def test_notes_that_are_not_json_leave_the_old_file(saved, notes):
+    cache, path = saved
+    before = path.read_bytes()
+    with pytest.raises(edgeattn.Error, match="notes must be"):
+        cache.save(path, notes=notes)
+    assert path.read_bytes() == before
 
 
 def test_tokens_that_were_cut_off_are_not_in_the_file(tmp_path):
