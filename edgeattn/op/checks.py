@@ -120,6 +120,12 @@ def number(name: str, value: Any) -> float:
     return result
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_) and not (type(value) is int and value in (0, 1)):
+        raise BadInput(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def one_of(name: str, value: Any, choices: Sequence[Word]) -> Word:
     """The choice that `value` spells, in any letter case."""
     for choice in choices:
@@ -173,8 +179,7 @@ def spec(
 ) -> AttentionSpec:
     if heads < 1 or kv_heads < 1 or heads % kv_heads:
         raise BadInput(f"q has {heads} heads, which is not a multiple of the {kv_heads} heads of k and v")
-    if not isinstance(causal, bool | np.bool_) and not (type(causal) is int and causal in (0, 1)):
-        raise BadInput(f"causal must be True or False, not {causal!r}")
+    causal = flag("causal", causal)
     if window is not None:
         window = min(count("window", window, most=sys.maxsize), MAX_TOKENS)
         if not causal:
@@ -193,7 +198,7 @@ def spec(
         count("the head size of v", value_dim, most=MAX_DIM),
         head_dim**-0.5 if scale is None else number("scale", scale),
         kv=kv,
-        causal=bool(causal),
+        causal=causal,
         window=window,
         softcap=softcap,
         alibi=None if alibi is None else factors("alibi", alibi, (heads,)),

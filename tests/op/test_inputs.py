@@ -92,6 +92,29 @@ def test_paged_attention_names_the_argument_and_both_values(changes, message):
         edgeattn.paged_attention(**PAGED | changes)
 
 
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: edgeattn.Rope.from_theta(80 * 0.4), "dim must be a whole number, not 32.0"),
+        (lambda: edgeattn.Rope.from_theta(1), "dim is 1"),
+        (lambda: edgeattn.Rope.from_theta(8, "1e4"), "theta must be a finite number"),
+        (lambda: edgeattn.Rope.from_theta(8, 0), "theta must be positive"),
+        (lambda: edgeattn.Rope([[1], [1, 2]]), "frequencies is not an array"),
+        (lambda: edgeattn.Rope([1, np.nan]), "one finite frequency"),
+        (lambda: edgeattn.Rope([1], "no"), "interleaved must be True or False"),
+    ],
+)
+def test_a_rope_names_what_is_wrong(make, message):
+    with pytest.raises(edgeattn.Error, match=message):
+        make()
+
+
+def test_a_rope_of_numpy_s_values_is_the_plain_one():
+    """Its fields go into a file's JSON."""
+    rope = edgeattn.Rope.from_theta(np.int64(8), np.float32(500), interleaved=np.True_)
+    assert rope == edgeattn.Rope.from_theta(8, 500, interleaved=True) and rope.interleaved is True
+
+
 @pytest.mark.parametrize("kv", [None, "int8"])
 def test_no_queries_give_nothing_and_no_keys_give_zeros(kv):
     assert edgeattn.attention(Q[:, :, :0], K, V, kv=kv).shape == (2, 4, 0, 6)
