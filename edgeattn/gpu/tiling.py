@@ -46,7 +46,7 @@ class Tiling(NamedTuple):
             16 * (1 if "fp16" in self.features else quads),
             _KV_BITS[shape.kv] // 2 * (quads if _NARROW.get(shape.kv) in self.features else 1),
             16 * (pages * self.slab if shape.kv == "int8" else 1),
-            *(4 * words for words in (pages * self.rows, self.rows * (tile + 4), tile, pages)),
+            *(4 * words for words in (pages * self.rows, self.rows * (tile + 4), tile, 2 * pages)),
             *(4 * words for words in (4 * self.rows, self.rows, self.rows, 12)),
         )
         return sum(round_up(nbytes, 16) for nbytes in arrays)

@@ -9,7 +9,7 @@ import edgeattn
 import gpus
 from edgeattn.gpu import attention
 from edgeattn.gpu.device import Description
-from edgeattn.gpu.tiling import ROLES, Shape, tilings
+from edgeattn.gpu.tiling import ROLES, Shape, Tiling, tilings
 from edgeattn.testing import GuardedAllocator
 
 SLOW = pytest.mark.slow
@@ -52,6 +52,16 @@ def test_every_shape_has_a_fused_tiling_in_16_kb(kv, page_size):
             assert found and all(
                 each.threads <= 256 and each.threads * each.channels >= 512 for each in found
             )
+
+
+def test_a_tiling_counts_all_the_local_memory_that_the_compiler_does():
+    device, shape = gpus.need("opencl").gpu(0).device, Shape("int8", 16, 1, 8, 8)
+    import pyopencl as cl
+
+    tiling = Tiling(threads=256, keys=1, rows=4, channels=1, slab=4, features=())
+    kernel = cl.Kernel(device.build(tiling.variant(shape), None).program, "run")
+    taken = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device._device)
+    assert 0.99 * tiling.local_bytes(shape) < taken <= tiling.local_bytes(shape)
 
 
 def test_the_staged_pipeline_takes_over_where_no_tile_fits(monkeypatch):
