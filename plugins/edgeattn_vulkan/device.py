@@ -1,6 +1,7 @@
 """A Device on Vulkan."""
 
 import struct
+import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -16,14 +17,20 @@ _GROUP_SIZE_ID = 100  # in dialect.glsl
 
 
 class VulkanDevice:
+    """Destroyed once nothing names it, as after it was lost. Whoever has a buffer or a recording names it."""
+
     def __init__(self, physical: Any, device: Any, family: Any, description: Description) -> None:
         self.description = description
         self._device = device
+        self._undo = ExitStack()
+        self._undo.callback(vk.vkDestroyDevice, device, None)
+        weakref.finalize(self, self._undo.close).atexit = False
         self._types = memory_types(physical)
+        pool = vk.vkCreateCommandPool(device, vk.VkCommandPoolCreateInfo(queueFamilyIndex=family), None)
         self._queue = Queue(
             device,
             vk.vkGetDeviceQueue(device, family, 0),
-            vk.vkCreateCommandPool(device, vk.VkCommandPoolCreateInfo(queueFamilyIndex=family), None),
+            self._own(pool, vk.vkDestroyCommandPool),
             vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)[family].timestampValidBits,
             vk.vkGetPhysicalDeviceProperties(physical).limits.timestampPeriod * 1e-9,
         )
@@ -47,6 +54,10 @@ class VulkanDevice:
         with checked("recording commands"):
             return Recording(self._queue, commands, timed)
 
+    def _own(self, handle: Any, destroy: Any) -> Any:
+        self._undo.callback(destroy, self._device, handle, None)
+        return handle
+
     def _layouts(self, buffers: int) -> tuple[Any, Any]:
         """Of the descriptor set, and of the pipeline."""
         compute, storage = vk.VK_SHADER_STAGE_COMPUTE_BIT, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
@@ -58,9 +69,11 @@ class VulkanDevice:
         ]
         info = vk.VkDescriptorSetLayoutCreateInfo(pBindings=bindings)
         set_layout = vk.vkCreateDescriptorSetLayout(self._device, info, None)
+        self._own(set_layout, vk.vkDestroyDescriptorSetLayout)
         args = vk.VkPushConstantRange(stageFlags=compute, size=ARGS_BYTES)
         info = vk.VkPipelineLayoutCreateInfo(pSetLayouts=[set_layout], pPushConstantRanges=[args])
-        return set_layout, vk.vkCreatePipelineLayout(self._device, info, None)
+        layout = vk.vkCreatePipelineLayout(self._device, info, None)
+        return set_layout, self._own(layout, vk.vkDestroyPipelineLayout)
 
     def _pipeline(
         self, shader: spirv.Shader, variant: Variant, layout: Any, binary: bytes
@@ -85,7 +98,8 @@ class VulkanDevice:
                 stage=vk.VK_SHADER_STAGE_COMPUTE_BIT, module=module, pName="main", pSpecializationInfo=special
             )
             info = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout)
-            return vk.vkCreateComputePipelines(device, cache, 1, [info], None)[0], self._content(cache)
+            pipeline = vk.vkCreateComputePipelines(device, cache, 1, [info], None)[0]
+            return self._own(pipeline, vk.vkDestroyPipeline), self._content(cache)
 
     def _content(self, cache: Any) -> bytes:
         """The package does not wrap this call. Without the content, the next process compiles again."""

@@ -1,5 +1,6 @@
 """What a step costs and leaves behind: recordings, allocations, builds, and errors from the queue."""
 
+import gc
 import threading
 from collections import Counter
 
@@ -199,6 +200,24 @@ def test_a_failed_call_is_a_lost_device_and_a_new_cache_opens_it_again(api, fail
     with manager_on(backend) as manager:
         np.testing.assert_array_equal(gpus.step(manager, manager.new(), 5, layers=LAYERS), right)
     assert backend.gpu(0) is not lost
+
+
+def test_a_lost_vulkan_device_is_destroyed_after_its_last_cache(monkeypatch):
+    backend, destroyed = gpus.register(monkeypatch, "vulkan"), []
+    import vulkan
+
+    destroy = vulkan.vkDestroyDevice
+    monkeypatch.setattr(vulkan, "vkDestroyDevice", lambda *given: destroyed.append(destroy(*given)))
+    manager = manager_on(backend)
+    with monkeypatch.context() as patch, pytest.raises(edgeattn.DeviceLost):
+        _failing_submit(patch)
+        gpus.step(manager, manager.new(), 5, layers=LAYERS)
+    manager_on(backend).close()
+    gc.collect()
+    assert not destroyed
+    del manager
+    gc.collect()
+    assert len(destroyed) == 1
 
 
 def test_threads_share_a_device(backend):

@@ -5,14 +5,18 @@
 They build kernels directly, with no self-test, which an emulator would take minutes over.
 """
 
+import gc
 import json
 import sys
+import weakref
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 
 from edgeattn.gpu.attention import first_that_builds
+from edgeattn.gpu.device import load_driver
+from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.model.tiling import tiles
 from edgeattn.gpu.model.trial import ProgramTrial
 from edgeattn.gpu.pool import GpuPool
@@ -99,8 +103,13 @@ def one_token(gpu, folder, keys):
 
 
 def validated(gpu, workload, *arguments):
-    """That workload, and then a buffer of no bytes, which Vulkan forbids."""
-    globals()[workload](gpu, *arguments)
+    """That workload on a device that is then destroyed, and a buffer of no bytes, which Vulkan forbids."""
+    own = Gpu(load_driver("edgeattn_vulkan.driver"), 0)
+    globals()[workload](own, *arguments)
+    device = weakref.ref(own.device)
+    del own
+    gc.collect()
+    assert device() is None
     import vulkan
 
     info = vulkan.VkBufferCreateInfo(size=0, usage=vulkan.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT)
