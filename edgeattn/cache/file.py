@@ -13,6 +13,7 @@ from edgeattn.cache.shelf import Shelf, Table
 from edgeattn.cache.store import Store, Tables
 from edgeattn.errors import BadInput
 from edgeattn.op import KV_TYPES, Array
+from edgeattn.op.rounding import ceil_div
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import PageLayout
 from edgeattn.plugin.plan import PAGE_SIZES
@@ -68,7 +69,7 @@ def _load_shelf(store: Store, index: int, saved: archive.Saved) -> Table:
 
     # Our first page may start before theirs. The slots between are filler that nothing reads.
     our_start = start // shelf.layout.page_size * shelf.layout.page_size
-    pages = shelf.take(-(-(length - our_start) // shelf.layout.page_size))
+    pages = shelf.take(ceil_div(length - our_start, shelf.layout.page_size))
     for number, layer in layers:
         records = saved.array(f"layer{number}", theirs.record, shape)
         if archive.checksum(records) != header["layers"][number]["crc32"]:
@@ -87,7 +88,7 @@ def _saved_shape(
     whole = type(start) is type(first) is int
     if not whole or start % layout.page_size or not 0 <= start <= first <= shelf.first_needed(length):
         raise ValueError(f"a layer of {length} tokens cannot start at {start} and {first}")
-    pages = -(-(length - start) // layout.page_size)
+    pages = ceil_div(length - start, layout.page_size)
     if pages * layout.kv_heads * layout.record.itemsize > room:
         raise ValueError(f"it declares {length} tokens, and is too small to hold them")
     return pages, layout.kv_heads

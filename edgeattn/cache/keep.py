@@ -9,6 +9,7 @@ from edgeattn.cache.shelf import Table
 from edgeattn.cache.store import Store, Tables
 from edgeattn.errors import BadInput
 from edgeattn.op import Array, checks
+from edgeattn.op.rounding import ceil_div
 
 
 def kept_tokens(ranges: Any, length: int) -> Array:
@@ -62,7 +63,7 @@ def _rewritten(store: Store, index: int, table: Table, kept: Array, unmoved: int
     from_pages, page_of = np.unique((sources - table.start) // page_size, return_inverse=True)
     picks = page_of * page_size + sources % page_size
 
-    fresh = shelf.take(-(-len(places) // page_size))
+    fresh = shelf.take(ceil_div(len(places), page_size))
     for layer in store.layers:
         if layer.shelf == index:
             rotation = None if layer.rope is None else layer.rope.at(places - sources)

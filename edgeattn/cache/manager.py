@@ -11,6 +11,7 @@ from edgeattn.cache.step import Request, Step, stepping
 from edgeattn.cache.store import Store
 from edgeattn.errors import BadInput
 from edgeattn.op import MAX_DIM, Rope, checks
+from edgeattn.op.rounding import ceil_div
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import Allocator, PageLayout
 from edgeattn.plugin.choice import choose
@@ -55,7 +56,7 @@ class CacheManager:
             checks.count("value_dim", head_dim if value_dim is None else value_dim, most=MAX_DIM),
             checks.kv_type(kv),
             page_size,
-            -(-chunk // page_size),
+            ceil_div(chunk, page_size),
         )
         all_windows = _per_layer("windows", windows, layers, lambda each: checks.count("a window", each))
         ropes = _per_layer("rope", rope, layers, lambda each: _as_rope(each, head_dim))
@@ -147,7 +148,7 @@ class CacheManager:
             )
         for shelf in shelves:
             kept = tokens if shelf.window is None else min(tokens, shelf.window + layout.page_size)
-            shelf.reserve(-(-kept // layout.page_size))
+            shelf.reserve(ceil_div(kept, layout.page_size))
 
 
 def _pairs(tokens: Any) -> list[tuple[KVCache, int]]:

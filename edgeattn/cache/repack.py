@@ -3,6 +3,7 @@
 import numpy as np
 
 from edgeattn.op import Array, Rotation
+from edgeattn.op.rounding import ceil_div
 from edgeattn.plugin import PageLayout, records
 
 _KEY_FIELDS = ("keys", "key_scales", "key_weights")
@@ -22,7 +23,7 @@ def repack(source: Array, picks: Array, layout: PageLayout, rotation: Rotation |
     from_page, from_slot = np.divmod(picks, source["keys"].shape[2])
     both_int8 = layout.kv == "int8" and source["keys"].dtype == np.int8
 
-    pages = np.zeros((-(-len(picks) // layout.page_size), layout.kv_heads), layout.record)
+    pages = np.zeros((ceil_div(len(picks), layout.page_size), layout.kv_heads), layout.record)
     for index, page in enumerate(pages):
         tokens = np.arange(index * layout.page_size, min((index + 1) * layout.page_size, len(picks)))
         alike = (from_page[tokens] == from_page[tokens[0]]) & ~turned[tokens] & both_int8

@@ -12,6 +12,7 @@ import numpy as np
 
 from edgeattn.errors import BadInput
 from edgeattn.op import Array
+from edgeattn.op.rounding import ceil_div, round_up
 from edgeattn.plugin import PageLayout, Pool
 
 
@@ -49,7 +50,7 @@ class Shelf:
         parts, total = [], 0
         for table, count in wanted:
             copy = count > 0 and not self._claim_tail(table, claimed)
-            need = _ceil_div(table.length + count - table.start, page_size) - len(table.pages) + copy
+            need = ceil_div(table.length + count - table.start, page_size) - len(table.pages) + copy
             parts.append((table, count, copy, slice(total, total + need)))
             total += need
         free = self.take(total)
@@ -96,7 +97,7 @@ class Shelf:
 
     def resize(self, pages: int) -> None:
         """To the fewest chunks that hold `pages`."""
-        pages = _ceil_div(pages, self.layout.chunk_pages) * self.layout.chunk_pages
+        pages = round_up(pages, self.layout.chunk_pages)
         if pages == self.size:
             return
         # Whenever an interrupt strikes, `size` is no more than the pool holds.
@@ -137,7 +138,7 @@ class Shelf:
             return EMPTY
         if table.first > self.first_needed(length):
             raise self.dropped_error(table, f"go back to {length} tokens")
-        pages = table.pages[: _ceil_div(length - table.start, self.layout.page_size)]
+        pages = table.pages[: ceil_div(length - table.start, self.layout.page_size)]
         return Table(length, table.start, pages, table.first)
 
     def dropped_error(self, table: Table, wish: str) -> BadInput:
@@ -170,7 +171,3 @@ class Shelf:
         for pages in {id(table.pages): table.pages for table in self._tables()}.values():
             used[pages] = True
         return used
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from edgeattn.gpu.device import Buffer, Command, Dispatch, Feature, ceil_div, round_up
+from edgeattn.gpu.device import MAX_GROUPS, Buffer, Command, Dispatch, Feature
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.pages import Segment
 from edgeattn.gpu.plan import Args, Grain, Launch, Outline
@@ -23,13 +23,13 @@ from edgeattn.gpu.tiling import (
     variant,
 )
 from edgeattn.op import AttentionSpec
+from edgeattn.op.rounding import ceil_div, round_up
 
 SUBMIT_WORK = 2**32
 """Multiply-adds. A slow phone does them in a tenth of the second or two that watchdogs allow."""
 SLICE_BYTES = 2**24
 
 _STAGED_STRIDE = 512
-_MOST_GROUPS = 2**15  # along one axis of a grid; Vulkan promises twice that
 
 
 class Buffers(NamedTuple):
@@ -71,7 +71,7 @@ class Attention:
         if spec.mask is not None:
             nbytes += 4 * keys * spec.mask.shape[1] * min(queries, spec.mask.shape[2])
         work = self.multiplies(spec, queries, keys) / SUBMIT_WORK
-        return max(nbytes / self._slice_bytes, work, (tokens + queries * spec.group) / _MOST_GROUPS)
+        return max(nbytes / self._slice_bytes, work, (tokens + queries * spec.group) / MAX_GROUPS)
 
     def multiplies(self, spec: AttentionSpec, queries: int, keys: int) -> int:
         """Of one sequence, in one submit."""
@@ -137,9 +137,8 @@ def first_that_builds(gpu: Gpu, shape: Shape, features: Sequence[Feature] | None
         return Attention(gpu, shape, None)
 
     def first(role: Role) -> Tiling:
-        two = itertools.islice(
-            tilings(shape, role, gpu.description, features), 2
-        )  # the second has half the threads
+        # The second has half the threads.
+        two = itertools.islice(tilings(shape, role, gpu.description, features), 2)
         return gpu.first_that_builds({each.variant(shape): each for each in two})
 
     return Attention(gpu, shape, {role: first(role) for role in ROLES})

@@ -1,7 +1,7 @@
 """Call a function in a new process, so that a driver which crashes or hangs takes only that one with it."""
 
-import importlib
 import json
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -42,13 +42,12 @@ def call(function: str, *arguments: object) -> Any:
 
 def serve() -> None:
     function, arguments = json.load(sys.stdin)
-    module, _, name = function.partition(":")
     with suppress(ImportError):
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     try:
-        answer = ("result", getattr(importlib.import_module(module), name)(*arguments))
+        answer = ("result", pkgutil.resolve_name(function)(*arguments))
     except MemoryError as error:
         answer = ("not now", str(error) or "out of memory")
     except Error as error:

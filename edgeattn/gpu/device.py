@@ -12,6 +12,8 @@ Feature: TypeAlias = Literal["fp16", "subgroups", "integer_dot"]
 
 ARGS_BYTES = 128
 """The most that a dispatch passes by value."""
+MAX_GROUPS = 2**15
+"""Along one axis of a grid. Vulkan promises twice that."""
 
 
 @dataclass(frozen=True)
@@ -123,11 +125,3 @@ class Driver(Protocol):
 
 def load_driver(name: str) -> Driver:
     return cast(Driver, pkgutil.resolve_name(name))
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b

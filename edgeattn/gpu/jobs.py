@@ -52,7 +52,6 @@ def tune(driver: str, index: int, fields: Sequence[Any], features: Sequence[Feat
 def test_products(driver: str, index: int, bits: int) -> dict[Role, Tile]:
     """The untuned tiles, if a program's kernels are right with them."""
     gpu = Gpu(load_driver(driver), index)
-
     found = {
         role: gpu.first_that_builds({tile.variant(bits): tile for tile in tiles(role, gpu.description)})
         for role in ROLES

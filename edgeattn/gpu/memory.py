@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from edgeattn.errors import OutOfMemory, Unsupported
-from edgeattn.gpu.device import Buffer, Copy, round_up
+from edgeattn.gpu.device import Buffer, Copy
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.op import Array
+from edgeattn.op.rounding import round_up
 from edgeattn.plugin import Allocator, Block
 from edgeattn.plugin.memory import format_bytes
 

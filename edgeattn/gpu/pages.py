@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from edgeattn.errors import OutOfMemory
-from edgeattn.gpu.device import Buffer, Copy, ceil_div, round_up
+from edgeattn.gpu.device import Buffer, Copy
 from edgeattn.gpu.memory import Memory
 from edgeattn.op import Array
+from edgeattn.op.rounding import ceil_div, round_up
 from edgeattn.plugin import PageLayout
 
 _TRANSFER_BYTES = 2**20  # bounds a staging buffer

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgeattn.gpu.device import ceil_div, round_up
 from edgeattn.gpu.slices import Part
 from edgeattn.gpu.tiling import KEY_GRAIN, ROLES, Role, role_of, splits_of
 from edgeattn.op import Array, AttentionSpec
+from edgeattn.op.rounding import ceil_div, round_up
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import SequencePlan, records
 

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
-from edgeattn.gpu.device import Description, Feature, Variant, ceil_div, round_up
+from edgeattn.gpu.device import Description, Feature, Variant
 from edgeattn.op import KV, KV_TYPES
+from edgeattn.op.rounding import ceil_div, round_up
 
 Role: TypeAlias = Literal["decode", "prefill"]
 ROLES: tuple[Role, ...] = ("decode", "prefill")

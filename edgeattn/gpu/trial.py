@@ -9,14 +9,13 @@ import numpy as np
 
 from edgeattn.errors import Unsupported
 from edgeattn.gpu.attention import Attention
-from edgeattn.gpu.device import ceil_div
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.pool import GpuPool
 from edgeattn.gpu.tiling import Role, Shape
 from edgeattn.op import Array, AttentionSpec, Rope, reference
+from edgeattn.op.rounding import ceil_div
 from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan
 
-_LIMITS = {"float32": 1e-5, "float16": 2e-3, "int8": 2.5e-2}
 _KV_HEADS = 2
 _TIMED_SECONDS = 0.08
 
@@ -83,7 +82,7 @@ class Trial:
         q, k, v = (x.transpose(1, 0, 2)[None] for x in qkv)
         expected = reference.attention(q, k, v, spec)[0].transpose(1, 0, 2)
         error = np.linalg.norm(out - expected) / np.linalg.norm(expected)
-        if not error <= (limit := _LIMITS[spec.kv]):
+        if not error <= (limit := reference.LIMITS[spec.kv]):
             raise Unsupported(
                 f"{spec.kv} {role} with {spec.heads} heads over {spec.kv_heads} is wrong by {error:.2g}, "
                 f"where {limit:g} is allowed"

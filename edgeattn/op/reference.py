@@ -2,7 +2,10 @@
 
 import numpy as np
 
-from edgeattn.op.spec import Array, AttentionSpec
+from edgeattn.op.spec import KV, Array, AttentionSpec
+
+LIMITS: dict[KV, float] = {"float32": 1e-5, "float16": 2e-3, "int8": 2.5e-2}
+"""On ||result - reference|| / ||reference||, for normally distributed inputs."""
 
 _QUERY_BLOCK = 256  # bounds the score matrix
 

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from edgeattn.errors import BadInput
+from edgeattn.op.rounding import ceil_div
 from edgeattn.op.spec import Array
 
 
@@ -109,8 +110,8 @@ class Matrix:
             return False
         if blocks.bits not in (4, 8) or (isinstance(blocks.zeros, int) and blocks.zeros >> blocks.bits):
             return False
-        count = -(-self.inputs // blocks.size)
-        zeros = (shape[0], -(-count * blocks.bits // 8))
+        count = ceil_div(self.inputs, blocks.size)
+        zeros = (shape[0], ceil_div(count * blocks.bits, 8))
         return (
             self.inputs * blocks.bits <= 8 * shape[1] <= count * blocks.size * blocks.bits
             and blocks.scales.shape == (shape[0], count)

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from edgeattn.op import KV, Array
-
-LIMITS: dict[KV, float] = {"float32": 1e-5, "float16": 2e-3, "int8": 2.5e-2}
-"""On ||result - reference|| / ||reference||, for normally distributed inputs."""
+from edgeattn.op import Array
 
 ROW_FACTOR = 10  # one wrong row would drown in the norm of a thousand right ones, so each has a limit too
 AXES = ("batch", "head", "query", "channel")

@@ -9,7 +9,7 @@ import numpy as np
 
 from edgeattn.cache import RuntimeManager
 from edgeattn.errors import OutOfMemory
-from edgeattn.op import KV, Array
+from edgeattn.op import KV, Array, reference
 from edgeattn.plugin.choice import choose
 from edgeattn.runtime.functional import attention, paged_attention
 from edgeattn.testing import compare, expected
@@ -26,7 +26,7 @@ class Rig:
         self, backend: str, kv: KV, *, seed: int = 0, stream: int = 0, threads: int | None = None
     ) -> None:
         self.choice = choose(backend, threads, [])
-        self.kv, self.limit = kv, compare.LIMITS[kv]
+        self.kv, self.limit = kv, reference.LIMITS[kv]
         self.threads = threads
         self.seed = seed
         self.rng = np.random.default_rng([seed, stream])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from edgeattn import testing
+from edgeattn.op.reference import LIMITS
 from edgeattn.plugin.simple import HostPool
 from edgeattn.testing import compare
 from planted import planted
@@ -160,9 +161,9 @@ def test_one_wrong_row_does_not_drown_among_right_ones():
     right = np.random.default_rng(0).standard_normal((1, 8, 1000, 16))
     result = right.copy()
     result[0, 3, 500] = 0
-    assert np.linalg.norm(result - right) / np.linalg.norm(right) < compare.LIMITS["int8"]
+    assert np.linalg.norm(result - right) / np.linalg.norm(right) < LIMITS["int8"]
     with pytest.raises(testing.Failure, match="head 3, query 500"):
-        compare.close(result, right, compare.LIMITS["int8"])
+        compare.close(result, right, LIMITS["int8"])
 
 
 def test_a_case_fails_unless_it_raised_the_count_of_dispatches():

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from edgeattn.gpu.attention import SUBMIT_WORK
-from edgeattn.gpu.device import Buffer, Command, Copy, Dispatch, ceil_div
+from edgeattn.gpu.device import Buffer, Command, Copy, Dispatch
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.model.packing import PANEL
 from edgeattn.gpu.model.tiling import Tile, plain
 from edgeattn.gpu.model.weights import Piece, Vectors, Weights
 from edgeattn.gpu.tiling import Role, plain_threads
 from edgeattn.op.program import FUNCTIONS, Activation, Elementwise, Gather, Join, Norm, Op, Product
+from edgeattn.op.rounding import ceil_div
 
 _FEW_ROWS = 3  # up to here, a pass over the weights for each beats a tile that is mostly empty
 

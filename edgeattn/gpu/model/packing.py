@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgeattn.gpu.device import ceil_div, round_up
 from edgeattn.op import Array
+from edgeattn.op.rounding import ceil_div, round_up
 from edgeattn.op.weights import Files, Format, Matrix, Rows
 
 PANEL, STEP = 16, 32

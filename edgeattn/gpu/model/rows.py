@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from edgeattn.errors import BadInput
+from edgeattn.gpu.device import MAX_GROUPS
 from edgeattn.op.program import Gather, Input, Routine, operands
-
-_MOST_ROWS = 2**15  # along one axis of a grid; Vulkan promises twice that
 
 
 class Extent(NamedTuple):
@@ -62,5 +61,5 @@ def extents(
             raise BadInput(f"the inputs do not fit the model: one of its steps gets {sorted(counts)} rows")
         rows[name] = count = counts.pop()
         widest[count] = max(widest.get(count, 0), widths[name])
-    fitting = {count: min(max(buffer_bytes // (4 * width), 1), _MOST_ROWS) for count, width in widest.items()}
+    fitting = {count: min(max(buffer_bytes // (4 * width), 1), MAX_GROUPS) for count, width in widest.items()}
     return {name: Extent(count, 1 << fitting[count].bit_length() - 1) for name, count in rows.items()}

@@ -29,6 +29,7 @@ from edgeattn.op.program import (
     Program,
     Routine,
 )
+from edgeattn.op.rounding import ceil_div
 from edgeattn.op.weights import Blocks, Constants, Files, Matrix, Stored
 from edgeattn.plugin import HostAllocator
 
@@ -100,9 +101,9 @@ class ProgramTrial:
             return Matrix(
                 add((size * self._normal(outputs, inputs)).astype(f"float{bits}")), inputs, 0, outputs
             )
-        count = -(-inputs // block)
+        count = ceil_div(inputs, block)
         codes, zeros = (
-            add(self._random.integers(0, 256, (outputs, -(-n * bits // 8)), np.uint8))
+            add(self._random.integers(0, 256, (outputs, ceil_div(n * bits, 8)), np.uint8))
             for n in (count * block, count)
         )
         scales = add(size * 2 ** (1 - bits) * self._normal(outputs, count))

@@ -8,11 +8,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from edgeattn.errors import OutOfMemory
-from edgeattn.gpu.device import Buffer, ceil_div, round_up
+from edgeattn.gpu.device import Buffer
 from edgeattn.gpu.memory import Memory
 from edgeattn.gpu.model.packing import PAIR, STEP, Stack
 from edgeattn.op import Array
 from edgeattn.op.program import Elementwise, Norm, Op, Product, matrices
+from edgeattn.op.rounding import ceil_div, round_up
 from edgeattn.op.weights import Files, Matrix, Stored
 from edgeattn.plugin.memory import format_bytes
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from edgeattn.errors import BadInput
 from edgeattn.op import KV, KV_TYPES, Array
+from edgeattn.op.rounding import ceil_div
 from edgeattn.testing import compare, expected
 from edgeattn.testing.allocators import Guarded
 from edgeattn.testing.case import case, element_type
@@ -59,7 +60,7 @@ def _pool(seed: int, dim: int, dtype: str, page_size: int) -> tuple[Guarded, Arr
 def _draw(seed: int, batch: str, dim: int, dtype: str) -> tuple[Array, Array]:
     """q, and the runs of each sequence."""
     rng, (queries, keys) = np.random.default_rng([seed, *batch.encode()]), np.array(BATCHES[batch]).T
-    runs = rng.integers(_RUNS, size=(len(keys), -(-keys.max() // _RUN)))
+    runs = rng.integers(_RUNS, size=(len(keys), ceil_div(keys.max(), _RUN)))
     runs[-1, 1] = runs[0, 0]
     return rng.standard_normal((queries.sum(), HEADS, dim), np.float32).astype(element_type(dtype)), runs
 
@@ -151,7 +152,7 @@ class Batch:
             (rig.normal(queries, 4, 32), *rig.normal(2, keys, 2, 32).astype(self._dtype))
             for queries, keys in lengths
         ]
-        shape = (2, len(lengths), -(-max(self.kv_lens) // page_size))
+        shape = (2, len(lengths), ceil_div(max(self.kv_lens), page_size))
         self.tables = rig.rng.permutation(int(np.prod(shape))).reshape(shape).astype(np.int64)
 
     def attend(self, **options: Any) -> Array:
