@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from emulation import run, tool
+from programs import run, tool
 
 _LINE = re.compile(r"^ *([0-9a-f]+):\s+(\S+)[ \t]*([^#<\n]*(?:#-?[0-9][^<\n]*)?)", re.MULTILINE)
 _BRANCH = re.compile(r"j[a-z]+|b|b\.\w+|[ct]bn?z")

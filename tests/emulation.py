@@ -2,23 +2,14 @@
 
 import functools
 import os
-import platform
 import shutil
-import subprocess
 import sys
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
+from programs import HOST, INSTALL, TOOLS, run, tool
 from support import ROOT, missing
-
-HOST = platform.machine()
-TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "edgeattn-ci")
-_INSTALL = "`source .ci/emulators` installs it"
-
-
-def tool(name):
-    return shutil.which(name) or missing(f"{name} is not installed: {_INSTALL}")
 
 
 @dataclass(frozen=True)
@@ -48,7 +39,7 @@ class Workshop:
         }
         if build.emulate_avx512:
             if not Path("/usr/include/simde").is_dir():
-                missing(f"SIMDe is not installed: {_INSTALL}")
+                missing(f"SIMDe is not installed: {INSTALL}")
             settings["EDGEATTN_EMULATE_AVX512"] = ROOT / "tests" / "isa" / "avx512"
             settings["CMAKE_C_FLAGS_RELEASE"] = "-O1"  # at -O3, SIMDe takes a minute to compile
         run(
@@ -73,7 +64,7 @@ class Workshop:
         if build.architecture != HOST:
             root = TOOLS / build.architecture
             if not (root / "recipe").exists():
-                missing(f"there is no Python for {build.architecture}: {_INSTALL}")
+                missing(f"there is no Python for {build.architecture}: {INSTALL}")
             python, packages, emulator = root / "usr/bin/python3", root / "site", [*emulator, "-L", root]
         site = self.built(build) / "site"
         # -S keeps the installed edgeattn out of sight.
@@ -81,12 +72,6 @@ class Workshop:
             *("env", "-C", site, "-u", "EDGEATTN_CPU_ISA", "-u", "PYTHONDONTWRITEBYTECODE"),
             *(f"PYTHONPATH={site}:{packages}", *emulator, python, "-S", "-m", "edgeattn", *arguments),
         ]
-
-
-def run(command, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=7200, **options)
-    assert result.returncode == 0, f"{command}\n{result.stdout[-3000:]}\n{result.stderr[-3000:]}"
-    return result.stdout
 
 
 def _install(folder):

@@ -1,106 +1,31 @@
-"""The software drivers, made to behave as other devices do: smaller, discrete, wrong or crashing."""
+"""GPU backends for a test, and work to give them."""
 
 import itertools
 import json
 import os
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 
+import drivers
 import support
+from drivers import APIS
 from edgeattn import testing
-from edgeattn.errors import Unsupported
 from edgeattn.gpu import GpuBackend
-from edgeattn.gpu.device import Dispatch, load_driver
 from edgeattn.plugin.registry import registry
-
-APIS = ("opencl", "vulkan")
-
-
-class Altered:
-    """A Driver. A child process finds it by its name in this module."""
-
-    def __init__(self, api, *, on_build=None, on_dispatch=None, **description):
-        self.api, self._on_build, self._on_dispatch, self._changes = api, on_build, on_dispatch, description
-
-    @property
-    def _real(self):
-        return load_driver(f"edgeattn_{self.api}.driver")
-
-    def describe(self):
-        return [replace(self._real.describe()[0], **self._changes)]
-
-    def source(self, variant):
-        return self._real.source(variant)
-
-    def open_device(self, index):
-        device = self._real.open_device(index)
-        device.description = self.describe()[0]
-        build, record = device.build, device.record
-        if self._on_build:
-            device.build = lambda variant, binary: self._on_build(variant) or build(variant, binary)
-        if alter := self._on_dispatch:
-            device.record = lambda commands, timed: record(
-                [alter(each) if isinstance(each, Dispatch) else each for each in commands], timed=timed
-            )
-        return device
-
-
-def _crashing_on(*names):
-    return lambda variant: os.abort() if variant.name in names else None
-
-
-def _refusing_features(variant):
-    if len(variant.switches) > 1:
-        raise Unsupported("internal compiler error")
-
-
-def _ungrouping(*names, head_dim=None):
-    """These kernels are told that there are no more heads than kv heads."""
-
-    def alter(dispatch):
-        if dispatch.kernel.variant.name not in names or head_dim not in (None, dispatch.args[8]):
-            return dispatch
-        return dispatch._replace(args=dispatch.args[4:8] + dispatch.args[4:])
-
-    return alter
-
-
-def _without_activations(dispatch):
-    if dispatch.kernel.variant.name != "product":
-        return dispatch
-    return dispatch._replace(args=dispatch.args[:44] + bytes(4) + dispatch.args[48:])
-
-
-small_opencl, small_vulkan = (Altered(api, threads=256, local_bytes=16384, features=()) for api in APIS)
-cramped_opencl, cramped_vulkan = (Altered(api, unified=False, buffer_bytes=2**19) for api in APIS)
-no_local_memory = Altered("vulkan", local_bytes=4096)
-wrong = Altered("vulkan", features=(), on_dispatch=_ungrouping("merge"))
-wrong_when_fused = Altered("vulkan", features=(), on_dispatch=_ungrouping("flash"))
-wrong_for_heads_of_32 = Altered("vulkan", features=(), on_dispatch=_ungrouping("flash", head_dim=32))
-wrong_products = Altered("vulkan", on_dispatch=_without_activations)
-crashing = Altered("vulkan", features=(), on_build=_crashing_on("rearrange"))
-crashing_when_fused = Altered("vulkan", features=(), on_build=_crashing_on("flash"))
-refusing_features = Altered("vulkan", on_build=_refusing_features)
-real_gpu = Altered("vulkan", software=False)
-real_but_wrong_gpu = Altered("vulkan", software=False, features=(), on_dispatch=_ungrouping("merge"))
 
 _numbers = itertools.count()
 
 
 def need(api):
-    """Unlike `support.need_backend`, this starts no other API's self-test."""
-    if not (found := registry().probe(api)).available:
-        support.missing(f"{api}: {found.reason}")
-    return registry().backends[api]
+    return registry().backends[support.need_backend(api)]
 
 
 def register(monkeypatch, driver, priority=None):
-    """A new backend for one test, on an API or a driver of this module. It knows only what is on disk."""
-    need(driver if driver in APIS else globals()[driver].api)
-    path = f"edgeattn_{driver}.driver" if driver in APIS else f"gpus:{driver}"
+    """A new backend for one test, on an API or one of drivers.py. It knows only what is on disk."""
+    need(driver if driver in APIS else getattr(drivers, driver).api)
+    path = f"edgeattn_{driver}.driver" if driver in APIS else f"drivers:{driver}"
     backend = GpuBackend(f"{driver}-{next(_numbers)}", path, priority)
     monkeypatch.setitem(registry().backends, backend.name, backend)
     return backend
@@ -112,10 +37,10 @@ def assert_conforms(backend, *patterns, kv=None, quick=True):
     assert not [f"{each.outcome} {each.case}: {each.reason}" for each in results if each.outcome != "passed"]
 
 
-def step(manager, cache, tokens, *, layers=1, heads=(6, 2, 32), **options):
+def step(manager, cache, tokens, *, layers=1, **options):
     """Seeded by the cache's length. Returns the last layer's result."""
     rng = np.random.default_rng(len(cache))
-    q, k, v = (rng.standard_normal((tokens, heads[axis], heads[2]), np.float32) for axis in (0, 1, 1))
+    q, k, v = (rng.standard_normal((tokens, heads, 32), np.float32) for heads in (6, 2, 2))
     with manager.step([(cache, tokens)]) as open_step:
         return [open_step.attend(layer, q, k, v, **options) for layer in range(layers)][-1]
 

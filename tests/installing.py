@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from emulation import HOST, TOOLS, run
+from programs import HOST, TOOLS, run
 from support import missing
 
 PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")

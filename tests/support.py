@@ -7,6 +7,7 @@ import pytest
 
 import edgeattn
 import edgeattn_models
+from edgeattn.plugin.registry import registry
 
 ROOT = Path(__file__).resolve().parents[1]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,8 +22,7 @@ def missing(reason):
 
 
 def need_backend(name):
-    backend = next(backend for backend in edgeattn.backends() if backend.name == name.partition(":")[0])
-    if not backend.available:
+    if not (backend := registry().probe(name.partition(":")[0])).available:
         missing(f"{name}: {backend.reason}")
     return name
 

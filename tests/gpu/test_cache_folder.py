@@ -10,6 +10,7 @@ import pytest
 import edgeattn
 import gpus
 from edgeattn.gpu import child, jobs
+from edgeattn.gpu.device import load_driver
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.tiling import Shape, variant
 from edgeattn.gpu.trial import Trial
@@ -21,7 +22,7 @@ MERGE = variant("merge", SHAPE, 64)
 
 def binaries_offered(api):
     """What a new process would hand the driver, as it builds one kernel."""
-    gpu, offered = Gpu(gpus.load_driver(f"edgeattn_{gpus.need(api).name}.driver"), 0), []
+    gpu, offered = Gpu(load_driver(f"edgeattn_{gpus.need(api).name}.driver"), 0), []
     gpu.device.gives_binaries, build = True, gpu.device.build
     gpu.device.build = lambda variant, binary: offered.append(binary is not None) or build(variant, binary)
     gpu.kernel(MERGE)
@@ -104,7 +105,7 @@ def test_tuning_takes_the_fastest_tiling_that_is_right(monkeypatch):
     monkeypatch.setattr(jobs, "Attention", lambda gpu, shape, tiled: tiled)
     monkeypatch.setattr(Trial, "check", check)
     monkeypatch.setattr(Trial, "seconds", seconds)
-    best = jobs.tune("gpus:small_vulkan", 0, SHAPE, ["subgroups"])
+    best = jobs.tune("drivers:small_vulkan", 0, SHAPE, ["subgroups"])
     assert (best["decode"].threads, best["decode"].keys, best["decode"].features) == (64, 4, ())
     assert (best["prefill"].threads, best["prefill"].keys) == (64, 1)  # more threads would pass 16 KB
 

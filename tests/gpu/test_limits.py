@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+import drivers
 import edgeattn
 import gpus
 from edgeattn.gpu import attention
@@ -87,7 +88,7 @@ def test_a_cache_above_the_largest_buffer_is_split(driver, kernels, monkeypatch)
 @pytest.mark.parametrize("driver", ["cramped_opencl", pytest.param("cramped_vulkan", marks=SLOW)])
 def test_split_and_staged_buffers_keep_every_token_as_they_grow_and_shrink(driver, monkeypatch):
     backend, stored = gpus.register(monkeypatch, driver), []
-    for name in (backend.name, getattr(gpus, driver).api):
+    for name in (backend.name, getattr(drivers, driver).api):
         with edgeattn.CacheManager(layers=1, kv_heads=2, head_dim=32, backend=name) as manager:
             first, second = manager.new(), manager.new()
             for cache, tokens in ((first, 1500), (second, 1400), (first, 700), (second, 1)):

@@ -5,6 +5,7 @@ import logging
 import tracemalloc
 from collections import Counter
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -210,7 +211,7 @@ def test_weights_that_do_not_fit_move_auto_and_stop_a_named_backend(chat, sessio
     monkeypatch.setattr(backend, "_hardware", "a GPU")
     gpu = backend.gpu(0)
     opened(backend.name)
-    monkeypatch.setattr(gpu, "description", gpus.replace(gpu.description, memory_bytes=100 * 1024))
+    monkeypatch.setattr(gpu, "description", replace(gpu.description, memory_bytes=100 * 1024))
     with pytest.raises(edgeattn.OutOfMemory, match=r"weights need 4\d\d.* KiB on .* has 100"):
         opened(backend.name)
     with caplog.at_level(logging.WARNING):

@@ -4,7 +4,6 @@ import importlib.util
 import os
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -144,5 +143,5 @@ def test_the_committed_spir_v_is_what_the_kernels_compile_to():
     spec = importlib.util.spec_from_file_location("build", folder / "build.py")
     spec.loader.exec_module(build := importlib.util.module_from_spec(spec))
     compiled = build.compile_all(variable("GLSLC"))
-    committed = {path.name: path.read_bytes() for path in Path(folder).glob("*.spv")}
+    committed = {path.name: path.read_bytes() for path in folder.glob("*.spv")}
     assert [name for name in compiled | committed if compiled.get(name) != committed.get(name)] == []

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from edgeattn import testing
-from emulation import HOST, Build, run
+from emulation import Build
+from programs import HOST, run
 
 ARM = [Build("aarch64", "gcc"), Build("aarch64", "clang")]
 X86 = None if HOST == "x86_64" else "max"  # qemu's has AVX2, but no AVX-512

@@ -1,7 +1,7 @@
 import pytest
 
-from emulation import run
 from installing import Environment
+from programs import run
 from support import ROOT, smollm2
 
 

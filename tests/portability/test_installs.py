@@ -8,8 +8,8 @@ from pathlib import PurePosixPath
 import pytest
 
 from chatmodels import write_chat_model
-from emulation import HOST, run, tool
 from installing import Environment
+from programs import HOST, run, tool
 from support import QUESTION, ROOT, SMOLLM2, smollm2
 
 pytestmark = pytest.mark.slow

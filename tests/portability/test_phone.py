@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
-from emulation import HOST, run, tool
 from installing import PIP, Environment, python_of, requirements
 from phone import LACKING, ON_DEVICE
+from programs import HOST, run, tool
 from support import QUESTION
 
 pytestmark = pytest.mark.slow

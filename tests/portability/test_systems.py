@@ -5,8 +5,8 @@ import struct
 import pytest
 
 from edgeattn.files import installed_file
-from emulation import run, tool
 from installing import Environment
+from programs import run, tool
 from support import ROOT
 
 TARGETS = {

@@ -11,7 +11,7 @@ from edgeattn import OutOfMemory
 from edgeattn.files import installed_file
 from edgeattn.op import KV_TYPES
 from edgeattn.testing import FailingAllocator, Failure, GuardedAllocator
-from emulation import run, tool
+from programs import run, tool
 from support import missing
 
 

@@ -17,8 +17,8 @@ TOKENS = np.random.default_rng(0).standard_normal((3, LAYERS, 64, 2, 8), np.floa
 class Scene:
     """Two sequences that share a page, in a layer with a window and one without. A third left a hole."""
 
-    def __init__(self, backend, file):
-        self.allocator, self.file = GuardedAllocator(), file
+    def __init__(self, backend):
+        self.allocator = GuardedAllocator()
         sizes = {"layers": LAYERS, "kv_heads": 2, "head_dim": 8, "chunk": 16, "windows": [None, 20]}
         self.manager = edgeattn.CacheManager(**sizes, backend=backend, threads=1, allocator=self.allocator)
         gone, first = self.manager.new(), self.manager.new()
@@ -81,17 +81,17 @@ def raising_at(line, error):
         pytest.param("reference", KeyboardInterrupt, marks=pytest.mark.slow),
     ],
 )
-def test_an_exception_at_any_line(backend, error, change, tmp_path):
+def test_an_exception_at_any_line(backend, error, change):
     outcomes = []
     for changed in (False, True):
-        scene = Scene(backend, tmp_path / "cache")
+        scene = Scene(backend)
         if changed:
             CHANGES[change](scene)
         outcomes.append((scene.contents(), scene.go_on()))
 
     problems = {}
     for line in itertools.count():
-        scene, caught = Scene(backend, tmp_path / "cache"), None
+        scene, caught = Scene(backend), None
         try:
             with raising_at(line, error) as where:
                 CHANGES[change](scene)

@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 
 import pytest
 
@@ -8,7 +9,6 @@ from commands import assert_mistake, edgeattn_here
 from edgeattn import OutOfMemory, testing
 from edgeattn.op import KV_TYPES
 from edgeattn.plugin import HostAllocator
-from edgeattn.plugin.memory import borrowed
 from edgeattn.plugin.simple import HostPool
 from planted import planted
 
@@ -87,22 +87,23 @@ class Staged(HostPool):
         super().__init__(backend, layout, allocator)
         self.allocator = allocator
 
+    def copy(self, source, target):
+        staging = self.allocator.allocate(200, "device")
+        super().copy(source, target)
+        self.allocator.free(staging)
+
 
 class LeaksWhenItsSecondBufferFails(Staged):
     def copy(self, source, target):
         first = self.allocator.allocate(100, "device")
-        with borrowed(self.allocator, 200, "device"):
-            super().copy(source, target)
+        super().copy(source, target)
         self.allocator.free(first)
 
 
 class SwallowsTheError(Staged):
     def copy(self, source, target):
-        try:
-            with borrowed(self.allocator, 200, "device"):
-                super().copy(source, target)
-        except OutOfMemory:
-            pass
+        with suppress(OutOfMemory):
+            super().copy(source, target)
 
 
 @pytest.mark.parametrize(
