@@ -15,6 +15,7 @@ from edgeattn.graph.contents import ON_NUMBERS, ON_SIZES
 from edgeattn.graph.facts import INTEGERS, Facts, Shape
 from edgeattn.graph.manifest import ATTENTION_MASK
 from edgeattn.graph.nodes import BROADCASTING, COMPARISONS, RESHAPES, NoMatch, attribute, kind, optional
+from edgeattn.graph.ports import input_behind
 from edgeattn.graph.shapes import cuts, permutation
 from edgeattn.graph.sizes import Poly, Size, at_least, divide, linear, symbol, symbols_of
 
@@ -166,7 +167,7 @@ class Elements:
     def _of_input(self, value: ir.Value, index: Index) -> Any:
         if self._unpadded and value.name == ATTENTION_MASK:
             return self._converted(1, value)
-        is_mask = "mask" in str(value.name) and value.graph is self.facts.source.model.graph
+        is_mask = "mask" in str(value.name) and input_behind(self.facts, value) is not None
         if is_mask and self.facts[value].dtype in INTEGERS and (flag := self._flag(value, index)) is not None:
             self.binary_inputs.add(str(value.name))
             return int(flag)

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from edgeattn.graph.facts import PAST, Fact, Facts
 from edgeattn.graph.manifest import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, Agreement, Port
-from edgeattn.graph.nodes import attribute, kind, made_by
+from edgeattn.graph.nodes import FLOATS, attribute, kind, made_by
 from edgeattn.graph.sizes import Size, symbol
 
 TOKENS = "<tokens>"
@@ -33,7 +34,11 @@ class Ports:
         self._growing = {each: scope for each in fed if (scope := _grows_in(each))}
 
         for value in sorted(graph.inputs, key=self._is_past):
-            if value.shape is not None and facts.tensor(value) is None:
+            if (
+                isinstance(value.type, ir.TensorType)
+                and value.shape is not None
+                and facts.tensor(value) is None
+            ):
                 sizes = (self._size(value, axis, one_row) for axis in range(len(value.shape)))
                 facts.known[value] = Fact(value.dtype, tuple(sizes))
         if one_row or graph in self._growing.values():
@@ -66,7 +71,7 @@ class Ports:
         declared, rank = value.shape[axis], len(value.shape)
         if isinstance(declared, int) and declared >= 0:
             return declared
-        name = getattr(declared, "value", None) or f"{value.name}[{axis}]"
+        name = (_is_checked(value) and getattr(declared, "value", None)) or f"{value.name}[{axis}]"
         if one_row and axis == (rank == 5):
             return 1
         if self._is_past(value) and axis == rank - 2:
@@ -111,6 +116,13 @@ def output_ahead(value: ir.Value) -> ir.Value | None:
         return value
     copies = [each.outputs[0] for each in value.consumers() if kind(each) in ("Cast", "Identity")]
     return next((each for each in copies if each.is_graph_output() and not each.uses()), None)
+
+
+def _is_checked(value: ir.Value) -> bool:
+    """Whether the session always has this input as an array. Nothing may be assumed of any other."""
+    if value.dtype is None or value.is_initializer():
+        return False
+    return value.dtype in (ir.DataType.BOOL, *FLOATS) or np.issubdtype(value.dtype.numpy(), np.number)
 
 
 def _grows_in(value: ir.Value) -> ir.Graph | None:

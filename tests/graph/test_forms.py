@@ -172,3 +172,31 @@ def test_attention_inside_a_loop_a_computed_if_and_a_function():
         for shift in (1, -1)
     ]
     assert len(assert_agrees(graph, *feeds)[0]) == 2
+
+
+@pytest.mark.parametrize(
+    ("port", "nodes", "defaults", "given"),
+    [
+        ("float[B, 1, M] other", "s = Add(product, other)", {"other": normal(1, 1, 5)}, normal(2, 1, 5)),
+        (
+            "int64[5] mask",
+            "seen = Cast<to = 9>(mask) bias = Where(seen, shown, hidden) s = Add(product, bias)",
+            {"mask": np.array([1, 1, 1, 0, 0]), "shown": np.float32(0), "hidden": np.float32(-np.inf)},
+            np.array([1, 0, 1, 1, 1]),
+        ),
+        ("optional(float[B, M]) other", "s = Identity(product)", {}, normal(2, 5)),
+    ],
+)
+def test_an_input_with_a_default_or_an_optional_one_may_be_left_out(port, nodes, defaults, given):
+    text = f"""g (float[B, M, 8] x, float[B, 5, 8] k, {port}) => (float[B, M, 8] out) {{
+        t = Transpose<perm = [0, 2, 1]>(k) product = MatMul(x, t) {nodes} p = Softmax(s) out = MatMul(p, k)
+    }}"""
+    feeds = {"x": normal(2, 5, 8), "k": normal(2, 5, 8, seed=1)}
+    assert assert_agrees(model(text, **defaults), feeds, feeds | {port.split()[-1]: given})[0]
+
+
+@pytest.mark.parametrize(("port", "given"), [("string[B]", ["a", "b"]), ("seq(float[B])", [normal(2)])])
+def test_an_input_that_is_no_array_of_numbers_may_share_a_size(port, given):
+    text = f"""g ({port} other, float[B, M, 8] q, float[B, M, 8] k, float[B, M, 8] v) => (float[B, M, 8] out)
+        {{ {CORE.format([0, 2, 1])} }}"""
+    assert assert_agrees(model(text), dict.fromkeys("qkv", normal(2, 5, 8)) | {"other": given})[0]

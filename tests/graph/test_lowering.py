@@ -1,6 +1,7 @@
 """What graphs are lowered to, checked on the interpreter against onnxruntime, and what is in the way."""
 
 import json
+import re
 from dataclasses import replace
 
 import ml_dtypes
@@ -246,8 +247,20 @@ def test_what_is_in_the_way_is_named(nodes, obstacle):
     weights = {"by_head": normal(2, 1, 16), "c": np.zeros((20, 1, 16), np.uint8), "scales": normal(20)}
     fused = lowered(nodes, **SIZES, **weights)[1]
     assert fused.lowered is None
-    with pytest.raises(ValueError, match=obstacle):
-        raise ValueError(fused.manifest.obstacle)
+    assert re.search(obstacle, fused.manifest.obstacle)
+
+
+@pytest.mark.parametrize("defaults", [{}, {"switch": np.array(True)}])
+def test_an_if_gives_a_routine_for_each_branch_only_if_its_switch_must_be_fed(defaults):
+    def branch(name):
+        return f"{name} () => (float[B, T, 32] x) {{ {ATTENTION} }}"
+
+    text = f"""g (float[B, T, 32] q, bool switch) => (float[B, T, 32] y) {{
+        y = If<then_branch = {branch("a")}, else_branch = {branch("b")}>(switch)
+    }}"""
+    found = fuse_model(graphs.model(text, **defaults).SerializeToString(), lowers=True).lowered
+    whens = [each.when for each in found.program().routines] if found else []
+    assert whens == ([] if defaults else [("switch", True), ("switch", False)])
 
 
 @pytest.mark.parametrize("name", exports.LOWERED)

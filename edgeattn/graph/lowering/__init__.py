@@ -49,7 +49,8 @@ def _branches(graph: ir.Graph) -> Iterator[tuple[tuple[str, bool] | None, ir.Gra
     """A merged decoder is an If on an input, and each branch is a whole model."""
     choice = made_by(graph.outputs[0], "If")
     switch = choice and choice.inputs[0]
-    if not choice or not switch or switch not in graph.inputs or {*graph.outputs} - {*choice.outputs}:
+    fed = [each for each in graph.inputs if not each.is_initializer()]
+    if not choice or not switch or switch not in fed or {*graph.outputs} - {*choice.outputs}:
         yield None, graph, {str(each.name): each for each in graph.outputs}
         return
     for taken in (True, False):
