@@ -25,7 +25,7 @@ def fuse_model(source: Path | bytes, *, lowers: bool = False) -> Fused:
 
 
 def fuse_decoder(source: Path, target: Path) -> None:
-    """Write the fused graph and manifest of the ONNX decoder `source` into the empty folder `target`.
+    """Write the ONNX decoder `source`, fused and if possible lowered, into the empty folder `target`.
 
     The weights stay where they are, and the manifest says where that is.
     """

@@ -1,7 +1,7 @@
 """Add nodes to a graph, with their facts, in ways that every opset from 11 on accepts."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,10 @@ class Builder:
     def op(self, op_type: str, *inputs: ir.Value | None, domain: str = "", **attributes: Any) -> ir.Value:
         key = (op_type, inputs, repr(attributes))
         return self._find(key) or self._add(key, ir.node(op_type, inputs, attributes, domain=domain))
+
+    def chain(self, op_type: str, values: Iterable[ir.Value]) -> ir.Value:
+        """An op of two inputs, over one value or more."""
+        return functools.reduce(lambda a, b: self.op(op_type, a, b), values)
 
     def copy(self, value: ir.Value) -> ir.Value:
         """A value of its own, as each output of a graph must be."""
@@ -97,8 +101,8 @@ class Builder:
             parts = [self._symbol(name) for name in term]
             if factor != 1 or not parts:
                 parts.append(self.constant([factor]))
-            products.append(functools.reduce(lambda a, b: self.op("Mul", a, b), parts))
-        return functools.reduce(lambda a, b: self.op("Add", a, b), products)
+            products.append(self.chain("Mul", parts))
+        return self.chain("Add", products)
 
     def _symbol(self, name: str) -> ir.Value:
         value, axis = self.facts.origins[name]

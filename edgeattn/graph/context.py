@@ -1,10 +1,10 @@
-"""What a graph can take, by the rows of the constant tables that it looks positions and tokens up in."""
+"""What a graph's constants tell: the positions and tokens that its tables have, and the bytes of the rest."""
 
 import onnx_ir as ir
 
 from edgeattn.graph.facts import PAST, Facts
 from edgeattn.graph.manifest import INPUT_IDS, POSITION_IDS, POSITIONS
-from edgeattn.graph.nodes import RESHAPES, attribute, kind, made_by, optional
+from edgeattn.graph.nodes import RESHAPES, attribute, behind, kind, made_by, optional
 from edgeattn.graph.ports import Ports
 from edgeattn.graph.sizes import Size, symbol
 
@@ -28,9 +28,8 @@ def context_length(facts: Facts, ports: Ports) -> int | None:
 def vocabulary(facts: Facts) -> int | None:
     for node in facts.source.model.graph.all_nodes():
         if kind(node) in ("Gather", "ms.GatherBlockQuantized") and not attribute(node, "axis"):
-            index, rows = optional(node, 1), (facts[optional(node, 0)].shape or (None,))[0]
-            while step := made_by(index, "Cast", *RESHAPES):
-                index = optional(step, 0)
+            index = behind(optional(node, 1), "Cast", *RESHAPES)
+            rows = (facts[optional(node, 0)].shape or (None,))[0]
             if index is not None and index.name == INPUT_IDS and isinstance(rows, int):
                 return rows
     return None

@@ -4,7 +4,6 @@ Trying a mask on sample inputs proves nothing: a window of 4,096 looks causal on
 elements are worked out for every case that its own comparisons tell apart, whatever the sizes.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,9 +55,9 @@ def combine(scope: Scope, masks: Sequence[ir.Value], sizes: Shape) -> Masking:
     seen = [_as_mask(builder, *pair) for pair in flags]
     seen += [each for each in unproved if facts[each].dtype == ir.DataType.BOOL]
     added = [builder.cast(each, ir.DataType.FLOAT) for each in unproved if each not in seen]
-    tensor = functools.reduce(lambda a, b: builder.op("And", a, b), seen) if seen else None
+    tensor = builder.chain("And", seen) if seen else None
     if added:
-        bias = functools.reduce(lambda a, b: builder.op("Add", a, b), added)
+        bias = builder.chain("Add", added)
         tensor = builder.op("Where", tensor, bias, builder.constant(-np.inf, np.float32)) if seen else bias
     window = min((proof.window for proof in proofs if proof.window), default=None)
     kind: Literal["none", "padding", "tensor"] = "tensor" if unproved else "padding" if flags else "none"

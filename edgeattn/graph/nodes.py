@@ -15,20 +15,8 @@ UNARY = {
     *("ms.BiasGelu", "ms.FastGelu", "ms.Gelu", "ms.QuickGelu"),
 }
 COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
-BROADCASTING = {
-    "Add",
-    "And",
-    "Div",
-    "Max",
-    "Min",
-    "Mod",
-    "Mul",
-    "Or",
-    "Pow",
-    "Sub",
-    "Where",
-    "Xor",
-} | COMPARISONS
+BROADCASTING = {"Add", "And", "Div", "Max", "Min", "Mod", "Mul", "Or", "Pow", "Sub", "Where", "Xor"}
+BROADCASTING |= COMPARISONS
 # Ops that keep the elements, in their order, and give them another shape.
 RESHAPES = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
 NORMS = {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
@@ -36,7 +24,7 @@ SKIP_NORMS = {"ms.SkipLayerNormalization", "ms.SkipSimplifiedLayerNormalization"
 
 
 class NoMatch(Exception):
-    """An attention must stay as it is. The message says why."""
+    """An attention cannot be fused, or a graph lowered. The message says why."""
 
 
 WRONG_GRAPH = (NoMatch, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
@@ -75,6 +63,13 @@ def used_output(node: ir.Node, index: int) -> ir.Value | None:
 def made_by(value: ir.Value | None, *kinds: str) -> ir.Node | None:
     node = None if value is None else value.producer()
     return node if kind(node) in kinds else None
+
+
+def behind(value: ir.Value | None, *kinds: str) -> ir.Value | None:
+    """What a chain of such nodes, each by its first input, made `value` of."""
+    while node := made_by(value, *kinds):
+        value = optional(node, 0)
+    return value
 
 
 def only_reader(value: ir.Value) -> ir.Node | None:

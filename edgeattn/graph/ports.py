@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from edgeattn.graph.facts import PAST, Fact, Facts
 from edgeattn.graph.manifest import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, Agreement, Port
-from edgeattn.graph.nodes import FLOATS, attribute, kind, made_by
+from edgeattn.graph.nodes import FLOATS, attribute, behind, kind
 from edgeattn.graph.sizes import Size, symbol
 
 TOKENS = "<tokens>"
@@ -103,8 +103,7 @@ class Ports:
 
 def input_behind(facts: Facts, value: ir.Value | None) -> ir.Value | None:
     """The model's input that `value` is, in this type or another."""
-    while node := made_by(value, "Cast", "Identity"):
-        value = node.inputs[0]
+    value = behind(value, "Cast", "Identity")
     if value is None or not value.is_graph_input() or value.is_initializer():
         return None
     return value if value.graph is facts.source.model.graph else None

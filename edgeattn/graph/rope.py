@@ -44,9 +44,9 @@ def shared(builder: Builder, q: View, k: View) -> tuple[View, View, Turn] | None
     def rows(angles: ir.Value) -> ir.Value:
         if of_q.positions is not None:
             angles = builder.op("Gather", angles, of_q.positions)
-        while (node := made_by(angles, "Unsqueeze")) and facts.shape(node.inputs[0])[-1:] == facts.shape(
-            angles
-        )[-1:]:
+        while node := made_by(angles, "Unsqueeze"):
+            if facts.shape(node.inputs[0])[-1:] != facts.shape(angles)[-1:]:
+                break
             angles = node.inputs[0]  # type: ignore[assignment]
         *lead, width = facts.shape(angles)
         if width != of_q.dim // 2:

@@ -16,7 +16,7 @@ def simplify(builder: Builder, node: ir.Node) -> None:
     Afterwards only the model's inputs are asked for their shapes, so a tensor's readers are its real users.
     """
     facts = builder.facts
-    if not node.outputs or is_settled(facts, node.outputs[0]):
+    if not node.outputs or _is_settled(facts, node.outputs[0]):
         return
     for index, value in enumerate(node.inputs):
         if value is None or facts.tensor(value) is not None:
@@ -24,16 +24,11 @@ def simplify(builder: Builder, node: ir.Node) -> None:
         if kind(node) == "Reshape" and index == 1 and _has_settled_shape(facts, node):
             node.attributes.pop("allowzero", None)
             plain = builder.sizes(target(facts[node.inputs[0]].shape, facts.shape(node.outputs[0])))
-        elif is_settled(facts, value):
+        elif _is_settled(facts, value):
             plain = _rebuilt(builder, value)
         else:
             plain = _before_idle_nodes(facts, value)
         node.replace_input_with(index, plain)
-
-
-def is_settled(facts: Facts, value: ir.Value) -> bool:
-    contents = facts[value].contents
-    return contents is not None and (contents.dtype != object or None not in list(contents.flat))
 
 
 def remove_dead(graph: ir.Graph) -> None:
@@ -74,6 +69,11 @@ def _remove(node: ir.Node) -> None:
     for index in range(len(node.inputs)):
         node.replace_input_with(index, None)
     node.graph.remove(node)  # type: ignore[union-attr]
+
+
+def _is_settled(facts: Facts, value: ir.Value) -> bool:
+    contents = facts[value].contents
+    return contents is not None and (contents.dtype != object or None not in list(contents.flat))
 
 
 def _has_settled_shape(facts: Facts, reshape: ir.Node) -> bool:

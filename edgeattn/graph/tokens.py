@@ -1,5 +1,7 @@
 """Which nodes of a decoder treat each token on its own, so that tokens may be dropped or mixed."""
 
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
 from edgeattn.graph import tidy
@@ -54,8 +56,8 @@ def tokens_meet(facts: Facts, node: ir.Node) -> bool:
     sequence is cut into steps. What is left is counting positions, and reducing over them.
     """
 
-    def per_token(values: object) -> bool:
-        shapes = (facts[each].shape or () for each in values)  # type: ignore[attr-defined]
+    def per_token(values: Iterable[ir.Value | None]) -> bool:
+        shapes = (facts[each].shape or () for each in values)
         return any(TOKENS in symbols_of(size) for shape in shapes for size in shape)
 
     if kind(node) in ("Shape", "Expand", "ConstantOfShape"):
@@ -78,10 +80,8 @@ def _is_fixed(facts: Facts, value: ir.Value | None) -> bool:
 
 
 def _is_tokenwise(facts: Facts, node: ir.Node) -> bool:
-    op, values = (
-        kind(node),
-        [*node.inputs, *(each for each in node.outputs if each.uses() or each.is_graph_output())],
-    )
+    op = kind(node)
+    values = [*node.inputs, *(each for each in node.outputs if each.uses() or each.is_graph_output())]
     if not all(_is_fixed(facts, each) or _axis(facts[each]) is not None for each in values):
         return False
     if op in UNARY or op in BROADCASTING:

@@ -19,6 +19,7 @@ _HOLDS = {
 }
 _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 9, 13, 14
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+_TAG_OF_EXTERNAL_DATA = bytes([_EXTERNAL_DATA << 3 | _BYTES])
 
 
 class TooDeep(ValueError):
@@ -46,9 +47,6 @@ def without_weights(data: mmap | bytes, location: str) -> bytes:
         return b"".join(parts)
 
     return copy("model", 0, len(data), -1)
-
-
-_TAG_OF_EXTERNAL_DATA = bytes([_EXTERNAL_DATA << 3 | _BYTES])
 
 
 def _reference(location: str, offset: int, length: int) -> bytes:

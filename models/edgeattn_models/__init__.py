@@ -5,20 +5,18 @@ Importing this package loads none of onnx, safetensors and huggingface_hub: a ph
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, get_args
 
 from edgeattn.errors import BadInput, desktop_packages
 from edgeattn_models.formats import read_json
 from edgeattn_models.layout import TEXT_FILES
 from edgeattn_models.source import Source, locate
 
-__all__ = ["TEXT_FILES", "VERSION", "WEIGHTS", "Source", "Weights", "convert", "locate", "read_json"]
+__all__ = ["TEXT_FILES", "VERSION", "WEIGHTS", "Source", "convert", "locate", "read_json"]
 
 VERSION = 3
 """Goes up whenever `convert` would write other bytes for the same checkpoint."""
 
-Weights = Literal["int8", "int4", "float16", "float32"]
-WEIGHTS: tuple[Weights, ...] = get_args(Weights)
+WEIGHTS = ("int8", "int4", "float16", "float32")
 
 
 def convert(

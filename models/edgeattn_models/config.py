@@ -44,7 +44,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "vocab_size": 262_208,
     },
 }
-ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh")
+_ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh")
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Config:
 
 def read_config(folder: Path) -> Config:
     path = folder / "config.json"
-    family, given = architecture(read_json(path), path)
+    family, given = _architecture(read_json(path), path)
     settings = Settings(_DEFAULTS[family] | given, path)
     gemma = family.startswith("gemma")
     hidden, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
@@ -100,8 +100,8 @@ def read_config(folder: Path) -> Config:
             "the heads must divide evenly and the size must be even"
         )
     activation = settings.values["hidden_activation" if gemma else "hidden_act"]
-    if activation not in ACTIVATIONS:
-        raise Unsupported(f"{path} names the activation {activation!r}: use one of {', '.join(ACTIVATIONS)}")
+    if activation not in _ACTIVATIONS:
+        raise Unsupported(f"{path} names the activation {activation!r}: use one of {', '.join(_ACTIVATIONS)}")
     attention_bias = family not in ("mistral", "qwen2") and settings.flag("attention_bias")
     return Config(
         vocab=settings.count("vocab_size"),
@@ -133,24 +133,24 @@ def read_config(folder: Path) -> Config:
     )
 
 
-def architecture(config: dict[str, Any], place: object) -> tuple[str, dict[str, Any]]:
+def _architecture(config: dict[str, Any], path: Path) -> tuple[str, dict[str, Any]]:
     """The family of a model that can be converted, and the settings of its text decoder."""
     if config.get("quantization_config") or config.get("quantization"):
-        raise Unsupported(f"{place} describes weights that are already quantised: name the original model")
+        raise Unsupported(f"{path} describes weights that are already quantised: name the original model")
     family = config.get("model_type")
     if not family:
         raise BadInput(
-            f"{place} has no model_type, which names the architecture: add it, or download it again"
+            f"{path} has no model_type, which names the architecture: add it, or download it again"
         )
     if family == "gemma3" and isinstance(config.get("text_config"), dict):
         family, config = "gemma3_text", config["text_config"]
     if not isinstance(family, str) or family not in _DEFAULTS:
         raise Unsupported(
-            f"{place} has the architecture {family!r}, and edgeattn converts {', '.join(_DEFAULTS)}: "
+            f"{path} has the architecture {family!r}, and edgeattn converts {', '.join(_DEFAULTS)}: "
             "export the model to ONNX and name that file"
         )
     if config.get("use_bidirectional_attention"):
-        raise Unsupported(f"{place} describes an encoder, which cannot generate text: name a causal model")
+        raise Unsupported(f"{path} describes an encoder, which cannot generate text: name a causal model")
     return family, config
 
 

@@ -17,6 +17,7 @@ from edgeattn.graph.nodes import (
     RESHAPES,
     NoMatch,
     attribute,
+    behind,
     label,
     made_by,
     only_reader,
@@ -29,17 +30,9 @@ from edgeattn.graph.ports import input_behind, output_ahead
 from edgeattn.graph.site import Scope, Site
 from edgeattn.graph.sizes import Size, divide, symbol, symbols_of
 
-_LENGTHS, _COS, _SIN, _POSITIONS, _BIAS, _SINKS, _Q_NORM, _K_NORM, _QUERY_LENGTHS = (
-    5,
-    7,
-    8,
-    9,
-    10,
-    11,
-    14,
-    15,
-    16,
-)
+# The op's inputs.
+_LENGTHS, _COS, _SIN, _POSITIONS, _BIAS, _SINKS = 5, 7, 8, 9, 10, 11
+_Q_NORM, _K_NORM, _QUERY_LENGTHS = 14, 15, 16
 
 
 def match(scope: Scope, node: ir.Node) -> Site:
@@ -176,16 +169,10 @@ def _present(scope: Scope, node: ir.Node) -> tuple[tuple[ir.Value, ...], tuple[s
 def _lengths(scope: Scope, node: ir.Node, tokens: Size) -> Cache:
     """The session plans the step before the graph runs, so it must find the lengths among the feeds."""
     facts = scope.builder.facts
-
-    def source(value: ir.Value | None) -> ir.Value | None:
-        while step := made_by(value, "Cast", *RESHAPES):
-            value = step.inputs[0]
-        return value
-
-    lengths = source(required(node, _LENGTHS))
+    lengths = given = behind(required(node, _LENGTHS), "Cast", *RESHAPES)
     less_one = made_by(lengths, "Sub")
     if less_one and facts.number(less_one.inputs[1]) == 1:
-        count = made_by(source(less_one.inputs[0]), "ReduceSum")
+        count = made_by(behind(less_one.inputs[0], "Cast", *RESHAPES), "ReduceSum")
         if count and facts.ints(count, 1, "axes") in ([1], [-1]):
             lengths = count.inputs[0]
             facts.shape(lengths, 2)
@@ -194,13 +181,11 @@ def _lengths(scope: Scope, node: ir.Node, tokens: Size) -> Cache:
     counted, axis = facts.origins[name] if tokens == symbol(name) else (None, 0)
     if isinstance(tokens, int):
         inputs = facts.source.model.graph.inputs
-        counted, axis = (
-            next((each for each in inputs if (facts[each].shape or ())[1:2] == (tokens,)), None),
-            1,
-        )
+        counted = next((each for each in inputs if (facts[each].shape or ())[1:2] == (tokens,)), None)
+        axis = 1
     if fed is None or counted is None or input_behind(facts, counted) is None:
         raise NoMatch("its lengths come neither from the model's mask nor from an input")
-    is_mask = lengths is not source(node.inputs[_LENGTHS])
+    is_mask = lengths is not given
     if is_mask:
         scope.notes.binary_inputs.add(str(fed.name))
     return Cache("packed", str(fed.name), is_mask, (str(counted.name), axis))

@@ -1,7 +1,5 @@
 """What the attention ops do inside themselves, written out so that operands.py can take it from there."""
 
-import functools
-
 import onnx_ir as ir
 
 from edgeattn.graph.builder import Builder
@@ -66,5 +64,4 @@ def band(
     distance = builder.op("Sub", builder.op("Add", rows, first), builder.positions(keys))
     limits = [("Less", behind + 1)] if behind is not None else []
     limits += [("Greater", -ahead - 1)] if ahead is not None else []
-    tests = (builder.op(op, distance, builder.constant(limit)) for op, limit in limits)
-    return functools.reduce(lambda a, b: builder.op("And", a, b), tests)
+    return builder.chain("And", (builder.op(op, distance, builder.constant(limit)) for op, limit in limits))

@@ -9,7 +9,7 @@ be folded into the batch. A mask may also be a Where that puts a very low number
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -20,16 +20,7 @@ from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Facts, Shape
 from edgeattn.graph.layout import BATCH, CHANNEL, HEAD, TOKEN, Factor, Layout, View
 from edgeattn.graph.masks import HIDES
-from edgeattn.graph.nodes import (
-    FLOATS,
-    RESHAPES,
-    NoMatch,
-    attribute,
-    kind,
-    made_by,
-    only_reader,
-    required,
-)
+from edgeattn.graph.nodes import FLOATS, RESHAPES, NoMatch, attribute, behind, kind, only_reader, required
 from edgeattn.graph.site import Scope, Site
 from edgeattn.graph.sizes import Poly, Size, divide, product, terms_of
 
@@ -41,20 +32,20 @@ _NEARBY = 12  # nodes
 
 
 def match(scope: Scope, softmax: ir.Node) -> Site | None:
-    builder, facts = scope.builder, scope.builder.facts
+    facts = scope.builder.facts
     before = _product_near(facts, softmax, lambda node: node.predecessors())
     if before is None:
         return None
     try:
-        return _match(scope, softmax, _steps(facts, softmax, before), builder)
+        return _match(scope, softmax, _steps(facts, softmax, before))
     except NoMatch:
         if _product_near(facts, softmax, lambda node: node.successors()) is None:
             return None  # a table of similarities, say, that weighs nothing
         raise
 
 
-def _match(scope: Scope, softmax: ir.Node, steps: list[tuple[ir.Node, ir.Value]], builder: Builder) -> Site:
-    facts = builder.facts
+def _match(scope: Scope, softmax: ir.Node, steps: list[tuple[ir.Node, ir.Value]]) -> Site:
+    builder, facts = scope.builder, scope.builder.facts
     first = steps[0][1].producer()
     assert first is not None
     q, k, scores = _factors(facts, first)
@@ -88,11 +79,13 @@ def _match(scope: Scope, softmax: ir.Node, steps: list[tuple[ir.Node, ir.Value]]
     return operands.site(scope, found)
 
 
-def _product_near(facts: Facts, start: ir.Node, neighbours: Callable[[ir.Node], object]) -> ir.Node | None:
+def _product_near(
+    facts: Facts, start: ir.Node, neighbours: Callable[[ir.Node], Iterable[ir.Node]]
+) -> ir.Node | None:
     """The nearest product of two activations, with no product by weights on the way."""
     front, seen = [start], {start}
     for _ in range(_NEARBY):
-        front = [each for node in front for each in neighbours(node) if each not in seen][:_NEARBY]  # type: ignore[attr-defined]
+        front = [each for node in front for each in neighbours(node) if each not in seen][:_NEARBY]
         seen.update(front)
         for node in front:
             is_product = kind(node) in (*_PRODUCTS, *_QUANTISED, "Einsum") and len(node.inputs) > 1
@@ -105,9 +98,8 @@ def _product_near(facts: Facts, start: ir.Node, neighbours: Callable[[ir.Node], 
 
 
 def _is_weight(facts: Facts, value: ir.Value | None) -> bool:
-    while node := made_by(value, "Cast", "DequantizeLinear", "Identity", "Transpose", *RESHAPES):
-        value = node.inputs[0]
-    return facts.tensor(value) is not None
+    source = behind(value, "Cast", "DequantizeLinear", "Identity", "Transpose", *RESHAPES)
+    return facts.tensor(source) is not None
 
 
 def _steps(facts: Facts, softmax: ir.Node, first: ir.Node) -> list[tuple[ir.Node, ir.Value]]:

@@ -17,10 +17,8 @@ def embedding(walk: Walk, transpose: ir.Node) -> str | None:
     if conv is None or tuple(attribute(transpose, "perm", ())) != (0, 2, 1):
         return None
     outputs, channels, *kernel = facts.shape(conv.inputs[1], 4)
-    plain = not any(attribute(conv, "pads", ())) and attribute(conv, "auto_pad", "VALID") in (
-        "NOTSET",
-        "VALID",
-    )
+    plain = not any(attribute(conv, "pads", ()))
+    plain &= attribute(conv, "auto_pad", "VALID") in ("NOTSET", "VALID")
     plain &= {*attribute(conv, "dilations", [1]), attribute(conv, "group", 1)} == {1}
     shape = facts.shape(conv.outputs[0])
     if not plain or list(attribute(conv, "strides", (1, 1))) != kernel or walk.on_device(conv.inputs[0]):

@@ -14,20 +14,8 @@ from edgeattn.op.weights import Blocks, Constants, Matrix, Stored
 _TYPES = {ir.DataType.FLOAT: "float32", ir.DataType.FLOAT16: "float16"}
 _TYPES |= dict.fromkeys([ir.DataType.UINT8, ir.DataType.UINT4, ir.DataType.INT4], "uint8")
 _VIEWS = ("Cast", "Identity", "Transpose", *RESHAPES)
-_FOLDED = {
-    *_VIEWS,
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Neg",
-    "Sqrt",
-    "Pow",
-    "Reciprocal",
-    "Concat",
-    "Slice",
-    "Split",
-}
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Pow", "Reciprocal")
+_FOLDED = {*_VIEWS, *_ARITHMETIC, "Concat", "Slice", "Split"}
 
 
 class Tensors:
