@@ -109,7 +109,7 @@ class Decoder:
             raise
         trim_heap()
         obstacle = found if isinstance(found, str) else None
-        self.report = Report(len(manifest.attentions), manifest.left, choice.name, obstacle is None, obstacle)
+        self.report = Report(len(manifest.attentions), manifest.left, choice.name, obstacle)
         self._types = {name: numpy_type(each.type) for name, each in inputs.items()}
 
     def forward(

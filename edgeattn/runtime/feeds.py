@@ -54,21 +54,16 @@ class Feeds:
         return BadInput(f"the context is full at {limit} tokens, and this step needs {needed}: feed fewer")
 
     def _require_names(self, given: Mapping[str, Any]) -> None:
-        if missing := [port.name for port in self._manifest.inputs if port.name not in given]:
-            missing = [name for name in missing if not self._is_optional(name)]
-        if missing:
+        needed = (port.name for port in self._manifest.inputs if not port.type.startswith("optional"))
+        if missing := [name for name in needed if name not in given]:
             more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
             raise BadInput(f"the model needs {', '.join(missing[:3])}{more}: see session.get_inputs()")
         for name in given.keys() - self._names - self._overridable:
             raise BadInput(f"the model has no input {name!r}: see session.get_inputs()")
 
-    def _is_optional(self, name: str) -> bool:
-        return any(port.name == name and port.type.startswith("optional") for port in self._manifest.inputs)
-
     def _require_agreement(self, feeds: dict[str, Any]) -> None:
-        for (name, axis), parts, when in (
-            (each.size, each.parts, each.when) for each in self._manifest.agreements
-        ):
+        for each in self._manifest.agreements:
+            (name, axis), parts, when = each.size, each.parts, each.when
             if when is not None and bool(feeds[when[0]].any()) != when[1]:
                 continue
             sizes = [feeds[part].shape[part_axis] for part, part_axis in parts]

@@ -96,7 +96,8 @@ class Offloaded:
             raise BadInput("the model's program is empty: prepare the model again")
         files = Files(Path(manifest.weights_folder), fused.lowered.constants, manifest.weights)
         self._routines = [_Routine(each, fused, files, specs, opener) for each in program.routines]
-        self.engines = [each.engine for each in self._routines]
+        self.engine = self._routines[0].engine
+        """A part for the host, which has the model's metadata."""
         self.inputs = {name: port for each in self._routines for name, port in each.inputs.items()}
         self._executable = choice.backend.compile(program, files, specs, allocators, choice.target)
         self.close = weakref.finalize(self, self._executable.close)

@@ -70,9 +70,7 @@ class Present(NDArrayOperatorsMixin):
 
     def __getitem__(self, index: Any) -> Any:
         match _one_for_each_axis(index):
-            case [rows, heads, slice(start=None | 0, step=None | 1) as tokens, dim] if _all(heads) and _all(
-                dim
-            ):
+            case [rows, heads, slice(start=None | 0, step=None | 1) as tokens, dim] if _all(heads, dim):
                 cut = len(range(self.shape[2])[tokens])
                 whole = cut == self.shape[2]
                 if (whole or not self.capacity) and (picked := _picked(self.snapshot.rows, rows)) is not None:
@@ -117,8 +115,8 @@ def _one_for_each_axis(index: Any) -> list[Any]:
     return [*before, *[slice(None)] * (4 - len(before) - len(after)), *after]
 
 
-def _all(part: Any) -> bool:
-    return isinstance(part, slice) and part == slice(None)
+def _all(*parts: Any) -> bool:
+    return all(isinstance(part, slice) and part == slice(None) for part in parts)
 
 
 def _picked(rows: Sequence[KVCache], part: Any) -> tuple[KVCache, ...] | None:

@@ -12,7 +12,10 @@ class Report:
     left: tuple[Left, ...]
     """Those that stay in onnxruntime, each with `.node` and `.reason`."""
     backend: str
-    on_device: bool = False
-    """Whether the rest of the model runs on the backend's device too."""
-    obstacle: str | None = None
-    """Why it does not."""
+    obstacle: str | None
+    """What keeps the rest of the model off the backend's device."""
+
+    @property
+    def on_device(self) -> bool:
+        """Whether the whole model runs there."""
+        return self.obstacle is None

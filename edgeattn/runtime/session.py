@@ -98,7 +98,7 @@ class InferenceSession:
         choice, found = _placed(fused, backend, threads, specs, opened)
         self._offloaded = None if isinstance(found, str) else found
         if self._offloaded is not None:
-            self._engine, self._inputs = self._offloaded.engines[0], self._offloaded.inputs
+            self._engine, self._inputs = self._offloaded.engine, self._offloaded.inputs
         else:
             self._engine = opened(fused, choice.target.threads)
             self._inputs = self._engine.inputs
@@ -112,7 +112,7 @@ class InferenceSession:
         self._outputs = dict.fromkeys(each.name for each in manifest.outputs)
         self._lock = threading.Lock()
         obstacle = found if isinstance(found, str) else None
-        self.report = Report(len(manifest.attentions), manifest.left, choice.name, obstacle is None, obstacle)
+        self.report = Report(len(manifest.attentions), manifest.left, choice.name, obstacle)
 
     def get_inputs(self) -> list[NodeArg]:
         return [NodeArg(each.name, each.type, list(each.shape or ())) for each in self._manifest.inputs]
