@@ -1,9 +1,7 @@
-"""What `run` and `chat` share: the options of a model and of an answer, progress, and the figures."""
+"""What `run` and `chat` share: the options of a model and of an answer, streaming, and the figures."""
 
 from __future__ import annotations
 
-import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -12,13 +10,13 @@ import click
 
 from edgeattn.cli import _options
 from edgeattn.cli._output import note, say
+from edgeattn.cli._progress import ProgressBar
 
 if TYPE_CHECKING:
     from edgeattn.text.answer import Stats, Stream
     from edgeattn.text.model import Model
 
 _LOADING = ("backend", "kv", "weights", "threads", "budget", "on_full", "prefill_size")
-_WORTH_SHOWING = 0.5  # seconds
 
 options = _options.together(
     click.option("--system", metavar="TEXT", help="A system prompt."),
@@ -84,41 +82,3 @@ def figures(model: Model, stats: Stats | None) -> str:
         parts.append(part("prompt", stats.prefilled_tokens, stats.prefill_rate))
         parts.append(part("answer", stats.answer_tokens, stats.decode_rate))
     return " | ".join([*parts, f"cache {format_bytes(model.cache_nbytes)}"])
-
-
-class ProgressBar:
-    """One line on stderr for work that takes a while: redrawn in a terminal, else written once."""
-
-    def __init__(self) -> None:
-        self._label, self._done, self._since, self._shown = "", 0, 0.0, ""
-
-    def __call__(self, label: str, done: int, total: int) -> None:
-        if label != self._label or done < self._done:
-            self.clear()
-            self._label, self._since = label, time.monotonic()
-        self._done = done
-        if done >= total:
-            self.clear()
-        elif sys.stderr and sys.stderr.isatty():
-            line = f"{label} [{'#' * (20 * done // total):20}] {100 * done // total}%"
-            if line != self._shown:
-                self._draw(line)
-        elif not self._shown and time.monotonic() - self._since > _WORTH_SHOWING:
-            self._shown = f"{label} ..."
-            note(self._shown)
-
-    def __enter__(self) -> ProgressBar:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.clear()
-
-    def clear(self) -> None:
-        if self._shown and sys.stderr.isatty():
-            self._draw("")
-        self._label = self._shown = ""
-
-    def _draw(self, line: str) -> None:
-        sys.stderr.write(f"\r{' ' * len(self._shown)}\r{line}")
-        sys.stderr.flush()
-        self._shown = line

@@ -4,6 +4,8 @@ import json
 import logging
 import re
 import sys
+from collections.abc import Sequence
+from itertools import zip_longest
 from typing import TextIO
 
 # C0 but for tab and newline, DEL, C1, and the marks that reorder the rest of a line.
@@ -20,6 +22,14 @@ def say(text: str = "", *, end: str = "\n") -> None:
 
 def say_json(result: object) -> None:
     say(json.dumps(result, indent=2, default=str))
+
+
+def say_table(rows: Sequence[Sequence[str]], *, left: int) -> None:
+    """The first `left` columns are flush left. A row may stop short."""
+    widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
+    for row in rows:
+        cells = (f"{cell:{'<' if index < left else '>'}{widths[index]}}" for index, cell in enumerate(row))
+        say("  ".join(cells).rstrip())
 
 
 def note(text: str = "", *, end: str = "\n") -> None:

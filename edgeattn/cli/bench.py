@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from edgeattn.cli import FAILED, _options
-from edgeattn.cli._model import ProgressBar
 from edgeattn.cli._output import note, say, say_json
+from edgeattn.cli._progress import ProgressBar
 
 if TYPE_CHECKING:
     from edgeattn.bench.profile import Profile

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import click
 
 from edgeattn.cli import FAILED, _options
-from edgeattn.cli._output import note, say, say_json
+from edgeattn.cli._output import note, say, say_json, say_table
+from edgeattn.cli._progress import ProgressBar
 
 if TYPE_CHECKING:
     from edgeattn.testing import Result
@@ -44,9 +45,6 @@ def command(
     # The reference multiplies small matrices, and BLAS's idle threads would spin on the backend's cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-    from rich.console import Console
-    from rich.progress import track
-
     from edgeattn import testing
     from edgeattn.plugin.choice import choose
     from edgeattn.plugin.registry import registry
@@ -61,9 +59,11 @@ def command(
         say_json(names) if as_json else say("\n".join(names))
         return
 
-    console, running = Console(stderr=True), testing.check(choice.name, chosen, seed=seed, threads=threads)
-    hidden = not console.is_terminal
-    results = list(track(running, "Checking", len(chosen), console=console, transient=True, disable=hidden))
+    results = []
+    with ProgressBar(only_in_terminal=True) as bar:
+        for result in testing.check(choice.name, chosen, seed=seed, threads=threads):
+            results.append(result)
+            bar("Checking", len(results), len(chosen))
     counts = Counter(result.outcome for result in results)
     if as_json:
         cases = [
@@ -93,9 +93,7 @@ def _say_table(results: Sequence["Result"]) -> None:
     for feature in sorted({each.case.feature for each in results}):
         own = [each for each in results if each.case.feature == feature]
         rows.append([feature, *(_tally(each for each in own if each.case.kv == kv) for kv in kvs)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        say("   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    say_table(rows, left=len(rows[0]))
 
 
 def _say_reasons(results: Sequence["Result"]) -> None:

@@ -3,7 +3,7 @@ from dataclasses import asdict
 import click
 
 from edgeattn.cli import _options
-from edgeattn.cli._output import say, say_json
+from edgeattn.cli._output import say_json, say_table
 
 
 @click.command("devices")
@@ -26,6 +26,4 @@ def command(as_json: bool) -> None:
             rows.append((name, f"{device.name}{driver}{problem}"))
             if details := ", ".join(f"{key}: {value}" for key, value in device.details.items()):
                 rows.append(("", details))
-    width = max((len(name) for name, _ in rows), default=0)
-    for name, text in rows:
-        say(f"{name:{width}}  {' '.join(text.splitlines())}")
+    say_table([(name, " ".join(text.splitlines())) for name, text in rows], left=2)

@@ -2,8 +2,9 @@ from dataclasses import asdict
 
 import click
 
-from edgeattn.cli import _model, _options
+from edgeattn.cli import _options
 from edgeattn.cli._output import say, say_json
+from edgeattn.cli._progress import ProgressBar
 
 
 @click.command("inspect")
@@ -24,7 +25,7 @@ def command(model: str, weights: str | None, as_json: bool) -> None:
     from edgeattn.text.original import Original
 
     origin = find(model, weights, progress=True)
-    with _model.ProgressBar() as bar:
+    with ProgressBar() as bar:
         onnx = origin.onnx(bar)[0] if isinstance(origin, Original) else None
         fused = Fused.read(origin.folder) if onnx is None else fuse_model(onnx, lowers=True)
     found = inspect(fused.manifest, TextFiles(origin.folder).config)

@@ -1,7 +1,8 @@
 import click
 
-from edgeattn.cli import _model, _options
+from edgeattn.cli import _options
 from edgeattn.cli._output import say, say_json
+from edgeattn.cli._progress import ProgressBar
 
 
 @click.command("prepare")
@@ -21,7 +22,7 @@ def command(model: str, output: str, weights: str | None, as_json: bool) -> None
     folder = as_path(output)
     prepared.require_vacant(folder)  # before a download
     found = origin.find(model, weights, progress=True)
-    with _model.ProgressBar() as bar:
+    with ProgressBar() as bar:
         nbytes = prepared.write(found, folder, bar)
     if as_json:
         say_json({"folder": folder, "version": prepared.VERSION, "weights": found.weights, "nbytes": nbytes})

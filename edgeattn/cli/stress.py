@@ -3,8 +3,9 @@ from dataclasses import asdict
 
 import click
 
-from edgeattn.cli import FAILED, _model, _options
-from edgeattn.cli._output import say, say_json
+from edgeattn.cli import FAILED, _options
+from edgeattn.cli._output import say, say_json, say_table
+from edgeattn.cli._progress import ProgressBar
 from edgeattn.errors import BadInput
 
 _PROBLEMS_SHOWN = 20
@@ -30,7 +31,7 @@ def command(
         raise BadInput("--weights says how a model is converted: add --model, or leave it out")
     backend = choose(backend, threads, []).name
     names, faults = [each.name for each in OPERATIONS], []
-    with _model.ProgressBar() as bar:
+    with ProgressBar() as bar:
         folder = None if model is None else find(model, weights, progress=True).fused(bar)
         try:
             for fault in testing.stress(backend, kv=kv, threads=threads, model=folder):
@@ -45,10 +46,10 @@ def command(
         totals = {"injected": injected, "survived": survived, "leaked": leaked}
         say_json({"backend": backend, "kv": kv, "model": model} | totals | {"faults": [*map(asdict, faults)]})
     else:
-        width = max(map(len, names))
-        say(f"{'operation':{width}}  injected  survived")
+        rows = [("operation", "injected", "survived")]
         for name, count in Counter(fault.operation for fault in faults).items():
-            say(f"{name:{width}}  {count:8}  {count - sum(fault.operation == name for fault in lost):8}")
+            rows.append((name, str(count), str(count - sum(fault.operation == name for fault in lost))))
+        say_table(rows, left=1)
         say()
         for fault in lost[:_PROBLEMS_SHOWN]:
             say(f"FAILED {fault.operation}, allocation {fault.allocation}: {fault.problem}")

@@ -3,8 +3,9 @@ from typing import Any
 
 import click
 
-from edgeattn.cli import FAILED, _model, _options
+from edgeattn.cli import FAILED, _options
 from edgeattn.cli._output import say, say_json
+from edgeattn.cli._progress import ProgressBar
 from edgeattn.errors import BadInput
 
 _LIMIT = click.FloatRange(min=0)
@@ -33,7 +34,7 @@ def command(model: str, weights: str | None, as_json: bool, **settings: Any) -> 
     origin = find(model, weights, progress=True)
     if not isinstance(origin, Original):
         raise BadInput(f"{model} is prepared, and plain onnxruntime cannot run that: name its original")
-    with _model.ProgressBar() as bar:
+    with ProgressBar() as bar:
         path, _ = origin.onnx(bar)
     verdict = verify(path, TextFiles(origin.folder).config, **settings)
     if as_json:

@@ -15,7 +15,7 @@ def test_help_lists_the_commands_without_loading_anything_heavy():
     loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "devices" in result.stdout
     assert "click" in loaded
-    assert not loaded & {"numpy", "onnxruntime", "onnx", "rich", "tokenizers", "jinja2", "pluggy"}
+    assert not loaded & {"numpy", "onnxruntime", "onnx", "tokenizers", "jinja2", "pluggy"}
 
 
 def test_version_is_the_installed_one():
