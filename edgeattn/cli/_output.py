@@ -21,7 +21,9 @@ def say(text: str = "", *, end: str = "\n") -> None:
 
 
 def say_json(result: object) -> None:
-    say(json.dumps(result, indent=2, default=str))
+    """JSON has no NaN or infinity, so those are null."""
+    strict = json.loads(json.dumps(result, default=str), parse_constant=lambda _: None)
+    say(json.dumps(strict, indent=2))
 
 
 def say_table(rows: Sequence[Sequence[str]], *, left: int) -> None:

@@ -12,7 +12,7 @@ from edgeattn.graph.manifest import INPUT_IDS, Manifest
 from edgeattn.op import Array, checks
 from edgeattn.runtime.engine import translated
 from edgeattn.runtime.probes import Probe
-from edgeattn.runtime.session import InferenceSession
+from edgeattn.runtime.session import InferenceSession, own_precision
 
 DECODE_STEPS, SECOND_TURN = 8, 8
 _LOGITS = "logits"
@@ -65,7 +65,7 @@ def verify(
     needed = tokens + (DECODE_STEPS + SECOND_TURN) * generates
     if ids and manifest.context_length is not None and needed > manifest.context_length:
         raise BadInput(f"the context is full at {manifest.context_length} tokens: verify with fewer")
-    if max_error is None and max_kl is None:
+    if max_error is None and (max_kl is None or not generates):  # only logits have a KL
         max_error, max_kl = _limits(manifest, kv, generates)
 
     plain = _Plain(path)
@@ -79,7 +79,7 @@ def verify(
             for figure, limit in ((error, max_error), (kl, max_kl))
         )
         stages.append(Stage(name, error, kl, top, all(within) and bool(np.isfinite(error))))
-    held = kv or next((each.dtype for each in manifest.attentions), "float32")
+    held = kv or next(map(own_precision, manifest.attentions), "float32")
     report, passed = session.report, all(each.passed for each in stages)
     return Verdict(
         report.backend, held, report.fused, len(report.left), max_error, max_kl, tuple(stages), passed

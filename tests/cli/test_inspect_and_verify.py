@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 
@@ -73,6 +74,20 @@ def test_verify_fails_a_backend_that_is_wrong_only_in_decode():
     result = edgeattn_here("verify", export("optimum-llama"), "--backend", "wrong-in-decode")
     assert result.returncode == 1
     assert ["too far" in line for line in result.stdout.splitlines()[1:3]] == [False, True]
+
+
+@pytest.mark.parametrize("factor", [2.0, math.nan])
+def test_verify_fails_a_wrong_encoder_under_a_limit_on_kl_alone_and_says_so_in_valid_json(factor):
+    class Wrong(SimpleBackend):
+        name = f"times-{factor}".removesuffix(".0")
+
+        def attention(self, q, k, v, spec):
+            return ReferenceBackend().attention(q, k, v, spec) * factor
+
+    edgeattn.register(Wrong())
+    result = edgeattn_here("verify", export("optimum-bert"), "--backend", Wrong.name, "--max-kl", 1, "--json")
+    (stage,) = json.loads(result.stdout, parse_constant=pytest.fail)["stages"]
+    assert (result.returncode, stage["error"] is None) == (1, math.isnan(factor))
 
 
 def test_mistakes_are_one_line(tmp_path):
