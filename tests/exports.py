@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 import onnx
-import onnxruntime
 
+import graphs
 from support import export
 
 OPTIMUM_DECODERS = """
@@ -45,12 +45,10 @@ def path(name):
 
 def plain(name, exact=False):
     """onnxruntime's own session, or one over the same graph in a form that it accepts."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
     model = onnx.load_from_string(exactly(path(name))) if exact else onnx.load(path(name))
     if name == "genai-qwen3-int4-webgpu":
         model = _with_norms_outside(model)
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return graphs.plain(model)
 
 
 def exactly(file):

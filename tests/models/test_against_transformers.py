@@ -9,7 +9,6 @@ from safetensors.numpy import load_file, save_file
 import support
 from checkpoints import FAMILIES, write_checkpoint
 from decoding import plain_logits
-from edgeattn_models import locate
 
 IDS = np.random.default_rng(0).integers(3, 256, (1, 48))
 SLICES = [5, 1, 1, 1, 1, 1, 20, 1, 17]  # decoding and prefilling both cross a window of 8
@@ -98,7 +97,7 @@ def test_the_text_decoder_of_a_multimodal_gemma_matches(prefix, tmp_path, conver
 
 
 def test_smollm2_matches(converted):
-    folder = locate(support.SMOLLM2, progress=False).folder
+    folder = support.smollm2()
     model = load(folder)
     from transformers import AutoTokenizer
 

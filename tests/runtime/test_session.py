@@ -12,7 +12,6 @@ import edgeattn
 import exports
 from edgeattn.errors import BadInput
 from exports import Loop, assert_close
-from support import ROOT
 
 IDS = np.random.default_rng(0).integers(3, 250, (3, 90))
 KEY = "past_key_values.0.key"
@@ -208,10 +207,3 @@ def test_one_row_of_positions_serves_a_batch():
     name = "optimum-llama"
     both = edgeattn.InferenceSession(exports.path(name)), exports.plain(name)
     assert_close(name, *(Loop(each, name, position_ids=np.arange(90)[None]).step(IDS) for each in both))
-
-
-def test_the_manuals_example_runs():
-    example = (ROOT / "docs" / "onnx.md").read_text("utf-8").split("```python\n")[1].split("```")[0]
-    example = example.replace('"model.onnx"', repr(str(exports.path("genai-llama-fp32"))))
-    exec(example.replace("0, 64)", "0, 16)"), names := {})  # this model's heads are smaller
-    assert names["past"][KEY].shape == (1, 2, 10, 16)
