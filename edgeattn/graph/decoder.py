@@ -8,6 +8,7 @@ import onnx_ir as ir
 from edgeattn.errors import Unsupported
 from edgeattn.graph import manifest as names
 from edgeattn.graph import source, tidy, tokens
+from edgeattn.graph.chain import chain_layers
 from edgeattn.graph.context import weight_nbytes
 from edgeattn.graph.embedding import gather_first
 from edgeattn.graph.facts import PAST
@@ -71,6 +72,7 @@ def fuse(path: Path) -> Fused:
     # These serve onnxruntime alone, so they come after all that reads the graph.
     gather_first(rewrite.builder)
     fuse_linears(facts)
+    chain_layers(facts)
     return replace(fused, graph=loaded.serialize(), manifest=replace(fused.manifest, generation=generation))
 
 

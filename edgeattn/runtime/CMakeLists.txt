@@ -1,4 +1,4 @@
-add_library(edgeattn_bridge MODULE ops.c bridge.c linear/op.c sampling.c)
+add_library(edgeattn_bridge MODULE ops.c chain.c team.c bridge.c rows.c linear/op.c sampling.c)
 target_link_libraries(edgeattn_bridge PRIVATE $<$<NOT:$<PLATFORM_ID:Windows>>:m>)
 
 include(CheckSymbolExists)

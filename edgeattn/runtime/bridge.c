@@ -60,10 +60,20 @@ EA_EXPORT void ea_close(int64_t ticket) {
     if (ticket > 0) atomic_compare_exchange_strong(&places[ticket % PLACES].ticket, &ticket, 0);
 }
 
-static ea_session *session_of(int64_t ticket) {
+static ea_session *session_of(const tensor *x) {
+    const int64_t ticket = x->type == ORT_TYPE_INT64 && x->count == 1 ? *(const int64_t *)x->data : 0;
     if (ticket <= 0 || places[ticket % PLACES].ticket != ticket) return NULL;
     ea_session *session = places[ticket % PLACES].session;
     return session->running ? session : NULL;
+}
+
+static bool is_native(const ea_node *node) { return node->attend && node->planned->native; }
+
+bool attends_natively(const tensor *ticket) {
+    const ea_session *session = session_of(ticket);
+    for (int64_t index = 0; session && index < session->count; index++)
+        if (!is_native(&session->nodes[index])) return false;
+    return session;
 }
 
 // ---- A node's inputs.
@@ -83,7 +93,7 @@ static ea_rows rows(const char *data, int64_t heads, int64_t dim) {
 
 static const char *describe_rows(const ea_node *node, const tensor *in, ea_sizes *sizes, ea_call *call) {
     int64_t batch = in[Q].sizes[0], queries = in[Q].sizes[1];
-    int64_t appended = node->packed ? queries : in[K].given ? in[K].sizes[1] : 0;
+    int64_t appended = node->packed ? queries : given(&in[K]) ? in[K].sizes[1] : 0;
     int64_t heads = node->heads + (node->packed ? 2 * node->kv_heads : 0);
     if (!has_shape(&in[Q], batch, queries, heads, node->head_dim))
         return "the queries do not have the heads that the manifest gives";
@@ -94,7 +104,7 @@ static const char *describe_rows(const ea_node *node, const tensor *in, ea_sizes
     if (node->packed && in[Q].count) {
         call->k.data = in[Q].data + node->heads * call->q.head;
         call->v.data = in[Q].data + (node->heads + node->kv_heads) * call->q.head;
-    } else if (!node->packed && (in[K].given || in[V].given)) {
+    } else if (!node->packed && (given(&in[K]) || given(&in[V]))) {
         if (!has_shape(&in[K], batch, appended, node->kv_heads, node->head_dim) ||
             !has_shape(&in[V], batch, appended, node->kv_heads, node->value_dim))
             return "the keys and values do not match the queries in batch or heads, or each other in length";
@@ -128,19 +138,19 @@ static bool changes_nothing(const tensor *mask, bool additive) {
 }
 
 static const char *describe_mask(const ea_node *node, const tensor *in, ea_call *call) {
-    const tensor *x = in[BIAS].given ? &in[BIAS] : &in[MASK];
-    if (!x->given) return NULL;
+    const tensor *x = given(&in[BIAS]) ? &in[BIAS] : &in[MASK];
+    if (!given(x)) return NULL;
     const ea_planned *planned = node->planned;
     int64_t full[MAX_RANK] = {planned->sizes.batch, node->heads, planned->sizes.queries, planned->keys};
-    int64_t strides[MAX_RANK], stride = in[BIAS].given ? sizeof(float) : 1;
+    int64_t strides[MAX_RANK], stride = given(&in[BIAS]) ? sizeof(float) : 1;
     for (int axis = MAX_RANK - 1; axis >= 0; axis--) {
         if (x->rank != MAX_RANK || (x->sizes[axis] != 1 && x->sizes[axis] != full[axis]))
             return "the mask does not broadcast to (batch, heads, queries, keys)";
         strides[axis] = x->sizes[axis] == 1 ? 0 : stride;
         stride *= x->sizes[axis];
     }
-    if (!changes_nothing(x, in[BIAS].given))
-        call->mask = (ea_mask){x->data, in[BIAS].given, strides[0], strides[1], strides[2], strides[3]};
+    if (!changes_nothing(x, given(&in[BIAS])))
+        call->mask = (ea_mask){x->data, given(&in[BIAS]), strides[0], strides[1], strides[2], strides[3]};
     return NULL;
 }
 
@@ -169,62 +179,35 @@ static const char *prepare(ea_session *session, int64_t index, const tensor *in,
 
 static const char *attend(ea_session *session, int64_t index, const ea_call *call) {
     const ea_node *node = &session->nodes[index];
-    if (node->attend && node->planned->native) return node->attend(node->binding, call);
+    if (is_native(node)) return node->attend(node->binding, call);
     session->done = false;
     session->attend(index, call);
     return session->done ? NULL : RAISED;
 }
 
-static ort_status compute(void *kernel, void *context) {
-    int64_t index = (intptr_t)kernel - 1;
-    tensor in[INPUTS] = {0};
-    ort_status status = NULL;
-    for (size_t input = 0; !status && input < INPUTS; input++)
-        status = read_input(context, input, &in[input]);
-    if (status) return status;
-    ea_session *session = in[TICKET].count == 1 ? session_of(*(const int64_t *)in[TICKET].data) : NULL;
-    if (!session)
-        return ort.CreateStatus(ORT_CODE_FAIL, "FusedAttention runs only in the session that edgeattn made");
+static ort_status run(const op_call *from) {
+    const tensor *in = from->in;
+    ea_session *session = session_of(&in[TICKET]);
+    if (!session) return refuse("FusedAttention runs only in the session that edgeattn made");
 
-    ea_call call = {.parallel = parallel, .parallel_context = context};
-    const char *failure = prepare(session, index, in, &call);
+    ea_call call = {.parallel = from->parallel, .parallel_context = from->parallel_context};
+    const char *failure = prepare(session, from->index, in, &call);
     if (!failure) {
-        const ea_node *node = &session->nodes[index];
+        const ea_node *node = &session->nodes[from->index];
         int64_t sizes[] = {in[Q].sizes[0], in[Q].sizes[1], node->heads * node->value_dim};
-        if ((status = make_output(context, sizes, 3, &call.out))) return status;
-        failure = attend(session, index, &call);
+        ort_status status = make_output(from, sizes, 3, &call.out);
+        if (status) return status;
+        failure = attend(session, from->index, &call);
     }
     if (!failure) return NULL;
-    session->failure = failure, session->failed_node = index;
-    return ort.CreateStatus(ORT_CODE_FAIL, failure);
+    session->failure = failure, session->failed_node = from->index;
+    return refuse(failure);
 }
 
-// ---- The op. A kernel is only its node's index, plus one so that it is not NULL.
-
-static ort_status create(const void *op, const void *api, const void *info, void **kernel) {
-    (void)op, (void)api;
-    int64_t index = -1;
-    ort_status status = ort.KernelInfoGetAttribute_int64(info, "index", &index);
-    *kernel = (void *)(intptr_t)(index >= 0 && index < INT32_MAX ? index + 1 : -1);
-    return status;
-}
-
-static void destroy(void *kernel) { (void)kernel; }
-static size_t input_count(const void *op) { return (void)op, INPUTS; }
-
-static int input_need(const void *op, size_t index) {
-    return (void)op, index <= Q ? ORT_PORT_REQUIRED : ORT_PORT_OPTIONAL;
-}
-
-static int input_type(const void *op, size_t index) {
-    return (void)op, index == TICKET ? ORT_TYPE_INT64 : index == MASK ? ORT_TYPE_BOOL : ORT_TYPE_FLOAT;
-}
-
-const ort_op attention_op = {
-    .GetInputType = input_type,
-    .GetInputTypeCount = input_count,
-    .GetInputCharacteristic = input_need,
-    .CreateKernelV2 = create,
-    .KernelComputeV2 = compute,
-    .KernelDestroy = destroy,
+const op attention_op = {
+    .inputs = INPUTS,
+    .required = Q + 1,
+    .types = {[TICKET] = ORT_TYPE_INT64, ORT_TYPE_FLOAT, ORT_TYPE_FLOAT, ORT_TYPE_FLOAT,
+              [MASK] = ORT_TYPE_BOOL, ORT_TYPE_FLOAT, ORT_TYPE_FLOAT, ORT_TYPE_FLOAT},
+    .run = run,
 };

@@ -85,14 +85,14 @@ def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(str(library_path()))
     library.ea_open.argtypes, library.ea_open.restype = (POINTER(_Session), c_int64), c_bool
     library.ea_close.argtypes, library.ea_close.restype = (c_int64,), None
-    library.ea_choose_linear.argtypes, library.ea_choose_linear.restype = (c_char_p, c_int64), c_bool
+    library.ea_choose_kernels.argtypes, library.ea_choose_kernels.restype = (c_char_p, c_int64, c_bool), c_bool
     return library
 
 
-def choose_linear_kernels(threads: int) -> bool:
+def choose_linear_kernels(threads: int, *, chained: bool = True) -> bool:
     """For the next session: the fastest, or those of EDGEATTN_CPU_ISA. With none, onnxruntime multiplies."""
     name = os.environ.get("EDGEATTN_CPU_ISA", "").strip().lower().replace("-", "_")
-    return bool(_library().ea_choose_linear(os.fsencode(name), threads))
+    return bool(_library().ea_choose_kernels(os.fsencode(name), threads, chained))
 
 
 class Bridge:

@@ -53,7 +53,7 @@ def _open(fused: Fused, options: Any, threads: int, arguments: dict[str, Any]) -
     import onnxruntime
 
     if not _entry(options, _REGISTERED):
-        choose_linear_kernels(threads)
+        choose_linear_kernels(threads, chained=not options.enable_profiling)  # a trace times whole nodes
         options.register_custom_ops_library(str(library_path()))
         options.add_session_config_entry(_REGISTERED, "1")
     if fused.manifest.weights:

@@ -1,41 +1,26 @@
-// The library's entrance for onnxruntime, and what ops.h declares.
+// The library's entrance for onnxruntime.
 #include "ops.h"
 
 struct ort_functions ort;
 
 ort_status read_tensor(const void *value, tensor *x) {
     void *shape = NULL, *data = NULL;
+    size_t rank = 0;
     ort_status status = NULL;
     if (!value || (status = ort.GetTensorTypeAndShape(value, &shape))) return status;
-    status = ort.GetDimensionsCount(shape, &x->rank);
+    if (!(status = ort.GetTensorElementType(shape, &x->type))) status = ort.GetDimensionsCount(shape, &rank);
     if (!status)
-        status = x->rank > MAX_RANK ? ort.CreateStatus(ORT_CODE_FAIL, "an input has more than four axes")
-                                    : ort.GetDimensions(shape, x->sizes, x->rank);
+        status = rank > MAX_RANK ? refuse("an input has more than four axes")
+                                 : ort.GetDimensions(shape, x->sizes, rank);
     ort.ReleaseTensorTypeAndShapeInfo(shape);
     if (status || (status = ort.GetTensorMutableData(value, &data))) return status;
     uint64_t count = 1; // may wrap before it meets a 0
-    for (size_t axis = 0; axis < x->rank; axis++) count *= (uint64_t)x->sizes[axis];
-    x->given = true, x->data = data, x->count = (int64_t)count;
+    for (size_t axis = 0; axis < rank; axis++) count *= (uint64_t)x->sizes[axis];
+    x->rank = (int)rank, x->data = data, x->count = (int64_t)count;
     return NULL;
 }
 
-ort_status read_input(const void *context, size_t index, tensor *x) {
-    const void *value = NULL;
-    size_t count;
-    ort_status status = ort.KernelContext_GetInputCount(context, &count);
-    if (!status && index < count) status = ort.KernelContext_GetInput(context, index, &value);
-    return status ? status : read_tensor(value, x);
-}
-
-ort_status make_output(void *context, const int64_t *sizes, size_t rank, float **data) {
-    void *value, *out = NULL;
-    ort_status status = ort.KernelContext_GetOutput(context, 0, sizes, rank, &value);
-    if (!status) status = ort.GetTensorMutableData(value, &out);
-    *data = out;
-    return status;
-}
-
-void parallel(void *context, ea_work *work, void *data, size_t workers) {
+void on_session_threads(void *context, ea_work *work, void *data, size_t workers) {
     if (workers == 1) {
         work(data, 0);
         return;
@@ -45,52 +30,110 @@ void parallel(void *context, ea_work *work, void *data, size_t workers) {
         ort.ReleaseStatus(status);
 }
 
+// ---- What the next session gets. Where an op is not registered, onnxruntime runs the node's function.
+
+static processor chosen;
+static bool chained;
+
+// Whether this processor has the instruction set.
+EA_EXPORT bool ea_choose_kernels(const char *isa, int64_t threads, bool chains) {
+    chosen = (processor){find_linear_isa(isa), threads > 0 ? threads : 1}, chained = chains;
+    return chosen.isa;
+}
+
+// ---- The ops, as onnxruntime wants them described.
+
 typedef struct {
     ort_op functions;
     const char *name;
+    const op *op; // NULL for a Chain, which has any number of inputs of any types
 } named_op;
 
-static const char *provider(const void *op) { return (void)op, NULL; }
-static size_t output_count(const void *op) { return (void)op, 1; }
-static int output_type(const void *op, size_t index) { return (void)op, (void)index, ORT_TYPE_FLOAT; }
-static int output_need(const void *op, size_t index) { return (void)op, (void)index, ORT_PORT_REQUIRED; }
-static int memory(const void *op, size_t index) { return (void)op, (void)index, ORT_MEMORY_DEFAULT; }
+static const op *op_of(const void *named) { return ((const named_op *)named)->op; }
+static const char *name_of(const void *named) { return ((const named_op *)named)->name; }
+static size_t input_count(const void *named) { return op_of(named) ? op_of(named)->inputs : 1; }
 
-static const char *name_of(const void *op) { return ((const named_op *)op)->name; }
+static int input_type(const void *named, size_t index) {
+    return op_of(named) ? op_of(named)->types[index] : ORT_TYPE_ANY;
+}
 
-// `domain` is made on the first call. It and `ops` must outlive every session.
-static ort_status add_domain(void *options, void **domain, const char *name, named_op *ops,
-                             ort_op functions) {
-    if (!*domain) {
-        functions.version = ORT_OP_VERSION, functions.GetName = name_of;
-        functions.GetExecutionProviderType = provider, functions.GetInputMemoryType = memory;
-        functions.GetOutputTypeCount = output_count, functions.GetOutputType = output_type;
-        functions.GetOutputCharacteristic = output_need;
+static int input_need(const void *named, size_t index) {
+    if (!op_of(named)) return ORT_PORT_VARIADIC;
+    return index < op_of(named)->required ? ORT_PORT_REQUIRED : ORT_PORT_OPTIONAL;
+}
+
+static int least_inputs(const void *named) { return (void)named, 1; }
+static int types_are_alike(const void *named) { return (void)named, false; }
+static const char *provider(const void *named) { return (void)named, NULL; }
+static size_t output_count(const void *named) { return (void)named, 1; }
+static int output_type(const void *named, size_t index) { return (void)named, (void)index, ORT_TYPE_FLOAT; }
+static int output_need(const void *named, size_t index) { return (void)named, (void)index, ORT_PORT_REQUIRED; }
+static int memory(const void *named, size_t index) { return (void)named, (void)index, ORT_MEMORY_DEFAULT; }
+
+static ort_status create(const void *named, const void *api, const void *info, void **kernel) {
+    return (void)api, create_chain(op_of(named), chosen, info, kernel);
+}
+
+static const ort_op FUNCTIONS = {
+    .version = ORT_OP_VERSION,
+    .GetName = name_of,
+    .GetExecutionProviderType = provider,
+    .GetInputType = input_type,
+    .GetInputTypeCount = input_count,
+    .GetOutputType = output_type,
+    .GetOutputTypeCount = output_count,
+    .KernelDestroy = destroy_chain,
+    .GetInputCharacteristic = input_need,
+    .GetOutputCharacteristic = output_need,
+    .GetInputMemoryType = memory,
+    .GetVariadicInputMinArity = least_inputs,
+    .GetVariadicInputHomogeneity = types_are_alike,
+    .CreateKernelV2 = create,
+    .KernelComputeV2 = run_chain,
+};
+
+enum { MOST_NAMES = 8 };
+
+// It must outlive every session.
+typedef struct {
+    const char *name;
+    const op *op;
+    const char *op_names[MOST_NAMES];
+    named_op ops[MOST_NAMES];
+    void *made;
+} domain;
+
+static ort_status add_domain(void *options, domain *d) {
+    if (!d->made) {
         void *made;
-        ort_status status = ort.CreateCustomOpDomain(name, &made);
-        for (named_op *op = ops; !status && op->name; op++)
-            op->functions = functions, status = ort.CustomOpDomain_Add(made, op);
+        ort_status status = ort.CreateCustomOpDomain(d->name, &made);
+        for (int i = 0; !status && i < MOST_NAMES && d->op_names[i]; i++) {
+            d->ops[i] = (named_op){FUNCTIONS, d->op_names[i], d->op};
+            status = ort.CustomOpDomain_Add(made, &d->ops[i]);
+        }
         if (status) return status;
-        *domain = made;
+        d->made = made;
     }
-    return ort.AddCustomOpDomain(options, *domain);
+    return ort.AddCustomOpDomain(options, d->made);
 }
 
 // onnxruntime calls this for each SessionOptions, and loading.py lets one thread in at a time.
 EA_EXPORT ort_status RegisterCustomOps(void *options, const ort_base *base) {
-    static named_op attentions[] = {{.name = "FusedAttention"}, {.name = NULL}};
-    static named_op linears[] = {
-        {.name = "Linear"},          {.name = "NormedLinear"},         {.name = "LinearAdd"},
-        {.name = "NormedLinearAdd"}, {.name = "GatedLinear"},          {.name = "NormedGatedLinear"},
-        {.name = "GatedLinearAdd"},  {.name = "NormedGatedLinearAdd"}, {.name = NULL},
+    static domain attention = {.name = "edgeattn", .op = &attention_op, .op_names = {"FusedAttention"}};
+    static domain chain = {.name = "edgeattn.chain", .op_names = {"Chain"}};
+    static domain linear = {
+        .name = "edgeattn.linear",
+        .op = &linear_op,
+        .op_names = {"Linear", "NormedLinear", "LinearAdd", "NormedLinearAdd", "GatedLinear",
+                     "NormedGatedLinear", "GatedLinearAdd", "NormedGatedLinearAdd"},
     };
-    static void *attention, *linear;
-    if (!attention) {
+    if (!attention.made) {
         const ort_function *table = base->GetApi(ORT_TABLE_VERSION);
 #define LOOK_UP(slot, name, result, parameters) ort.name = (result(*) parameters)table[slot];
         ORT_FUNCTIONS(LOOK_UP)
     }
-    ort_status status = add_domain(options, &attention, "edgeattn", attentions, attention_op);
-    if (status || !has_linear_kernels()) return status;
-    return add_domain(options, &linear, "edgeattn.linear", linears, linear_op);
+    ort_status status = add_domain(options, &attention);
+    if (!status && chosen.isa) status = add_domain(options, &linear);
+    if (!status && chosen.isa && chained) status = add_domain(options, &chain);
+    return status;
 }

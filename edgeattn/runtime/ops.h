@@ -1,4 +1,9 @@
-// What edgeattn's custom ops share: onnxruntime's functions, its tensors and its threads.
+// What edgeattn's custom ops share.
+//
+//   ops.c      the entrance for onnxruntime, and its tensors and threads
+//   chain.c    runs a node, which is one op or a chain of them
+//   team.c     keeps onnxruntime's threads for the length of a chain
+//   bridge.c, linear/, rows.c   the ops
 #ifndef EDGEATTN_OPS_H
 #define EDGEATTN_OPS_H
 
@@ -12,23 +17,55 @@ extern struct ort_functions {
     ORT_FUNCTIONS(DECLARE)
 } ort;
 
-enum { MAX_RANK = 4 };
+enum { MAX_RANK = 4, MAX_INPUTS = 8, ALIGNMENT = 64 };
 
 typedef struct {
-    bool given;
     const char *data;
-    size_t rank;
-    int64_t sizes[MAX_RANK], count;
+    int64_t count, sizes[MAX_RANK];
+    int rank, type; // ORT_TYPE_ANY for an input that the node lacks
 } tensor;
 
-// These leave x alone for an optional input that the node lacks.
-ort_status read_tensor(const void *value, tensor *x);
-ort_status read_input(const void *context, size_t index, tensor *x);
-ort_status make_output(void *context, const int64_t *sizes, size_t rank, float **data);
-ea_parallel parallel;
+// What Python chose for a session.
+typedef struct {
+    const struct linear_isa *isa;
+    int64_t threads;
+} processor;
 
-// Each has one output, of floats. ops.c fills in the fields that are the same for all.
-extern const ort_op attention_op, linear_op;
-bool has_linear_kernels(void);
+// One run of an op. Its inputs have the op's types, and nothing else about them is checked yet.
+typedef struct {
+    tensor in[MAX_INPUTS];
+    int64_t index; // these two are attributes
+    float epsilon;
+    processor processor;
+    ea_parallel *parallel;
+    void *parallel_context;
+    struct result *result;
+} op_call;
+
+typedef struct {
+    size_t inputs, required;
+    int types[MAX_INPUTS];
+    ort_status (*run)(const op_call *);
+} op;
+
+extern const op attention_op, linear_op, rows_op;
+
+static inline bool given(const tensor *x) { return x->type != ORT_TYPE_ANY; }
+static inline ort_status refuse(const char *why) { return ort.CreateStatus(ORT_CODE_FAIL, why); }
+static inline char *aligned(char *memory) { return memory + -(uintptr_t)memory % ALIGNMENT; }
+
+ort_status read_tensor(const void *value, tensor *x); // NULL leaves x alone
+ea_parallel on_session_threads;
+
+// Every op has one output, of floats.
+ort_status make_output(const op_call *, const int64_t *sizes, int rank, float **data);
+// `only` is the node's op, or NULL for a Chain.
+ort_status create_chain(const op *only, processor, const void *info, void **kernel);
+ort_status run_chain(void *kernel, void *context);
+void destroy_chain(void *kernel);
+
+bool attends_natively(const tensor *ticket);
+// The named set, or for "" the fastest. NULL if this processor lacks it.
+const struct linear_isa *find_linear_isa(const char *name);
 
 #endif

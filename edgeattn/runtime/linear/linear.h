@@ -49,7 +49,7 @@ typedef struct {
     int64_t first, end;
 } span;
 
-typedef struct {
+typedef struct linear_isa {
     const char *name;
     void (*round)(const linear *, span rows);
     void (*multiply)(const linear *, span rows, span columns);
