@@ -207,7 +207,13 @@ static ort_status run(const op_call *from) {
 const op attention_op = {
     .inputs = INPUTS,
     .required = Q + 1,
-    .types = {[TICKET] = ORT_TYPE_INT64, ORT_TYPE_FLOAT, ORT_TYPE_FLOAT, ORT_TYPE_FLOAT,
-              [MASK] = ORT_TYPE_BOOL, ORT_TYPE_FLOAT, ORT_TYPE_FLOAT, ORT_TYPE_FLOAT},
+    .types = {[TICKET] = ORT_TYPE_INT64,
+              ORT_TYPE_FLOAT,
+              ORT_TYPE_FLOAT,
+              ORT_TYPE_FLOAT,
+              [MASK] = ORT_TYPE_BOOL,
+              ORT_TYPE_FLOAT,
+              ORT_TYPE_FLOAT,
+              ORT_TYPE_FLOAT},
     .run = run,
 };

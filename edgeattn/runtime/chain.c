@@ -1,10 +1,8 @@
 // The kernel of all our nodes: ops in order, with no onnxruntime in between. graph/chain.py describes the
 // Chain node. Any other is a chain of one.
 #include <stdlib.h>
-#include <string.h>
 
 #include "ops.h"
-#include "team.h"
 
 enum { NONE = -1, LINK_NUMBERS = 2 + MAX_INPUTS };
 
@@ -14,7 +12,8 @@ typedef struct {
     int64_t index, inputs[MAX_INPUTS];
     float epsilon;
     size_t last_reader;
-    team_reads constants;
+    void *state;
+    team_reads reads;
 } link;
 
 typedef struct {
@@ -30,6 +29,16 @@ struct result {
     tensor tensor;
 };
 
+static op_call call_of(const chain *c, const link *l) {
+    return (op_call){.index = l->index, .epsilon = l->epsilon, .processor = c->processor, .state = l->state};
+}
+
+static ort_status set_input(op_call *call, const op *of, size_t index, const tensor *x) {
+    call->in[index] = *x;
+    return given(x) && x->type != of->types[index] ? refuse("an input of an edgeattn node has the wrong type")
+                                                   : NULL;
+}
+
 // ---- Reading a node.
 
 static void ignore(ort_status status) {
@@ -37,7 +46,7 @@ static void ignore(ort_status status) {
 }
 
 static ort_status read_link(chain *c, const op *only, const void *info) {
-    if (!(c->links = malloc(sizeof *c->links))) return refuse("out of memory");
+    if (!(c->links = calloc(1, sizeof *c->links))) return refuse("out of memory");
     link *l = c->links;
     *l = (link){.op = only, .index = NONE}, c->count = 1;
     for (size_t i = 0; i < MAX_INPUTS; i++) l->inputs[i] = i < c->inputs ? (int64_t)i : NONE;
@@ -86,13 +95,18 @@ static ort_status read_constants(chain *c, const void *info) {
         status = ort.KernelInfoGetConstantInput_tensor(info, i, &is_constant, &value);
         if (!status && is_constant) status = read_tensor(value, &c->constants[i]);
     }
-    for (link *l = c->links; !status && l < c->links + c->count; l++)
-        for (size_t i = 0; i < MAX_INPUTS; i++) {
-            if (l->inputs[i] == NONE || l->inputs[i] >= (int64_t)c->inputs) continue;
-            const tensor *x = &c->constants[l->inputs[i]];
-            team_note(&l->constants, x->data, (size_t)x->count * (x->type == ORT_TYPE_FLOAT ? 4 : 1));
-        }
     return status;
+}
+
+static ort_status create_link(const chain *c, link *l) {
+    op_call call = call_of(c, l);
+    ort_status status = NULL;
+    for (size_t i = 0; !status && i < l->op->inputs; i++) {
+        if (l->inputs[i] == NONE && i < l->op->required) return refuse("a link of a Chain lacks an input");
+        if (l->inputs[i] != NONE && l->inputs[i] < (int64_t)c->inputs)
+            status = set_input(&call, l->op, i, &c->constants[l->inputs[i]]);
+    }
+    return status || !l->op->create ? status : l->op->create(&call, &l->state, &l->reads);
 }
 
 ort_status create_chain(const op *only, processor p, const void *info, void **kernel) {
@@ -102,6 +116,7 @@ ort_status create_chain(const op *only, processor p, const void *info, void **ke
     ort_status status = ort.KernelInfo_GetInputCount(info, &c->inputs);
     if (!status) status = only ? read_link(c, only, info) : read_links(c, info);
     if (!status) status = read_constants(c, info);
+    for (size_t at = 0; !status && at < c->count; at++) status = create_link(c, &c->links[at]);
     if (status) destroy_chain(c);
     *kernel = status ? NULL : c;
     return status;
@@ -109,7 +124,10 @@ ort_status create_chain(const op *only, processor p, const void *info, void **ke
 
 void destroy_chain(void *kernel) {
     chain *c = kernel;
-    if (c) free(c->constants), free(c->links), free(c);
+    if (!c) return;
+    for (size_t at = 0; c->links && at < c->count; at++)
+        if (c->links[at].state) c->links[at].op->destroy(c->links[at].state);
+    free(c->constants), free(c->links), free(c);
 }
 
 // ---- Running it.
@@ -151,21 +169,14 @@ static const tensor *value_of(const run *r, int64_t value) {
 static ort_status run_link(const run *r, size_t at, team *t) {
     const chain *c = r->chain;
     const link *l = &c->links[at];
-    op_call call = {
-        .index = l->index,
-        .epsilon = l->epsilon,
-        .processor = c->processor,
-        .parallel = t ? on_team : on_session_threads,
-        .parallel_context = t ? t : r->context,
-        .result = &r->results[at],
-    };
-    for (size_t i = 0; i < l->op->inputs; i++) {
-        if (l->inputs[i] != NONE) call.in[i] = *value_of(r, l->inputs[i]);
-        if (given(&call.in[i]) ? call.in[i].type != l->op->types[i] : i < l->op->required)
-            return refuse("an input of an edgeattn node is missing, or has the wrong type");
-    }
-    if (t) team_expect(t, at + 1 < c->count ? &l[1].constants : NULL);
-    ort_status status = l->op->run(&call);
+    op_call call = call_of(c, l);
+    call.parallel = t ? on_team : on_session_threads, call.parallel_context = t ? t : r->context;
+    call.result = &r->results[at];
+    if (t) team_expect(t, at + 1 < c->count ? &l[1].reads : NULL);
+    ort_status status = NULL;
+    for (size_t i = 0; !status && i < l->op->inputs; i++)
+        if (l->inputs[i] != NONE) status = set_input(&call, l->op, i, value_of(r, l->inputs[i]));
+    if (!status) status = l->op->run(&call);
     for (size_t i = 0; i < MAX_INPUTS; i++) {
         const int64_t maker = l->inputs[i] - (int64_t)c->inputs;
         if (maker >= 0 && c->links[maker].last_reader == at)
@@ -181,7 +192,8 @@ static void run_links(void *data, team *t) {
 
 ort_status run_chain(void *kernel, void *context) {
     const chain *c = kernel;
-    run r = {c, context, malloc((c->inputs + 1) * sizeof(tensor)), calloc(c->count, sizeof(struct result)), NULL};
+    run r = {c, context, malloc((c->inputs + 1) * sizeof(tensor)), calloc(c->count, sizeof(struct result)),
+             NULL};
     if (!r.variables || !r.results) r.status = refuse("out of memory");
     for (size_t i = 0; !r.status && i < c->inputs; i++) {
         if (given(&c->constants[i])) continue;

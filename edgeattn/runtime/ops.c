@@ -67,7 +67,9 @@ static int types_are_alike(const void *named) { return (void)named, false; }
 static const char *provider(const void *named) { return (void)named, NULL; }
 static size_t output_count(const void *named) { return (void)named, 1; }
 static int output_type(const void *named, size_t index) { return (void)named, (void)index, ORT_TYPE_FLOAT; }
-static int output_need(const void *named, size_t index) { return (void)named, (void)index, ORT_PORT_REQUIRED; }
+static int output_need(const void *named, size_t index) {
+    return (void)named, (void)index, ORT_PORT_REQUIRED;
+}
 static int memory(const void *named, size_t index) { return (void)named, (void)index, ORT_MEMORY_DEFAULT; }
 
 static ort_status create(const void *named, const void *api, const void *info, void **kernel) {

@@ -11,6 +11,7 @@
 
 #include "native.h"
 #include "ort.h"
+#include "team.h"
 
 #define DECLARE(slot, name, result, parameters) result(*name) parameters;
 extern struct ort_functions {
@@ -37,6 +38,7 @@ typedef struct {
     int64_t index; // these two are attributes
     float epsilon;
     processor processor;
+    const void *state;
     ea_parallel *parallel;
     void *parallel_context;
     struct result *result;
@@ -45,7 +47,10 @@ typedef struct {
 typedef struct {
     size_t inputs, required;
     int types[MAX_INPUTS];
+    // Optional. Its call has only the inputs that are constants. It notes those that each run streams.
+    ort_status (*create)(const op_call *, void **state, team_reads *);
     ort_status (*run)(const op_call *);
+    void (*destroy)(void *state);
 } op;
 
 extern const op attention_op, linear_op, rows_op;

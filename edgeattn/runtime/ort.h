@@ -23,7 +23,7 @@ typedef void (*ort_function)(void);
     X(27, CustomOpDomain_Add, ort_status, (void *domain, const void *op))                                    \
     X(28, AddCustomOpDomain, ort_status, (void *options, void *domain))                                      \
     X(51, GetTensorMutableData, ort_status, (const void *value, void **data))                                \
-    X(60, GetTensorElementType, ort_status, (const void *shape, int *type)) \
+    X(60, GetTensorElementType, ort_status, (const void *shape, int *type))                                  \
     X(61, GetDimensionsCount, ort_status, (const void *shape, size_t *rank))                                 \
     X(62, GetDimensions, ort_status, (const void *shape, int64_t *sizes, size_t rank))                       \
     X(65, GetTensorTypeAndShape, ort_status, (const void *value, void **shape))                              \
@@ -34,8 +34,10 @@ typedef void (*ort_function)(void);
       (void *context, size_t index, const int64_t *sizes, size_t rank, void **value))                        \
     X(93, ReleaseStatus, void, (ort_status status))                                                          \
     X(99, ReleaseTensorTypeAndShapeInfo, void, (void *shape))                                                \
-    X(162, KernelInfoGetAttributeArray_float, ort_status, (const void *info, const char *name, float *numbers, size_t *count)) \
-    X(163, KernelInfoGetAttributeArray_int64, ort_status, (const void *info, const char *name, int64_t *numbers, size_t *count)) \
+    X(162, KernelInfoGetAttributeArray_float, ort_status,                                                    \
+      (const void *info, const char *name, float *numbers, size_t *count))                                   \
+    X(163, KernelInfoGetAttributeArray_int64, ort_status,                                                    \
+      (const void *info, const char *name, int64_t *numbers, size_t *count))                                 \
     X(230, KernelInfo_GetInputCount, ort_status, (const void *info, size_t *count))                          \
     X(249, KernelInfoGetConstantInput_tensor, ort_status,                                                    \
       (const void *info, size_t index, int *is_constant, const void **value))                                \

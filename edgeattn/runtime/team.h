@@ -11,7 +11,7 @@ void with_team(void *context, size_t threads, void (*lead)(void *data, team *), 
 // Each member takes adjacent tasks in order, from the start of its equal share.
 ea_parallel on_team;
 
-enum { MOST_READS = 6 };
+enum { MOST_READS = 4 };
 
 // Arrays that a job reads from end to end, as its tasks go.
 typedef struct {

@@ -28,7 +28,14 @@ def quantize(rows: Floats, bits: int, block: int) -> tuple[NDArray[np.uint8], Fl
     codes = (levels + half).astype(np.uint8)
     if bits == 4:
         codes = codes[::2] | np.left_shift(codes[1::2], 4, dtype=np.uint8)
-    return codes.T.reshape(len(rows), -1, block * bits // 8), (scales * peak).reshape(len(rows), -1)
+    return codes.T.reshape(len(rows), -1, block * bits // 8), _short(scales * peak).reshape(len(rows), -1)
+
+
+def _short(scales: Floats) -> Floats:
+    """Rounded to float16 where that has the range, so that a runtime can keep them in half the bytes."""
+    with np.errstate(over="ignore"):
+        short = scales.astype(np.float16).astype(np.float32)
+    return np.where(np.abs(short - scales) <= np.abs(scales) / 256, short, scales)
 
 
 def _fit(blocks: Floats, stretch: Floats, half: int) -> tuple[Floats, Floats, Floats]:

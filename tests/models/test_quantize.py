@@ -26,4 +26,11 @@ def test_rounding_beats_scaling_by_the_largest_weight(bits, ratio):
 @pytest.mark.parametrize("value", [0, 1e-30, -3, 1e30])
 def test_even_blocks_of_any_size_are_kept_and_padding_is_zero(bits, value):
     rows = np.full((2, 40), value, np.float32)
-    np.testing.assert_allclose(round_trip(rows, bits), np.pad(rows, ((0, 0), (0, 24))), rtol=1e-6)
+    np.testing.assert_allclose(round_trip(rows, bits), np.pad(rows, ((0, 0), (0, 24))), rtol=2**-11)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_scales_of_usual_weights_are_exact_in_float16(bits):
+    _, scales = quantize(ROWS, bits, 32)
+    assert scales.dtype == np.float32
+    assert np.array_equal(scales.astype(np.float16), scales)

@@ -11,6 +11,8 @@ INLINE ints load_some(const void *from, int64_t count) {
     return count == LANES ? load(from) : (ints)_mm256_maskload_epi32(from, first_lanes(count));
 }
 
+INLINE floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+
 INLINE void store_some(float *to, floats x, int64_t count) {
     if (count == LANES)
         _mm256_storeu_ps(to, x);
@@ -58,4 +60,4 @@ INLINE ints add_word(int bits, ints sum, ints codes, ints operands) {
 }
 
 #include "kernels.h"
-const linear_isa linear_avx2 = {"avx2", round_rows, multiply};
+const linear_isa linear_avx2 = {"avx2", round_rows, multiply, halve};

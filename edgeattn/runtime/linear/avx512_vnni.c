@@ -10,6 +10,8 @@ INLINE ints load_some(const void *from, int64_t count) {
     return (ints)_mm512_maskz_loadu_epi32(first_lanes(count), from);
 }
 
+INLINE floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+
 INLINE void store_some(float *to, floats x, int64_t count) {
     _mm512_mask_storeu_ps(to, first_lanes(count), x);
 }
@@ -43,4 +45,4 @@ INLINE ints add_word(int bits, ints sum, ints codes, ints operands) {
 }
 
 #include "kernels.h"
-const linear_isa linear_avx512_vnni = {"avx512_vnni", round_rows, multiply};
+const linear_isa linear_avx512_vnni = {"avx512_vnni", round_rows, multiply, halve};

@@ -34,11 +34,17 @@ INLINE void prefetch(const void *address, int64_t ahead) {
     __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)ahead), 0, 2);
 }
 
+// Lanes past `count` are finite, and meet zeros or nothing.
+INLINE floats load_scales(const linear *l, const char *scales, int64_t first, int64_t count) {
+    return l->scale_bytes == 2 ? load_halves(scales + 2 * first)
+                               : (floats)load_some(scales + 4 * first, count);
+}
+
 // LANES blocks, counted through the whole matrix.
-INLINE void prefetch_blocks(int bits, matrix m, int64_t first) {
+INLINE void prefetch_blocks(int bits, const linear *l, matrix m, int64_t first) {
     UNROLLED_FOR (int line = 0; line < LANES * bits / 16; line++)
         prefetch(m.codes, first * 4 * bits + 64 * line);
-    prefetch(m.scales, first * 4);
+    prefetch(m.scales, first * l->scale_bytes);
 }
 
 INLINE void write_out(const linear *l, int64_t row, const strip strips[2], const floats sums[2]) {
@@ -74,11 +80,11 @@ INLINE void stream_words(int bits, rounded_row x, int64_t first, int64_t word, i
 }
 
 // Adds up to LANES blocks of each column to its sum, which stays spread over the lanes.
-INLINE void stream_blocks(int bits, rounded_row x, int64_t first, int64_t count, streams *s) {
+INLINE void stream_blocks(int bits, const linear *l, rounded_row x, int64_t first, int64_t count,
+                          streams *s) {
     UNROLLED_FOR (int c = 0; c < STREAMS; c++) {
-        s->scales[c] =
-            (floats)load_some(s->columns[c].scales + first, count) * (floats)load(x.scales + first);
-        prefetch(s->columns[c].scales + first, s->ahead * 4);
+        s->scales[c] = load_scales(l, s->columns[c].scales, first, count) * (floats)load(x.scales + first);
+        prefetch(s->columns[c].scales, (first + s->ahead) * l->scale_bytes);
         s->sums[c] += s->scales[c] * to_floats(load(x.offsets + first));
     }
     int64_t word = 0;
@@ -94,12 +100,13 @@ INLINE floats stream(int bits, const linear *l, rounded_row x, strip of) {
         s.ahead = blocks < AHEAD_BLOCKS / STREAMS ? AHEAD_BLOCKS : STREAMS * blocks;
         UNROLLED_FOR (int c = 0; c < STREAMS; c++) {
             const int64_t start = column_of(of, first + c) * blocks;
-            s.columns[c] = (matrix){of.matrix.codes + start * 4 * bits, of.matrix.scales + start};
+            s.columns[c] =
+                (matrix){of.matrix.codes + start * 4 * bits, of.matrix.scales + start * l->scale_bytes};
             s.sums[c] = (floats){0};
         }
         int64_t block = 0;
-        for (; block + LANES <= blocks; block += LANES) stream_blocks(bits, x, block, LANES, &s);
-        if (block < blocks) stream_blocks(bits, x, block, blocks - block, &s);
+        for (; block + LANES <= blocks; block += LANES) stream_blocks(bits, l, x, block, LANES, &s);
+        if (block < blocks) stream_blocks(bits, l, x, block, blocks - block, &s);
         UNROLLED_FOR (int c = 0; c < STREAMS; c++) spread[first + c] = s.sums[c];
     }
     UNROLLED_FOR (int count = LANES / 2; count; count /= 2)
@@ -109,26 +116,25 @@ INLINE floats stream(int bits, const linear *l, rounded_row x, strip of) {
 
 // ---- More rows.
 
-// Up to LANES words from each of a strip's columns, turned so that `to[i]` has word i of them all.
-INLINE void load_turned(strip s, const char *from, int64_t stride, int64_t count, ints to[LANES]) {
-    UNROLLED_FOR (int c = 0; c < LANES; c++)
-        to[c] = load_some(from + column_of(s, c) * stride, least(count, LANES));
-    transpose(to);
-}
-
+// A vector from each of a strip's columns is turned, so that x[i] has word or scale i of them all.
 INLINE void unpack(int bits, const linear *l, strip s, span blocks, panel *p, int j) {
     const int64_t count = blocks.end - blocks.first, halves = 8 / bits;
     ints x[LANES];
     for (int64_t word = 0; word < count * bits; word += LANES) {
         const char *from = s.matrix.codes + 4 * (blocks.first * bits + word);
-        load_turned(s, from, l->blocks * 4 * bits, count * bits - word, x);
+        UNROLLED_FOR (int c = 0; c < LANES; c++)
+            x[c] =
+                load_some(from + column_of(s, c) * l->blocks * 4 * bits, least(count * bits - word, LANES));
+        transpose(x);
         UNROLLED_FOR (int i = 0; i < LANES; i++)
             UNROLLED_FOR (int half = 0; half < halves; half++)
                 p->codes[(word + i) * halves + half][j] = unpacked(bits, x[i], half);
     }
     for (int64_t block = 0; block < count; block += LANES) {
-        load_turned(s, (const char *)(s.matrix.scales + blocks.first + block), l->blocks * 4, count - block,
-                    x);
+        UNROLLED_FOR (int c = 0; c < LANES; c++)
+            x[c] = (ints)load_scales(l, s.matrix.scales, column_of(s, c) * l->blocks + blocks.first + block,
+                                     least(count - block, LANES));
+        transpose(x);
         UNROLLED_FOR (int i = 0; i < LANES; i++) p->scales[block + i][j] = x[i];
     }
 }
@@ -144,7 +150,7 @@ INLINE void multiply_tile(int bits, int rows, const linear *l, int64_t row, span
     for (int64_t block = blocks.first; block < blocks.end; block++) {
         if (next)
             UNROLLED_FOR (int j = 0; j < 2; j++)
-                prefetch_blocks(bits, next[j].matrix, next[j].first * l->blocks + block * LANES);
+                prefetch_blocks(bits, l, next[j].matrix, next[j].first * l->blocks + block * LANES);
         ints whole[TILE_ROWS][2];
         UNROLLED_FOR (int i = 0; i < rows; i++)
             whole[i][0] = whole[i][1] = start_sum(bits, x.offsets[i * stride + block]);
@@ -194,8 +200,8 @@ INLINE strip strip_at(const linear *l, int64_t first, int index) {
 
 INLINE void multiply_columns(int bits, const linear *l, span rows, span columns) {
     for (int64_t block = 0; block < AHEAD_BLOCKS; block += LANES) {
-        prefetch_blocks(bits, l->weights, columns.first * l->blocks + block);
-        if (l->gate.codes) prefetch_blocks(bits, l->gate, columns.first * l->blocks + block);
+        prefetch_blocks(bits, l, l->weights, columns.first * l->blocks + block);
+        if (l->gate.codes) prefetch_blocks(bits, l, l->gate, columns.first * l->blocks + block);
     }
     for (int64_t first = columns.first; first < columns.end; first = strip_at(l, first, 2).first) {
         strip strips[4]; // these two, and the next

@@ -19,6 +19,7 @@ typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 
 INLINE ints load_some(const void *from, int64_t count); // zeros after `count` words, which it does not touch
+INLINE floats load_halves(const void *from);
 INLINE void store_some(float *to, floats x, int64_t count);
 INLINE floats permute(floats x, ints lanes);
 INLINE floats add_pairs(floats a, floats b); // the sums of adjacent lanes: those of a, then those of b

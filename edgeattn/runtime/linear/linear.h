@@ -2,12 +2,14 @@
 // graph/linear.py describes the node.
 //
 //   op.c        checks a node, and cuts a call into tasks
+//   scales.c    keeps the scales in half the bytes, where that changes none
 //   kernels.h   the algorithm, written once and compiled by each instruction set's file
 //
-// Weights are read where the model's file is mapped, in MatMulNBits' layout: nothing is repacked or copied.
+// Codes are read where the model's file is mapped, in MatMulNBits' layout: they are not repacked or copied.
 #ifndef EDGEATTN_LINEAR_H
 #define EDGEATTN_LINEAR_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum {
@@ -19,8 +21,8 @@ enum {
 // A column is one output's weights. Each is (code - 2^(bits - 1)) * its block's scale.
 // A word is four bytes of codes, so a block has `bits` words. Of two 4-bit codes, the first is the low half.
 typedef struct {
-    const char *codes;   // [column][block][word]
-    const float *scales; // [column][block]
+    const char *codes;  // [column][block][word]
+    const char *scales; // [column][block]: float32, or float16 with MAX_LANES more after the last
 } matrix;
 
 // One row of x, rounded to int8. Each array is padded with zeros to a multiple of MAX_LANES blocks.
@@ -33,7 +35,7 @@ typedef struct {
 
 // out = silu(n gate) * (n weights) + addend, where n is x after an RMS norm. NULL leaves a part out.
 typedef struct {
-    int64_t bits, blocks, columns;
+    int64_t bits, blocks, columns, scale_bytes;
     matrix weights, gate;
     const float *norm;
     float epsilon;
@@ -53,7 +55,11 @@ typedef struct linear_isa {
     const char *name;
     void (*round)(const linear *, span rows);
     void (*multiply)(const linear *, span rows, span columns);
+    bool (*halve)(const float *from, int64_t count, uint16_t *to); // whether all are finite and exact
 } linear_isa;
+
+// Points `l` at its scales in float16, and returns their memory to be freed. Or NULL, with `l` as it was.
+void *halve_scales(const linear_isa *, linear *l);
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t parts_of(int64_t count, int64_t size) { return (count + size - 1) / size; }

@@ -5,12 +5,18 @@
 #include "../ops.h"
 #include "linear.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 const linear_isa *find_linear_isa(const char *name) {
     const linear_isa *sets[2] = {NULL, NULL};
 #ifdef __x86_64__
 #define HAS __builtin_cpu_supports
     extern const linear_isa linear_avx512_vnni, linear_avx2;
-    if (HAS("avx2") && HAS("fma")) sets[1] = &linear_avx2;
+    unsigned eax, ebx, ecx, edx; // older compilers' builtin does not know F16C
+    if (HAS("avx2") && HAS("fma") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_F16C)
+        sets[1] = &linear_avx2;
     if (sets[1] && HAS("avx512vnni") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))
         sets[0] = &linear_avx512_vnni;
 #endif
@@ -19,7 +25,7 @@ const linear_isa *find_linear_isa(const char *name) {
     return NULL;
 }
 
-// ---- A node's inputs.
+// ---- A node. All inputs but x and the addend are constants, so they are checked once.
 
 enum { X, CODES, SCALES, NORM, GATE_CODES, GATE_SCALES, ADDEND, INPUTS };
 
@@ -28,32 +34,41 @@ static bool fits(const linear *l, const tensor *codes, const tensor *scales) {
            codes->sizes[2] == 4 * l->bits && codes->count > 0 && scales->count == l->columns * l->blocks;
 }
 
-static const char *describe(const op_call *call, linear *l) {
-    const tensor *in = call->in, *x = &in[X], *addend = &in[ADDEND];
-    *l = (linear){
+typedef struct {
+    linear linear;
+    void *halves;
+} node;
+
+static void note_reads(const linear *l, matrix m, team_reads *reads) {
+    if (!m.codes) return;
+    team_note(reads, m.codes, (size_t)(l->columns * l->blocks * 4 * l->bits));
+    team_note(reads, m.scales, (size_t)(l->columns * l->blocks * l->scale_bytes));
+}
+
+static ort_status create(const op_call *call, void **state, team_reads *reads) {
+    const tensor *in = call->in;
+    linear l = {
         .columns = in[CODES].sizes[0],
         .blocks = in[CODES].sizes[1],
         .bits = in[CODES].sizes[2] / 4,
-        .weights = {in[CODES].data, (const float *)in[SCALES].data},
-        .gate = {in[GATE_CODES].data, (const float *)in[GATE_SCALES].data},
+        .scale_bytes = sizeof(float),
+        .weights = {in[CODES].data, in[SCALES].data},
+        .gate = {in[GATE_CODES].data, in[GATE_SCALES].data},
         .norm = (const float *)in[NORM].data,
         .epsilon = call->epsilon,
-        .x = (const float *)x->data,
-        .addend = (const float *)addend->data,
     };
-    if ((l->bits != 4 && l->bits != 8) || !fits(l, &in[CODES], &in[SCALES]) ||
-        (given(&in[GATE_CODES]) && !fits(l, &in[GATE_CODES], &in[GATE_SCALES])) ||
-        (given(&in[NORM]) && in[NORM].count != l->blocks * BLOCK))
-        return "the weights of a Linear node do not fit each other";
-    if (!x->rank || x->sizes[x->rank - 1] != l->blocks * BLOCK)
-        return "the input of a Linear node does not fit its weights";
-    l->rows = x->count / (l->blocks * BLOCK);
-    if (given(addend) && addend->count != l->columns &&
-        (addend->count % l->columns || addend->count / l->columns != l->rows))
-        return "the addend of a Linear node does not fit its result";
-    l->addend_stride = addend->count == l->columns ? 0 : l->columns;
+    if ((l.bits != 4 && l.bits != 8) || !fits(&l, &in[CODES], &in[SCALES]) ||
+        (given(&in[GATE_CODES]) && !fits(&l, &in[GATE_CODES], &in[GATE_SCALES])) ||
+        (given(&in[NORM]) && in[NORM].count != l.blocks * BLOCK))
+        return refuse("the weights of a Linear node are not constants that fit each other");
+    node *n = *state = malloc(sizeof *n);
+    if (!n) return refuse("out of memory");
+    n->linear = l, n->halves = halve_scales(call->processor.isa, &n->linear);
+    note_reads(&n->linear, n->linear.weights, reads), note_reads(&n->linear, n->linear.gate, reads);
     return NULL;
 }
+
+static void destroy(void *state) { free(((node *)state)->halves), free(state); }
 
 // ---- A call: round the rows, then multiply. Each thread takes a run of adjacent tasks.
 
@@ -86,14 +101,20 @@ static void multiply_task(void *data, size_t task) {
 }
 
 static ort_status run(const op_call *call) {
-    job j = {.isa = call->processor.isa};
+    job j = {.isa = call->processor.isa, .linear = ((const node *)call->state)->linear};
     linear *l = &j.linear;
-    const char *failure = describe(call, l);
-    if (failure) return refuse(failure);
-    tensor out = call->in[X];
-    out.sizes[out.rank - 1] = l->columns;
-    ort_status status = make_output(call, out.sizes, out.rank, &l->out);
+    tensor x = call->in[X];
+    const tensor *addend = &call->in[ADDEND];
+    if (!x.rank || x.sizes[x.rank - 1] != l->blocks * BLOCK)
+        return refuse("the input of a Linear node does not fit its weights");
+    l->rows = x.count / (l->blocks * BLOCK);
+    x.sizes[x.rank - 1] = l->columns;
+    ort_status status = make_output(call, x.sizes, x.rank, &l->out);
     if (status || !l->rows) return status;
+    if (given(addend) && addend->count != l->columns && addend->count != l->rows * l->columns)
+        return refuse("the addend of a Linear node does not fit its result");
+    l->x = (const float *)x.data, l->addend = (const float *)addend->data;
+    l->addend_stride = addend->count == l->columns ? 0 : l->columns;
 
     char *scratch = malloc((size_t)(l->rows * rounded_bytes(l) + ALIGNMENT));
     if (!scratch) return refuse("out of memory");
@@ -112,5 +133,7 @@ const op linear_op = {
     .required = SCALES + 1,
     .types = {ORT_TYPE_FLOAT, [CODES] = ORT_TYPE_UINT8, ORT_TYPE_FLOAT, ORT_TYPE_FLOAT,
               [GATE_CODES] = ORT_TYPE_UINT8, ORT_TYPE_FLOAT, ORT_TYPE_FLOAT},
+    .create = create,
     .run = run,
+    .destroy = destroy,
 };

@@ -1,4 +1,4 @@
-// Rows of x, normed and rounded to int8 block by block. A block is four AVX2 registers on any x86.
+// Rows of x, normed and rounded to int8 block by block, and scales to float16. Both in AVX2, on any x86.
 #include <math.h>
 
 INLINE __m256i larger(__m256i a, __m256i b) { return _mm256_max_epu32(a, b); }
@@ -67,4 +67,17 @@ static void round_rows(const linear *call, span rows) {
             round_block(l.bits, values, factor, to, block);
         }
     }
+}
+
+static bool halve(const float *from, int64_t count, uint16_t *to) {
+    __m256i changed = _mm256_setzero_si256();
+    for (int64_t at = 0; at < count; at += 8) {
+        const __m256i lanes = _mm256_cmpgt_epi32(_mm256_set1_epi32((int)least(count - at, 8)),
+                                                 _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+        const __m256 x = _mm256_maskload_ps(from + at, lanes);
+        const __m128i halves = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+        changed |= (__m256i)(_mm256_cvtph_ps(halves) - x != 0); // an infinity gives NaN
+        _mm_storeu_si128((void *)(to + at), halves);
+    }
+    return _mm256_testz_si256(changed, changed);
 }
