@@ -68,7 +68,7 @@ def sampling(name):
 def overhead(name):
     """All that a token costs outside onnxruntime's `run`, with the caches that its weights leave cold."""
     with edgeattn.load(name) as model:
-        session, calls = model._engine.runner.decoder._engine.session, []
+        session, calls = model._engine.runner.decoder._hosted.engine.session, []
 
         def timed(*arguments, run=session.run):
             begun = time.perf_counter()

@@ -17,6 +17,7 @@ from edgeattn import gpu
 from edgeattn.bench.lap import Course
 from edgeattn.cache import KVCache
 from edgeattn.gpu.bandwidth import bandwidth
+from edgeattn.op.rounding import ceil_div
 from edgeattn.plugin.choice import choose
 from edgeattn.runtime.decoder import Decoder
 
@@ -56,7 +57,7 @@ def profile(folder: Path, course: Course, *, backend: str, kv: str, threads: int
                 with _device_times(backend) as seconds:
                     for _ in range(times):
                         decoder.forward([(cache, rng.integers(decoder.vocab_size, size=tokens))])
-                runs.append(runs[-1] + times * -(-tokens // decoder.prefill_size))
+                runs.append(runs[-1] + times * ceil_div(tokens, decoder.prefill_size))
                 return seconds
 
             for context, tokens in (course.warm_up, course):

@@ -7,6 +7,7 @@ from typing import TypeVar
 from edgeattn.cache.kvcache import KVCache
 from edgeattn.cache.manager import CacheManager
 from edgeattn.cache.step import Step, stepping
+from edgeattn.op.rounding import ceil_div
 from edgeattn.plugin import Allocator, Pool, SequencePlan, StepPlan
 
 T = TypeVar("T")
@@ -15,9 +16,10 @@ T = TypeVar("T")
 class RuntimeStep(Step):
     run = Step._run
 
-    def plan(self, layer: int) -> StepPlan:
-        """What the pool of `layer` must enter."""
-        return self._plans[self._store.layers[layer].shelf]
+    @property
+    def plans(self) -> Sequence[StepPlan]:
+        """What each of the manager's `pools` must enter."""
+        return self._plans
 
     def place(self, layer: int) -> tuple[Pool, int, StepPlan]:
         """The pool that holds `layer`, the layer's number there, and the pool's plan."""
@@ -39,7 +41,7 @@ class RuntimeManager(CacheManager):
         """`step` with (cache, new tokens, queries), as cross attention needs."""
         return stepping(self._store, self._requests(tokens), RuntimeStep)
 
-    def step_in_page(self, cache: KVCache, run: Callable[[list[StepPlan]], T]) -> T | None:
+    def step_in_page(self, cache: KVCache, run: Callable[[int, list[StepPlan]], T], token: int) -> T | None:
         """A step of one token, all or nothing, which `run` takes natively under each pool's plan.
 
         None if the token needs a new page or a copy of one, or is otherwise a case for `uneven_step`.
@@ -53,7 +55,7 @@ class RuntimeManager(CacheManager):
                     return None
                 plans.append(StepPlan((SequencePlan(1, 1, table.length, table.start, table.pages),)))
                 tables.append(table if shelf.window is None else shelf.behind_window_dropped(table))
-            result = run(plans)
+            result = run(token, plans)
             if cache._key in store.sequences:
                 store.commit({cache._key: tuple(tables)})
         return result
@@ -73,6 +75,10 @@ class RuntimeManager(CacheManager):
                 store.commit({cache._key: store.tables(fork._key) for cache, fork in alive})
                 raise
 
+    @property
+    def pools(self) -> list[Pool]:
+        return [shelf.pool for shelf in self._store.shelves]
+
     def pool(self, layer: int) -> tuple[Pool, int]:
         """The pool that holds `layer`, and the layer's number there."""
         where = self._store.layer(layer)
@@ -83,6 +89,6 @@ class RuntimeManager(CacheManager):
         layout = self._store.layout
         chunk = layout.chunk_pages * layout.page_size
         return sum(
-            -(-min(tokens, shelf.window or tokens) // chunk) * layout.chunk_pages * shelf.pool.page_nbytes
+            ceil_div(min(tokens, shelf.window or tokens), chunk) * layout.chunk_pages * shelf.pool.page_nbytes
             for shelf in self._store.shelves
         )

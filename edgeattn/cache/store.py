@@ -87,7 +87,7 @@ class Store:
     @contextmanager
     def change(self) -> Iterator[None]:
         """One change at a time: other threads wait. If it fails, the memory that it took goes back."""
-        with self.lock, memory_errors():
+        with self.lock:
             self._require_open()
             self._require_idle()
             while self.dropped:
@@ -100,11 +100,12 @@ class Store:
             except BaseException as error:
                 self._changing = False
                 self.interrupted |= not isinstance(error, Error)
-                if not self._committed:
-                    for shelf, size in zip(self.shelves, sizes, strict=True):
-                        with suppress(OutOfMemory, DeviceLost):  # a device needs room even to shrink
-                            shelf.resize(min(size, shelf.size))
-                raise
+                with memory_errors():
+                    if not self._committed:
+                        for shelf, size in zip(self.shelves, sizes, strict=True):
+                            with suppress(OutOfMemory, DeviceLost):  # a device needs room even to shrink
+                                shelf.resize(min(size, shelf.size))
+                    raise
 
     def commit(self, changed: dict[int, Tables]) -> None:
         self._committed = True

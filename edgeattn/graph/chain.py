@@ -6,8 +6,8 @@
 
 Values are numbered: the node's inputs, then the result of each link. runtime/chain.c runs the links.
 
-A decode step of a small model is 150 nodes of 20 µs, and onnxruntime takes a fifth as long again to pass from
-one to the next. As with Linear, the node is also a call of a function, which holds the nodes that it replaced.
+A small model's decode step is 150 nodes of 20 µs, and onnxruntime takes a fifth as long again to pass between
+them. As with Linear, the node is also a call of a function, which holds the nodes that it replaced.
 """
 
 import onnx_ir as ir

@@ -25,3 +25,8 @@ def count_cores(sysfs: Path, allowed: set[int]) -> int:
     capacity = {cpu: int(read(cpu, "cpu_capacity") or 1) for cpu in allowed}
     fast = [cpu for cpu in allowed if 2 * capacity[cpu] >= max(capacity.values())]
     return len({read(cpu, "topology/thread_siblings_list") or cpu for cpu in fast})
+
+
+def forced_isa() -> str:
+    """The instruction set that EDGEATTN_CPU_ISA names, or "" for the fastest."""
+    return os.environ.get("EDGEATTN_CPU_ISA", "").strip().lower().replace("-", "_")

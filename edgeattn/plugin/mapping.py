@@ -9,6 +9,7 @@ from contextlib import suppress
 import numpy as np
 
 from edgeattn.op import Array
+from edgeattn.op.rounding import round_up
 
 _REGION = 64 * 2**20
 _HUGE_AFTER = 4 * 2**20  # a huge page becomes resident whole, which only a large cache can afford
@@ -44,7 +45,7 @@ class Mapper:
         return np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), np.uint8)
 
     def _cut(self, nbytes: int) -> Array:
-        size = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        size = round_up(nbytes, mmap.PAGESIZE)
         if self._region is None or self._end + size > _REGION:
             region = mmap.mmap(-1, _REGION, mmap.MAP_PRIVATE)
             region.madvise(mmap.MADV_HUGEPAGE)

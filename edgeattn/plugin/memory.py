@@ -1,7 +1,6 @@
 """The one seam through which edgeattn and its backends take memory."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, Protocol, TypeAlias
@@ -58,15 +57,6 @@ class HostAllocator:
         spare = np.empty(nbytes + ALIGNMENT, np.uint8)
         start = -spare.ctypes.data % ALIGNMENT
         return spare[start : start + nbytes]
-
-
-@contextmanager
-def borrowed(allocator: Allocator, nbytes: int, place: Place) -> Iterator[Block]:
-    block = allocator.allocate(nbytes, place)
-    try:
-        yield block
-    finally:
-        allocator.free(block)
 
 
 class Chunks(Sequence[Block]):

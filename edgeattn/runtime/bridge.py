@@ -19,6 +19,7 @@ from edgeattn.files import installed_file
 from edgeattn.graph.manifest import Attention
 from edgeattn.op import Array, AttentionSpec, Rotation
 from edgeattn.plugin import Pool, native
+from edgeattn.plugin.cores import forced_isa
 
 T = TypeVar("T")
 
@@ -81,18 +82,23 @@ def library_path() -> Path:
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(library_path()))
-    library.ea_open.argtypes, library.ea_open.restype = (POINTER(_Session), c_int64), c_bool
-    library.ea_close.argtypes, library.ea_close.restype = (c_int64,), None
-    library.ea_choose_kernels.argtypes, library.ea_choose_kernels.restype = (c_char_p, c_int64, c_bool), c_bool
-    return library
+def library() -> ctypes.CDLL:
+    loaded = ctypes.CDLL(str(library_path()))
+    loaded.ea_open.argtypes, loaded.ea_open.restype = (POINTER(_Session), c_int64), c_bool
+    loaded.ea_close.argtypes, loaded.ea_close.restype = (c_int64,), None
+    loaded.ea_choose_kernels.argtypes, loaded.ea_choose_kernels.restype = (c_char_p, c_int64, c_bool), None
+    loaded.ea_has_kernels.argtypes, loaded.ea_has_kernels.restype = (c_char_p,), c_bool
+    return loaded
 
 
-def choose_linear_kernels(threads: int, *, chained: bool = True) -> bool:
-    """For the next session: the fastest, or those of EDGEATTN_CPU_ISA. With none, onnxruntime multiplies."""
-    name = os.environ.get("EDGEATTN_CPU_ISA", "").strip().lower().replace("-", "_")
-    return bool(_library().ea_choose_kernels(os.fsencode(name), threads, chained))
+def has_x86_kernels() -> bool:
+    """Whether the processor, and EDGEATTN_CPU_ISA, allow AVX2 or better. If not, onnxruntime multiplies."""
+    return bool(library().ea_has_kernels(os.fsencode(forced_isa())))
+
+
+def choose_kernels(threads: int, *, chained: bool) -> None:
+    """For the next session. Without `chained`, onnxruntime runs a Chain's links as nodes."""
+    library().ea_choose_kernels(os.fsencode(forced_isa()), threads, chained)
 
 
 class Bridge:
@@ -114,11 +120,11 @@ class Bridge:
         self._session.nodes, self._session.count = self._nodes, len(attentions)
 
         tickets = (int.from_bytes(os.urandom(8), "little") >> 1 for _ in range(1000))
-        ticket = next((each for each in tickets if _library().ea_open(self._session, each)), None)
+        ticket = next((each for each in tickets if library().ea_open(self._session, each)), None)
         if ticket is None:
             raise Unsupported("thousands of edgeattn sessions are open at once: close some")
         self.ticket = np.array(ticket, np.int64)
-        weakref.finalize(self, _library().ea_close, ticket)
+        weakref.finalize(self, library().ea_close, ticket)
 
     def bind(self, index: int, pool: Pool, layer: int) -> bool:
         """Let a node call `pool` directly, if it is native."""

@@ -16,6 +16,7 @@ from edgeattn.cache import RuntimeManager, RuntimeStep
 from edgeattn.errors import BadInput
 from edgeattn.graph.manifest import Attention, Cache
 from edgeattn.op import Array, AttentionSpec, Rotation, checks
+from edgeattn.op.rounding import ceil_div
 from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan
 from edgeattn.plugin.choice import Choice
 from edgeattn.plugin.native import NativePool
@@ -38,7 +39,7 @@ class Scratch:
 
     def plan(self, sizes: Sizes) -> None:
         self._planned.batch = -1
-        each = -(-sizes.appended // self._layout.page_size)
+        each = ceil_div(sizes.appended, self._layout.page_size)
         tables = np.arange(sizes.batch * each, dtype=np.int32).reshape(sizes.batch, each)
         if not tables.size <= self._pages <= 4 * tables.size + 16:
             self._pages = 0
@@ -113,7 +114,7 @@ class Kept:
         self._step = step = steps.enter_context(self.manager.uneven_step(requests))
         steps.callback(step.ran_natively)
         if self._native is not None:
-            self._native.enter(step.plan(0))
+            self._native.enter(step.plans[0])
         self.snapshot = Snapshot(self.manager, rows, length)
         self._planned.expect(sizes, keys=keys, native=self._real is None)
 

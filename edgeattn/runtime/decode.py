@@ -6,23 +6,17 @@ ready, and calls no NumPy.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from edgeattn.cache import RuntimeManager
 from edgeattn.graph import manifest as names
 from edgeattn.op import Array
-from edgeattn.plugin import Pool, StepPlan
-from edgeattn.plugin.native import NativePool
-from edgeattn.runtime.bridge import Bridge
-from edgeattn.runtime.engine import Engine
+from edgeattn.plugin import StepPlan
 from edgeattn.runtime.feeds import numpy_type
-from edgeattn.runtime.offload import Offloaded, Stepping
 
-Run: TypeAlias = Callable[[dict[str, Array], Sequence[StepPlan]], Array]
-"""From the feeds and each pool's plan to the logits, (vocab,)."""
+Run: TypeAlias = Callable[[dict[str, Array], Sequence[StepPlan], tuple[int, int, int]], Sequence[Array]]
+"""From the feeds, each pool's plan and (1, tokens, keys) to the outputs, of which the first is the logits."""
 
 
 class DecodeStep:
@@ -47,36 +41,8 @@ class DecodeStep:
         self._run = run
 
     def __call__(self, token: int, plans: Sequence[StepPlan]) -> Array:
-        self._token[0] = token
+        """Returns the logits, (vocab,)."""
+        self._token[0], length = token, plans[0].sequences[0].length
         for position in self._positions:
-            position[0] = plans[0].sequences[0].length - 1
-        return self._run(self._feeds, plans)
-
-
-def natively(engine: Engine, bridge: Bridge, pools: Sequence[NativePool], logits: str) -> DecodeStep:
-    """With all nodes bound. `pools` are in the order of the plans."""
-
-    def run(feeds: dict[str, Array], plans: Sequence[StepPlan]) -> Array:
-        for pool, plan in zip(pools, plans, strict=True):
-            pool.enter(plan)
-        planned = bridge.planned[0]
-        planned.batch = planned.queries = planned.appended = 1
-        planned.keys, planned.native = plans[0].sequences[0].length, True
-        feeds[names.TICKET] = bridge.ticket
-        return bridge.run(partial(engine.run, [logits], feeds), None, calls_back=False)[0][0, 0]  # type: ignore[no-any-return]
-
-    return DecodeStep(engine.inputs, run)
-
-
-def on_device(offloaded: Offloaded, manager: RuntimeManager, layers: int, logits: str) -> DecodeStep:
-    places = [manager.pool(layer) for layer in range(layers)]
-    pools = list(dict.fromkeys(pool for pool, _ in places))
-
-    def run(feeds: dict[str, Array], plans: Sequence[StepPlan]) -> Array:
-        def place(layer: int) -> tuple[Pool, int, StepPlan]:
-            return *places[layer], plans[pools.index(places[layer][0])]
-
-        stepping = Stepping(place, (1, 1, plans[0].sequences[0].length))
-        return offloaded.run(feeds, lambda *_: stepping)[logits][0]  # type: ignore[no-any-return]
-
-    return DecodeStep(offloaded.inputs, run)
+            position[0] = length - 1
+        return self._run(self._feeds, plans, (1, 1, length))[0][0, 0]  # type: ignore[no-any-return]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,16 +13,13 @@ from edgeattn.cache.budget import checked_allocator
 from edgeattn.errors import BadInput, Unsupported, memory_errors
 from edgeattn.graph import manifest as names
 from edgeattn.graph.manifest import Attention, Fused
-from edgeattn.op import Array, AttentionSpec, checks
+from edgeattn.op import Array, checks
 from edgeattn.plugin import Allocator
 from edgeattn.plugin.mapping import trim_heap
-from edgeattn.plugin.native import NativePool
-from edgeattn.runtime.bridge import Bridge, Sizes
-from edgeattn.runtime.decode import DecodeStep, natively, on_device
-from edgeattn.runtime.engine import Engine
+from edgeattn.runtime.decode import DecodeStep, Run
 from edgeattn.runtime.feeds import numpy_type
-from edgeattn.runtime.loading import own_options
-from edgeattn.runtime.offload import Offloaded, Stepping, choose_for, offload
+from edgeattn.runtime.hosted import Hosted
+from edgeattn.runtime.offload import Offloaded, choose_for, offload
 from edgeattn.runtime.report import Report
 
 PREFILL_SIZE = 256
@@ -93,17 +89,20 @@ class Decoder:
             budget=budget,
             allocator=allocator,
         )
-        self._engine: Engine | None = None
+        self._hosted: Hosted | None = None
         self._decode: DecodeStep | None = None
         self._offloaded: Offloaded | None = None
+        stepless: Run | None
         try:
             found = offload(fused, choice, specs, (checked_allocator(allocator), self.manager.allocator))
             if isinstance(found, str):
-                inputs = self._open_engine(fused, choice.target.threads, trace).inputs
+                self._hosted = hosted = Hosted(fused, specs, self.manager, choice.target.threads, trace)
+                inputs, stepless = hosted.engine.inputs, hosted.run if hosted.native else None
             else:
-                self._offloaded, inputs = found, found.inputs
-                if self._generation.mixes_sequences:
-                    self._decode = on_device(found, self.manager, len(layers), self._generation.logits)
+                self._on_device = found.for_decoder(self.manager, self._generation.logits)
+                self._offloaded, inputs, stepless = found, found.inputs, self._on_device
+            if stepless and self._generation.mixes_sequences:
+                self._decode = DecodeStep(inputs, stepless)
         except BaseException:
             self.close()
             raise
@@ -146,9 +145,9 @@ class Decoder:
     def decode(self, cache: KVCache, token: int) -> Array:
         """`forward` for one token. Returns float32 (vocab,)."""
         if self._decode and 0 <= token < self.vocab_size and len(cache) < (self.context_length or math.inf):
-            logits = self.manager.step_in_page(cache, partial(self._decode, token))
+            logits = self.manager.step_in_page(cache, self._decode, token)
             if logits is not None:
-                return logits.astype(np.float32, copy=False)
+                return logits if logits.itemsize == 4 else logits.astype(np.float32)
         return self.forward([(cache, [token])])[0]  # type: ignore[no-any-return]
 
     def close(self) -> None:
@@ -157,22 +156,7 @@ class Decoder:
                 self._offloaded.close()
         finally:
             self.manager.close()
-            self._engine = self._decode = None
-
-    def _open_engine(self, fused: Fused, threads: int, trace: Path | None) -> Engine:
-        count = len(self.manifest.attentions)
-        self._engine = Engine(fused, _options(trace), threads)
-        self._bridge = Bridge(self.manifest.attentions, self._specs, 1)
-        bound = [self._bridge.bind(layer, *self.manager.pool(layer)) for layer in range(count)]
-        self._native = all(bound)
-        presents = (name for each in self._generation.unfused for name in each.present)
-        self._outputs = (self._generation.logits, *presents)
-        pools = {self.manager.pool(layer)[0]: layer for layer in range(count)}
-        self._entrances = [(pool, layer) for pool, layer in pools.items() if isinstance(pool, NativePool)]
-        if self._native and self._generation.mixes_sequences:
-            entered = [pool for pool, _ in self._entrances]
-            self._decode = natively(self._engine, self._bridge, entered, self._generation.logits)
-        return self._engine
+            self._hosted = self._decode = None
 
     def _checked(self, cache: KVCache, tokens: Sequence[int] | Array) -> Array:
         ids = checks.integers("the list of token ids", tokens, ("tokens",))
@@ -206,31 +190,16 @@ class Decoder:
         with self.manager.uneven_step(
             [(cache, len(tokens), len(tokens)) for cache, tokens, _ in pieces]
         ) as step:
-            sequences, feeds = step.plan(0).sequences, self._feeds(step, pieces, all_logits)
+            sequences, feeds = step.plans[0].sequences, self._feeds(step, pieces, all_logits)
             shape = (1, len(step.positions), sequences[0].length if len(sequences) == 1 else 1)
-            if self._offloaded is None:
-                logits = self._run_engine(step, feeds, shape)
+            if self._hosted is None:
+                logits, *presents = self._on_device(feeds, step.plans, shape)
             else:
-                stepping = Stepping(step.place, shape)
-                logits = self._offloaded.run(feeds, lambda *_: stepping)[self._generation.logits]
+                logits, *presents = self._hosted.run(feeds, step.plans, shape, step)
+            if presents:
+                self._keep(step, presents)
             step.ran_natively()
-            return logits.astype(np.float32, copy=False)
-
-    def _run_engine(self, step: RuntimeStep, feeds: dict[str, Array], shape: tuple[int, int, int]) -> Array:
-        engine, planned = self._engine, self._bridge.planned[0]
-        assert engine is not None, "a closed manager gives no step"
-        for pool, layer in self._entrances:
-            pool.enter(step.plan(layer))
-        planned.batch, planned.queries, planned.keys = shape
-        planned.appended, planned.native = planned.queries, True
-        if names.TICKET in self._types:
-            feeds[names.TICKET] = self._bridge.ticket
-        logits, *presents = self._bridge.run(
-            lambda: engine.run(self._outputs, feeds), _Host(step), calls_back=not self._native
-        )
-        if presents:
-            self._keep(step, presents)
-        return logits[0]  # type: ignore[no-any-return]
+            return logits[0].astype(np.float32, copy=False)  # type: ignore[no-any-return]
 
     def _keep(self, step: RuntimeStep, presents: Sequence[Array]) -> None:
         """Append the new tokens of the unfused layers. The step has queries, which the keys stand in for."""
@@ -252,7 +221,7 @@ class Decoder:
             names.ROWS: np.arange(end) if all_logits else rows,
         }
         if not self._generation.mixes_sequences:
-            length, layer = step.plan(0).sequences[0].length, self._layers[0]
+            length, layer = step.plans[0].sequences[0].length, self._layers[0]
             known[names.ATTENTION_MASK] = np.ones((1, length), np.int64)
             for index, unfused in enumerate(self._generation.unfused, self.report.fused):
                 for name, tokens in zip(unfused.past, pieces[0].cache.read(index), strict=True):
@@ -261,22 +230,3 @@ class Decoder:
             past = (1, layer.kv_heads, length - end, layer.head_dim)
             known.update({name: past for name in self._types if name.startswith(names.SHAPE_OF)})
         return {name: np.asarray(known[name], dtype) for name, dtype in self._types.items() if name in known}
-
-
-class _Host(NamedTuple):
-    step: RuntimeStep
-
-    def plan(self, attention: Attention, sizes: Sizes) -> None:
-        """The step was planned before the run, and the bridge refuses a node that has other sizes."""
-
-    def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
-        return self.step.run(attention.layer, spec, q, k, v)
-
-
-def _options(trace: Path | None) -> Any:
-    options = own_options()
-    # A pattern is one more block for each count of tokens: it costs memory, and measures no faster.
-    options.enable_mem_pattern = False
-    if trace is not None:
-        options.enable_profiling, options.profile_file_prefix = True, str(trace)
-    return options

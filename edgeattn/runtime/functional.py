@@ -10,6 +10,7 @@ import numpy as np
 from edgeattn.cache.budget import checked_allocator
 from edgeattn.errors import BadInput, Unsupported, memory_errors
 from edgeattn.op import KV, Array, AttentionSpec, CallerPages, checks
+from edgeattn.op.rounding import ceil_div
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import Allocator, HostAllocator, PageLayout, SequencePlan, StepPlan
 from edgeattn.plugin.choice import Choice, choose
@@ -185,7 +186,7 @@ def _through_a_pool(
 ) -> Array:
     """One sequence at a time, so that only the longest is ever copied."""
     layout = PageLayout(1, spec.kv_heads, spec.head_dim, spec.value_dim, spec.kv)
-    layout = replace(layout, chunk_pages=-(-int(pages.kv_lens.max()) // layout.page_size))
+    layout = replace(layout, chunk_pages=ceil_div(int(pages.kv_lens.max()), layout.page_size))
     out = np.zeros((len(q), spec.heads, spec.value_dim), np.float32)
     with closing(choice.backend.pool(layout, allocator, choice.target)) as pool:
         pool.resize(layout.chunk_pages)
@@ -195,7 +196,7 @@ def _through_a_pool(
         ):
             rows, end = slice(end, end + queries), end + queries
             if queries and length:
-                table = np.arange(-(-length // layout.page_size), dtype=np.int32)
+                table = np.arange(ceil_div(length, layout.page_size), dtype=np.int32)
                 plan = StepPlan((SequencePlan(queries, length, length, 0, table),))
                 own = (
                     spec

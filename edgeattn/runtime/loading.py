@@ -9,7 +9,7 @@ from typing import Any
 
 from edgeattn.errors import BadInput
 from edgeattn.graph.manifest import Fused, Manifest
-from edgeattn.runtime.bridge import choose_linear_kernels, library_path
+from edgeattn.runtime.bridge import choose_kernels, library_path
 
 FATAL = 4  # onnxruntime logs each error that it also raises
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -53,7 +53,7 @@ def _open(fused: Fused, options: Any, threads: int, arguments: dict[str, Any]) -
     import onnxruntime
 
     if not _entry(options, _REGISTERED):
-        choose_linear_kernels(threads, chained=not options.enable_profiling)  # a trace times whole nodes
+        choose_kernels(threads, chained=not options.enable_profiling)  # a trace times whole nodes
         options.register_custom_ops_library(str(library_path()))
         options.add_session_config_entry(_REGISTERED, "1")
     if fused.manifest.weights:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from edgeattn.cache import RuntimeManager
 from edgeattn.errors import BadInput, Unsupported
 from edgeattn.graph.manifest import Attention, Fused
 from edgeattn.op import Array, AttentionSpec, Rotation, checks
@@ -18,6 +19,7 @@ from edgeattn.op.weights import Files, Stored
 from edgeattn.plugin import Allocator, Pool, StepPlan
 from edgeattn.plugin.choice import Choice, choose
 from edgeattn.plugin.compiling import Attending, Compiles
+from edgeattn.runtime.decode import Run
 from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.lengths import require_right_padding
 from edgeattn.runtime.loading import own_options
@@ -128,6 +130,21 @@ class Offloaded:
             rows = rows if output.shape is None else rows.reshape(host[output.shape])
             results[name] = rows.astype(output.dtype, copy=False)
         return results if own.tail is None else results | _run(own.tail, {**feeds, **results}, options)
+
+    def for_decoder(self, manager: RuntimeManager, logits: str) -> Run:
+        pools = manager.pools
+
+        def run(
+            feeds: dict[str, Array], plans: Sequence[StepPlan], shape: tuple[int, int, int]
+        ) -> list[Array]:
+            def place(layer: int) -> tuple[Pool, int, StepPlan]:
+                pool, number = manager.pool(layer)
+                return pool, number, plans[pools.index(pool)]
+
+            stepping = Stepping(place, shape)
+            return [self.run(feeds, lambda *_: stepping)[logits][None]]
+
+        return run
 
 
 class _Group(NamedTuple):

@@ -35,11 +35,11 @@ void on_session_threads(void *context, ea_work *work, void *data, size_t workers
 static processor chosen;
 static bool chained;
 
-// Whether this processor has the instruction set.
-EA_EXPORT bool ea_choose_kernels(const char *isa, int64_t threads, bool chains) {
+EA_EXPORT void ea_choose_kernels(const char *isa, int64_t threads, bool chains) {
     chosen = (processor){find_linear_isa(isa), threads > 0 ? threads : 1}, chained = chains;
-    return chosen.isa;
 }
+
+EA_EXPORT bool ea_has_kernels(const char *isa) { return find_linear_isa(isa); }
 
 // ---- The ops, as onnxruntime wants them described.
 

@@ -1,5 +1,4 @@
-// Draw a token from logits, for text/sampling.py. In NumPy, its twenty calls cost a tenth of a small model's
-// step.
+// Draw a token from logits, for text/sampling.py. NumPy's twenty calls would cost a tenth of a step.
 //
 // Nothing is sorted. A token is drawn from all, and is within top-p if the likelier ones weigh less than p.
 // If it is not, neither is any less likely one, and the draw is repeated among the likelier. That is exact.
@@ -10,7 +9,11 @@
 
 #include "native.h"
 
-enum { LANES = 4, MOST_BLOCKS = 1024, RUN = 16 * LANES };
+#ifndef LANES
+#define LANES 4
+#endif
+
+enum { MOST_BLOCKS = 1024, RUN = 64 };
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
@@ -34,12 +37,22 @@ typedef struct {
 static inline floats splat(float x) { return x - (floats){0}; }
 
 static inline floats larger(floats a, floats b) {
-#ifdef __SSE__
+#if LANES == 8
+    return __builtin_ia32_maxps256(a, b);
+#elif defined __SSE__
     return __builtin_ia32_maxps(a, b);
 #else
     return (floats)(((a > b) & (ints)a) | (~(a > b) & (ints)b));
 #endif
 }
+
+// Folds each lane of `x` with the `other`s, until all hold the same.
+#define ACROSS_LANES(x, statement)                                                                           \
+    _Pragma("GCC unroll 4") for (int distance = LANES / 2; distance; distance /= 2) {                        \
+        __typeof__(x) other = x;                                                                             \
+        _Pragma("GCC unroll 8") for (int lane = 0; lane < LANES; lane++) other[lane] = x[lane ^ distance];   \
+        statement;                                                                                           \
+    }
 
 static inline floats load(const float *from) {
     floats x;
@@ -68,11 +81,11 @@ static bool find_peaks(row *r) {
     for (int64_t block = 0; block < r->blocks; block++) {
         floats peaks = splat(-INFINITY);
         FOR_BLOCK(nan |= x != x; peaks = larger(peaks, x));
-        float peak = peaks[0];
-        for (int lane = 1; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
-        r->peaks[block] = peak, r->best = peak > r->best ? peak : r->best;
+        ACROSS_LANES(peaks, peaks = larger(peaks, other));
+        r->peaks[block] = peaks[0], r->best = peaks[0] > r->best ? peaks[0] : r->best;
     }
-    return !(nan[0] | nan[1] | nan[2] | nan[3]) && isfinite(r->best);
+    ACROSS_LANES(nan, nan |= other);
+    return !nan[0] && isfinite(r->best);
 }
 
 // How many logits reach `least`, or any number above `enough`.
@@ -82,7 +95,8 @@ static int64_t count_from(const row *r, float least, int64_t enough) {
         if (r->peaks[block] < least) continue;
         ints found = {0};
         FOR_BLOCK(found -= x >= least);
-        count += found[0] + found[1] + found[2] + found[3];
+        ACROSS_LANES(found, found += other);
+        count += found[0];
     }
     return count;
 }
@@ -112,9 +126,12 @@ static inline floats weights_of(const row *r, floats x, float least) {
 static double weigh(row *r, float least) {
     double total = 0;
     for (int64_t block = 0; block < r->blocks; block++) {
+        r->weights[block] = 0;
+        if (r->peaks[block] < least) continue;
         floats sum = {0};
-        if (r->peaks[block] >= least) FOR_BLOCK(sum += weights_of(r, x, least));
-        total += r->weights[block] = (sum[0] + sum[1]) + (sum[2] + sum[3]);
+        FOR_BLOCK(sum += weights_of(r, x, least));
+        ACROSS_LANES(sum, sum += other);
+        total += r->weights[block] = sum[0];
     }
     return total;
 }

@@ -67,15 +67,14 @@ class Conversation:
 
     def feed(self, token_ids: Any, *, all_logits: bool = False) -> Array:
         """Add tokens as they are. Gives float32 logits: (vocab,) after the last, or (tokens, vocab)."""
-        new, size = (
-            checks.integers("token_ids", token_ids, ["tokens"]),
-            self._engine.runner.decoder.vocab_size,
-        )
+        new = checks.integers("token_ids", token_ids, ["tokens"])
         if not len(new):
             raise BadInput("token_ids is empty: feed at least one token")
-        if len(wrong := new[(new < 0) | (new >= size)]):
-            raise BadInput(f"token_ids holds {wrong[0]}, but the model's tokens are 0 to {size - 1}")
-        after = self._history.then(joined(self._history.tokens, new))
+        size = self._engine.runner.decoder.vocab_size
+        for token in new.tolist():
+            if not 0 <= token < size:
+                raise BadInput(f"token_ids holds {token}, but the model's tokens are 0 to {size - 1}")
+        after = self._history.fed(new)
         if all_logits:
             logits = self._engine.logits(self._slot, after.tokens, len(new))
         else:

@@ -82,11 +82,8 @@ class Engine:
         It is quick where they are one more than the slot has just computed, and all goes well.
         """
         with self.lock:
-            held, count, limit = (
-                slot.held,
-                len(tokens),
-                slot.limit or self._limit or self.context or MAX_TOKENS,
-            )
+            held, count = slot.held, len(tokens)
+            limit = slot.limit or self._limit or self.context or MAX_TOKENS
             if held and held.tokens is before and len(held.cache) == len(before) == count - 1 < limit:
                 try:
                     slot.held = Held(held.cache, tokens)

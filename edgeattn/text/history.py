@@ -29,11 +29,17 @@ class History(NamedTuple):
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
         return [*system, *(message for turn in self.turns for message in turn.messages)]
 
-    def then(self, tokens: Array, messages: Sequence[Message] = ()) -> "History":
+    def then(self, tokens: Array, messages: Sequence[Message]) -> "History":
         """With one more turn, after which the tokens are these."""
         start = common_prefix(self.tokens, tokens)
         turn = Turn(tuple(messages), start, tuple(self.tokens[start:].tolist()))
         return History(self.system, tokens, (*self.turns, turn))
+
+    def fed(self, tokens: Array) -> "History":
+        """With one more turn, which adds these tokens."""
+        return History(
+            self.system, joined(self.tokens, tokens), (*self.turns, Turn((), len(self.tokens), ()))
+        )
 
     def undone(self) -> "History":
         *turns, last = self.turns

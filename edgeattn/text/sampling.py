@@ -14,7 +14,7 @@ import numpy as np
 from edgeattn.errors import Error
 from edgeattn.op import Array
 from edgeattn.plugin import native
-from edgeattn.runtime.bridge import library_path
+from edgeattn.runtime.bridge import has_x86_kernels, library
 from edgeattn.text.options import Settings
 
 _LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-6, 1e30
@@ -51,8 +51,7 @@ class Sampler:
         return token
 
 
-@functools.cache
 def _function() -> Any:
-    function = ctypes.CDLL(str(library_path())).ea_sample
+    function = library().ea_sample_avx2 if has_x86_kernels() else library().ea_sample
     function.argtypes, function.restype = (POINTER(_State), c_void_p, c_int64), c_int64
     return function

@@ -9,6 +9,7 @@ from ctypes import POINTER, Structure, c_char_p, c_double, c_int, c_int64, c_voi
 
 from edgeattn.errors import Unsupported
 from edgeattn.files import installed_file
+from edgeattn.plugin.cores import forced_isa
 
 ELEMENT_TYPES = ("int8", "float16", "float32", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 SEQUENCE = struct.Struct("qqqqP")
@@ -81,7 +82,7 @@ def instruction_sets() -> dict[str, Isa]:
 def chosen_isa() -> Isa:
     """The fastest, unless EDGEATTN_CPU_ISA names another."""
     sets = instruction_sets()
-    name = os.environ.get("EDGEATTN_CPU_ISA", "").strip().lower().replace("-", "_") or next(iter(sets))
+    name = forced_isa() or next(iter(sets))
     if name not in sets:
         raise Unsupported(f"EDGEATTN_CPU_ISA is {name!r}, but this processor runs only {', '.join(sets)}")
     return sets[name]

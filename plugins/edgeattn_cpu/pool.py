@@ -1,6 +1,7 @@
 """Pages in host memory, in chunks that never move, and the calls into the kernels."""
 
 from array import array
+from collections.abc import Iterable
 from ctypes import addressof, c_void_p, cast
 
 import numpy as np
@@ -29,7 +30,8 @@ class CpuPool:
         )
         self._bound: dict[tuple[int, int | None], library.Binding] = {}
         """A binding for each way in which bound layers differ in the scratch that they need."""
-        self._entered: tuple[StepPlan, object] | None = None
+        self._entered: StepPlan | None = None
+        self._sequences = array("B")
         self._last: tuple[AttentionSpec, library.Binding] | None = None
         self._sized_for: StepPlan | None = None
         """The plan under which the scratch suffices for `_last`."""
@@ -89,7 +91,7 @@ class CpuPool:
         return native.Binding(function, addressof(binding), keep=(self, binding, spec))
 
     def enter(self, plan: StepPlan) -> None:
-        self._enter(plan, list(self._bound.values()))
+        self._enter(plan, self._bound.values())
 
     def _binding(self, layer: int, spec: AttentionSpec) -> library.Binding:
         alibi, sinks = (None if x is None else native.address(x) for x in (spec.alibi, spec.sinks))
@@ -99,22 +101,31 @@ class CpuPool:
             *(spec.scale, spec.softcap or 0, spec.output_scale, alibi, sinks),
         )
 
-    def _enter(self, plan: StepPlan, bindings: list[library.Binding]) -> None:
+    def _enter(self, plan: StepPlan, bindings: Iterable[library.Binding]) -> None:
         """Show the kernels the plan, and give them the scratch that these bindings need under it."""
         state = self._state
-        if self._entered is None or self._entered[0] is not plan:
-            self._leave()
-            sequences = array("B")
-            for each in plan.sequences:
-                sequences.frombytes(library.SEQUENCE.pack(*each[:4], native.address(each.pages)))
-            self._entered = (plan, sequences)
-            state.pages = self._addresses.buffer_info()[0]
-            state.sequences, state.sequence_count = sequences.buffer_info()[0], len(plan.sequences)
-        needed = max([0, *map(self._library.cpu_scratch_bytes, map(addressof, bindings))])
-        if needed > state.scratch_bytes:
-            self._free_scratch()
-            self._scratch = self._allocator.allocate(needed, "host")
-            state.scratch, state.scratch_bytes = native.address(self._scratch.data), needed
+        if self._entered is not plan:
+            self._entered = self._sized_for = None
+            if (count := len(plan.sequences)) != state.sequence_count:
+                self._leave()
+                self._sequences = array("B", bytes(count * library.SEQUENCE.size))
+                state.pages, state.sequences = (
+                    self._addresses.buffer_info()[0],
+                    self._sequences.buffer_info()[0],
+                )
+                state.sequence_count = count
+            at = 0
+            for queries, appended, length, start, pages in plan.sequences:
+                library.SEQUENCE.pack_into(
+                    self._sequences, at, queries, appended, length, start, native.address(pages)
+                )
+                at += library.SEQUENCE.size
+            self._entered = plan
+        for binding in bindings:
+            if (needed := self._library.cpu_scratch_bytes(addressof(binding))) > state.scratch_bytes:
+                self._free_scratch()
+                self._scratch = self._allocator.allocate(needed, "host")
+                state.scratch, state.scratch_bytes = native.address(self._scratch.data), needed
 
     def _leave(self) -> None:
         self._state.sequence_count = 0

@@ -3,6 +3,7 @@
 import numpy as np
 
 from edgeattn.op import Array
+from edgeattn.op.rounding import round_up
 from edgeattn.plugin import PageLayout
 from edgeattn_cpu import library
 
@@ -18,7 +19,7 @@ class SlabFormat:
         self._biases = {"keys": isa.key_bias, "values": isa.value_bias}
 
         tokens, depth = layout.page_size, self._depth
-        dim, value_dim = (-(-each // _PANEL) * _PANEL for each in (layout.head_dim, layout.value_dim))
+        dim, value_dim = (round_up(each, _PANEL) for each in (layout.head_dim, layout.value_dim))
         fields: list[tuple[str, str, tuple[int, ...]]] = [
             ("keys", layout.kv, (tokens // _PANEL, dim // depth, _PANEL, depth)),
             ("values", layout.kv, (value_dim // _PANEL, tokens // depth, _PANEL, depth)),

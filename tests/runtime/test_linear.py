@@ -12,7 +12,7 @@ from edgeattn.graph import fuse_decoder, source
 from edgeattn.graph.linear import fuse_linears
 from edgeattn.graph.manifest import Fused
 from edgeattn.graph.rewrite import Rewrite
-from edgeattn.runtime.bridge import choose_linear_kernels
+from edgeattn.runtime.bridge import has_x86_kernels
 from edgeattn.runtime.decoder import Decoder
 from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.loading import own_options
@@ -151,7 +151,7 @@ def test_an_input_that_is_not_finite_spoils_its_own_row_only(isa, rows, value):
     x[0, 1, 40] = value
     finite = np.isfinite(run(rewritten(product(Matrix("w", 64, 16, 4))), x=x)[0])
     assert np.delete(finite, 1, axis=0).all()
-    assert not (choose_linear_kernels(1) and finite[1].any())  # onnxruntime's rounding loses a NaN
+    assert not (has_x86_kernels() and finite[1].any())  # onnxruntime's rounding loses a NaN
 
 
 @pytest.mark.parametrize(

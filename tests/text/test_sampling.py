@@ -8,6 +8,11 @@ from edgeattn.text.sampling import Sampler
 NO_PROMPT = np.empty(0, np.int32)
 
 
+@pytest.fixture(autouse=True, params=["", "portable"])
+def isa(request, monkeypatch):
+    monkeypatch.setenv("EDGEATTN_CPU_ISA", request.param)
+
+
 def sampler(prompt=NO_PROMPT, **options):
     return Sampler(settle(options, {}, ()), prompt)
 
