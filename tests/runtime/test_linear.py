@@ -1,6 +1,7 @@
 """Linear nodes: each instruction set's kernels, and the functions that stand in for them, against float64."""
 
 import itertools
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -28,10 +29,11 @@ def isa(request, monkeypatch):
 
 
 class Matrix:
-    def __init__(self, name, inputs, outputs, bits, codes=None):
+    def __init__(self, name, inputs, outputs, bits, codes=None, scale_type=np.float32):
         rng = np.random.default_rng([inputs, outputs, *name.encode()])
         codes = rng.integers(2**bits, size=(outputs, inputs // 32, 32)) if codes is None else codes
         scales = rng.uniform(-1, 1, codes.shape[:2]).astype(np.float32) / 2**bits / np.float32(inputs**0.5)
+        scales = scales.astype(scale_type).astype(np.float32)
         self.values = ((codes - 2 ** (bits - 1)) * scales[..., None].astype(float)).reshape(outputs, -1).T
         packed = codes if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
         self.weights = {f"{name}_codes": packed.astype(np.uint8), f"{name}_scales": scales}
@@ -40,7 +42,9 @@ class Matrix:
 
 
 def rewritten(graph):
-    rewrite = Rewrite(source.load(graph.SerializeToString()), generating=False)
+    rewrite = Rewrite(
+        source.load(graph if isinstance(graph, Path) else graph.SerializeToString()), generating=False
+    )
     rewrite.analyse()
     manifest = rewrite.finish(lowers=False).manifest
     fuse_linears(rewrite.facts)
@@ -66,9 +70,10 @@ def unrounded(rows, inputs):
     return (whole * 2.0 ** rng.integers(-9, -3, (*whole.shape[:3], 1))).reshape(1, rows, inputs)
 
 
-def decoder_part(inputs, outputs, bits, normed, gated, addend, opset=18):
+def decoder_part(inputs, outputs, bits, normed, gated, addend, opset=18, scale_types=(np.float32,) * 2):
     """The graph, and what it computes from `x` times the norm's weights, and `r`."""
-    up, gate = Matrix("up", inputs, outputs, bits), Matrix("gate", inputs, outputs, bits)
+    up = Matrix("up", inputs, outputs, bits, scale_type=scale_types[0])
+    gate = Matrix("gate", inputs, outputs, bits, scale_type=scale_types[1])
     norm = 2.0 ** np.random.default_rng(0).integers(-2, 2, inputs) if normed else np.ones(inputs)
     bias = normal(outputs)
     lines = [
@@ -108,8 +113,8 @@ def test_each_variant_is_one_node_with_the_same_result(isa, bits):
 @pytest.mark.parametrize("isa", ["avx512_vnni", "avx2"], indirect=True)
 @pytest.mark.native
 def test_every_remainder_of_rows_blocks_and_columns(isa, bits, inputs, outputs):
-    for gated in (0, 1):
-        graph, case = decoder_part(inputs, outputs, bits, 1, gated, "r")
+    for gated, types in ((0, "ff"), (1, "ff"), (0, "ee"), (1, "ee"), (1, "ef")):  # e is exact in float16
+        graph, case = decoder_part(inputs, outputs, bits, 1, gated, "r", scale_types=types)
         engine = Engine(rewritten(graph), own_options(), 3)
         for feeds, expected in map(case, (1, 2, 3, 4, 5, 6, 9, 265)):
             np.testing.assert_allclose(engine.run(["y"], feeds)[0], expected, atol=3e-5, rtol=1e-5)
@@ -131,6 +136,21 @@ def test_the_largest_codes_and_inputs_overflow_no_sum(isa, bits, rows):
             "f"
         )
         np.testing.assert_allclose(run(rewritten(product(matrix)), x=x), x @ matrix.values, atol=1e-5)
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.native
+def test_scales_that_are_kept_in_float16_stay_whole_for_their_other_readers(tmp_path, mapped):
+    matrix = Matrix("w", 64, 8192, 4, scale_type=np.float16)
+    ports = "(float[1, T, 64] x, int64[N] ids) => (float[1, T, 8192] y, float[N, 2] z)"
+    graph = model(f"g {ports} {{ y = {matrix.times('x')} z = Gather(w_scales, ids) }}", **matrix.weights)
+    if mapped:
+        onnx.save(graph, tmp_path / "model.onnx", save_as_external_data=True)
+    engine = Engine(rewritten(tmp_path / "model.onnx" if mapped else graph), own_options(), 2)
+    x = unrounded(1, 64).astype(np.float32)
+    y, z = engine.run(["y", "z"], {"x": x, "ids": np.arange(8192)})
+    np.testing.assert_allclose(y, x @ matrix.values, atol=1e-5)
+    np.testing.assert_array_equal(z, matrix.weights["w_scales"])
 
 
 @pytest.mark.parametrize("rows", [3, 8])
@@ -207,16 +227,3 @@ def test_a_tied_table_is_not_reshaped_whole(tmp_path):
     graph = onnx.load(tmp_path / "fused.onnx", load_external_data=False).graph
     reshaped = {node.input[0] for node in graph.node if node.op_type == "Reshape"}
     assert reshaped and reshaped.isdisjoint(each.name for each in graph.initializer)
-
-
-def test_a_layer_of_a_real_export_is_four_nodes_and_its_attention(tmp_path):
-    fuse_decoder(exports.path("genai-llama-tied-int4"), tmp_path)
-    names = [each for each in ops(Fused.read(tmp_path)) if each != "Gather"]
-    first = names.index("NormedLinear")
-    assert names[first:][:5] == [
-        "NormedLinear",
-        "FusedAttention",
-        "LinearAdd",
-        "NormedGatedLinear",
-        "LinearAdd",
-    ]

@@ -74,7 +74,7 @@ static void destroy(void *state) { free(((node *)state)->halves), free(state); }
 
 enum {
     ROUNDING_ROWS = 8,
-    TASKS_A_THREAD = 4, // for a few rows. Each task starts with a wait for memory
+    TASKS_A_THREAD = 8, // for a few rows. Each task starts with a wait for memory
 };
 
 typedef struct {

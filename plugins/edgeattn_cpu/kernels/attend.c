@@ -9,7 +9,7 @@ enum {
     TASK_HEADS = 32,
     TASKS_A_THREAD = 6,    // so that the last to finish leaves little idle time
     SPLIT_KEYS = 256,      // the fewest keys worth a task of their own
-    BALANCE_KEYS = 1024,   // likewise, once every thread has a part
+    BALANCE_KEYS = 2048,   // likewise, once every thread has a part
     THREAD_WORK = 1 << 17, // the fewest multiply-adds worth waking a thread for
     THREAD_TOKENS = 256,   // likewise, in appended tokens times kv heads
 };

@@ -145,7 +145,7 @@ static void attend_in_place(const task *t, workspace w, block *b, range keys) {
 // No block comes before a task's first, to prefetch it. A decode cut up between threads has many such.
 static void prefetch_first_block(const task *t) {
     const cpu_slab *shape = &t->binding->pool->slab;
-    const int64_t end = block_end(t, t->first_key);
+    const int64_t end = min64(t->first_key + t->block_keys, t->end_key);
     for (int64_t key = t->first_key; key + shape->page_size <= end; key += shape->page_size) {
         const char *slab = slab_of(t, key);
         for (int64_t i = 0; i < shape->bytes; i += 64) prefetch(slab, i);

@@ -1,0 +1,114 @@
+"""A decoder's layers as one node, against the same links as onnxruntime runs them one by one."""
+
+import threading
+
+import numpy as np
+import onnx
+import pytest
+
+import edgeattn
+import exports
+from edgeattn.errors import BadInput
+from edgeattn.graph import fuse_decoder
+from edgeattn.plugin import SimpleBackend
+from edgeattn.plugin.reference import ReferenceBackend
+from edgeattn.runtime.bridge import has_x86_kernels
+from edgeattn.runtime.decoder import Decoder
+
+IDS = np.random.default_rng(0).integers(3, 250, 110)
+LINK = 10  # numbers: the op, its index, and eight inputs
+
+
+@pytest.fixture
+def folder(tmp_path):
+    fuse_decoder(exports.path("genai-llama-tied-int4"), tmp_path)
+    return tmp_path
+
+
+def read(folder):
+    model = onnx.load(folder / "fused.onnx", load_external_data=False)
+    (node,) = (each for each in model.graph.node if each.op_type == "Chain")
+    return model, {each.name: each for each in node.attribute}
+
+
+def session(folder, **options):
+    """The logits of a prompt, of single tokens past the end of a page, and of a batch."""
+    decoder = Decoder(folder, **{"backend": "cpu", "prefill_size": 40, **options})
+    cache, other = decoder.manager.new(), decoder.manager.new()
+    logits = [decoder.forward([(cache, IDS[:60])], all_logits=True)]
+    logits += [decoder.decode(cache, token)[None] for token in IDS[60:100].tolist()]
+    logits.append(decoder.forward([(cache, IDS[100:101]), (other, IDS[101:])]))
+    decoder.close()
+    return np.concatenate(logits)
+
+
+def test_all_layers_are_one_node_and_each_is_five_links(folder):
+    model, _ = read(folder)
+    assert [each.op_type for each in model.graph.node if each.domain.startswith("edgeattn")] == ["Chain"]
+    (function,) = (each for each in model.functions if each.name == "Chain")
+    before, after = ["NormedLinear", "FusedAttention"], ["LinearAdd", "NormedGatedLinear", "LinearAdd"]
+    expected = [*before, *after, *before, "Gather", "Gather", *after, "NormedLinear"]
+    assert [each.op_type for each in function.node] == expected
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 9])
+@pytest.mark.native
+def test_a_chain_gives_the_bits_of_its_links(folder, threads):
+    apart = session(folder, threads=threads, trace=folder / "trace")
+    assert "FusedAttention" in next(folder.glob("trace*")).read_text()
+    np.testing.assert_array_equal(session(folder, threads=threads), apart)
+
+
+@pytest.mark.native
+def test_a_backend_in_python_is_entered_on_the_callers_thread(folder):
+    class Watching(SimpleBackend):
+        name = "watching-threads"
+
+        def attention(self, q, k, v, spec):
+            threads.add(threading.current_thread())
+            return ReferenceBackend().attention(q, k, v, spec)
+
+    threads = set()
+    edgeattn.register(Watching())
+    session(folder, backend=Watching.name, threads=4)
+    assert threads == {threading.current_thread()}
+
+
+@pytest.mark.skipif(not has_x86_kernels(), reason="onnxruntime runs the function, and never reads the links")
+@pytest.mark.native
+def test_damaged_links_are_refused(folder):
+    def damaged(change):
+        model, attributes = read(folder)
+        whole = model.SerializeToString()
+        change(attributes["links"].ints)
+        (folder / "fused.onnx").write_bytes(model.SerializeToString())
+        with pytest.raises(BadInput) as caught:
+            session(folder, threads=2)
+        (folder / "fused.onnx").write_bytes(whole)
+        return str(caught.value)
+
+    def setting(at, value):
+        return lambda links: links.__setitem__(at, value(links) if callable(value) else value)
+
+    assert "cut short" in damaged(lambda links: links.pop())
+    assert "unknown op" in damaged(setting(0, 3))
+    assert "nothing before it" in damaged(setting(2, lambda links: links[LINK + 3]))  # its own result
+    assert "nothing before it" in damaged(setting(2, -2))
+    assert "lacks an input" in damaged(setting(2, -1))
+    assert "wrong type" in damaged(setting(2, 0))  # the ticket
+    assert "wrong type" in damaged(setting(4, lambda links: links[3]))  # the codes, for their scales
+    assert "fit each other" in damaged(setting(4, lambda links: links[5]))  # the norm, for the scales
+    assert "no such node" in damaged(setting(LINK + 1, 2))
+    assert "do not have the heads" in damaged(setting(LINK + 3, lambda links: links[2]))
+
+
+@pytest.mark.parametrize("row", [-2, 1])
+@pytest.mark.native
+def test_a_row_outside_the_tokens_is_refused(folder, row):
+    decoder = Decoder(folder, backend="cpu", threads=2)
+    cache = decoder.manager.new()
+    decoder.forward([(cache, IDS[:3])])
+    decoder._decode._feeds["edgeattn.rows"][0] = row
+    with pytest.raises(BadInput):
+        decoder.decode(cache, 5)
+    assert len(cache) == 3
