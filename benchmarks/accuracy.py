@@ -54,8 +54,8 @@ def divergence(models, folder, arguments):
 
 
 def recall(models, folder, arguments):
-    """Facts are planted early in a long text. Each is asked for after a quarter of it, and at its end."""
-    lengths = (arguments.tokens // 4, arguments.tokens)
+    """Facts are planted early in a long text. Each is asked for after each quarter of it."""
+    lengths = [arguments.tokens * quarters // 4 for quarters in range(1, 5)]
     answers = {(length, kv): [] for length in lengths for kv in models}
     for seed in range(arguments.prompts):
         rng = np.random.default_rng(seed)

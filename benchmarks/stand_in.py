@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
+from prose import encode
 from timing import interleaved, print_header, print_row, print_setting
-from tokenizers import Tokenizer
 
 import edgeattn
 
@@ -32,12 +32,6 @@ def sessions(path, threads, **fusing):
         "onnxruntime": plain,
         "edgeattn": edgeattn.InferenceSession(path, threads=threads, strict=True, **fusing),
     }
-
-
-def encode(tokenizer_file, text):
-    tokenizer = Tokenizer.from_file(str(tokenizer_file))
-    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-    return np.array([tokenizer.encode(text).ids], np.int64)
 
 
 class Loop:
@@ -93,7 +87,7 @@ def same_tokens(ours, theirs):
 
 
 def decoder(folder, threads):
-    ids = encode(folder / "tokenizer.json", PROMPT)
+    ids = np.array([encode(folder, PROMPT)])
     loops = {name: Loop(each) for name, each in sessions(folder / "model.onnx", threads).items()}
     work = {name: lambda loop=loop: loop.generate(ids, NEW_TOKENS) for name, loop in loops.items()}
     compare(folder.name, work, same_tokens)
@@ -104,7 +98,7 @@ def encoder_decoder(folder, threads):
         features = np.random.default_rng(0).standard_normal((1, 80, 300), np.float32).repeat(10, axis=2) / 2
         source, start = {"input_features": features}, [50258, 50259, 50359, 50363]  # English, no timestamps
     else:
-        ids = encode(folder / "tokenizer.json", f"translate English to German: {PROMPT}")
+        ids = np.array([encode(folder, f"translate English to German: {PROMPT}")])
         source, start = {"input_ids": ids, "attention_mask": np.ones_like(ids)}, [0]
     encoders = sessions(folder / "encoder_model.onnx", threads)
     decoders = sessions(folder / "decoder_model_merged.onnx", threads)
@@ -124,7 +118,7 @@ def embeddings(threads):
         hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in ("onnx/model.onnx", "tokenizer.json")
     )
     both = sessions(path, threads)
-    texts = [[token for token in encode(tokenizer, text)[0] if token] for text in SENTENCES]
+    texts = [[token for token in encode(Path(tokenizer).parent, text) if token] for text in SENTENCES]
     batches = {"1 short text": texts[:1], "16 padded texts": texts * 4, "256 tokens": [(texts[1] * 20)[:256]]}
 
     def least_cosine(ours, theirs):

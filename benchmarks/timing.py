@@ -1,12 +1,11 @@
 """How every benchmark here measures: contenders take turns, round after round, and medians are compared."""
 
-import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import metadata
-from pathlib import Path
+
+from edgeattn.bench.survey import machine
 
 
 @dataclass(frozen=True)
@@ -58,10 +57,5 @@ def print_row(cells: Iterable[object]) -> None:
 
 
 def print_setting(*packages: str) -> None:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    versions = (f"{package} {metadata.version(package)}" for package in ("edgeattn", *packages))
-    print(
-        names[0] if names else platform.machine(), f"Python {platform.python_version()}", *versions, sep=", "
-    )
+    found = machine(*packages)
+    print(found.pop("processor"), *map(" ".join, found.items()), sep=", ")

@@ -1,13 +1,12 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from edgeattn.cli import FAILED, _options
-from edgeattn.cli._output import note, say, say_json
+from edgeattn.cli._output import note, say, say_json, say_table
 from edgeattn.cli._progress import ProgressBar
 
 if TYPE_CHECKING:
@@ -106,7 +105,7 @@ def _show(found: Survey) -> None:
                 f"{each.peak_nbytes / 2**20:.0f}" if each.peak_nbytes else "",
             ]
         rows.append([str(each.context), each.contender, *cells])
-    _table(rows, left=2)
+    say_table(rows, left=2)
     for name, profile in found.profiles.items():
         say(f"\n{name} at {found.results[-1].context} tokens")
         _show_profile(profile, found.share_of_bandwidth(name))
@@ -127,17 +126,9 @@ def _show_profile(profile: Profile, share: float) -> None:
             cells = ((f"{times.get(name, 0) * 1e6:.1f}", f"{some.get(name, 0):.0%}") for times, some in pairs)
             rows.append([name, *(cell for pair in cells for cell in pair)])
         if listed:
-            _table(rows, left=1)
+            say_table(rows, left=1)
     weights, cache, bandwidth = profile.weight_nbytes, profile.cache_nbytes, profile.bandwidth
     say(
         f"A token reads {format_bytes(weights)} of weights and {format_bytes(cache)} of cache: "
         f"{share:.0%} of the {bandwidth / 1e9:.1f} GB/s that the memory was measured to give."
     )
-
-
-def _table(rows: Sequence[Sequence[str]], *, left: int) -> None:
-    """The first `left` columns are flush left."""
-    widths = [max(len(row[index]) for row in rows if index < len(row)) for index in range(len(rows[0]))]
-    for row in rows:
-        cells = (f"{cell:{'<' if index < left else '>'}{widths[index]}}" for index, cell in enumerate(row))
-        say("  ".join(cells).rstrip())

@@ -1,6 +1,6 @@
 """Rotary position embeddings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Rope:
     """How a layer turns queries and keys: pair i by `position * frequencies[i]` radians."""
 
     frequencies: tuple[float, ...]
-    interleaved: bool = False
+    interleaved: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         frequencies = checks.array("frequencies", self.frequencies)
@@ -52,7 +52,7 @@ class Rope:
         if (theta := checks.number("RoPE's theta", theta)) <= 0:
             raise BadInput(f"RoPE's theta must be positive, not {theta}")
         pairs = checks.count("RoPE's dim", dim, least=2, most=MAX_DIM) // 2
-        return cls(tuple(theta ** (-pair / pairs) for pair in range(pairs)), interleaved)
+        return cls(tuple(theta ** (-pair / pairs) for pair in range(pairs)), interleaved=interleaved)
 
     def at(self, positions: Array) -> Rotation:
         angles = np.multiply.outer(positions, self.frequencies)

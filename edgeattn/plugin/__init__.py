@@ -1,6 +1,6 @@
 """All that a backend's author imports: the hook, the interfaces, and helpers that implement most of them."""
 
-from edgeattn.op import Array, AttentionSpec, CallerPages
+from edgeattn.op import Array, AttentionSpec, CallerPages, Rotation
 from edgeattn.plugin.hooks import hookimpl
 from edgeattn.plugin.interface import INTERFACE, Availability, Backend, DeviceInfo, Pool, Target
 from edgeattn.plugin.memory import Allocator, Block, Chunks, HostAllocator, Place
@@ -22,6 +22,7 @@ __all__ = [
     "PageLayout",
     "Place",
     "Pool",
+    "Rotation",
     "SequencePlan",
     "SimpleBackend",
     "StepPlan",

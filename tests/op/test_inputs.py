@@ -101,7 +101,7 @@ def test_paged_attention_names_the_argument_and_both_values(changes, message):
         (lambda: edgeattn.Rope.from_theta(8, 0), "theta must be positive"),
         (lambda: edgeattn.Rope([[1], [1, 2]]), "frequencies is not an array"),
         (lambda: edgeattn.Rope([1, np.nan]), "one finite frequency"),
-        (lambda: edgeattn.Rope([1], "no"), "interleaved must be True or False"),
+        (lambda: edgeattn.Rope([1], interleaved="no"), "interleaved must be True or False"),
     ],
 )
 def test_a_rope_names_what_is_wrong(make, message):

@@ -227,8 +227,8 @@ def test_a_forged_node_is_stopped_before_a_kernel_sees_it(tmp_path, place, array
     graph.graph.initializer.append(onnx.numpy_helper.from_array(array, "forged"))
     next(node for node in graph.graph.node if node.op_type == "FusedAttention").input[place] = "forged"
     (tmp_path / "fused.onnx").write_bytes(graph.SerializeToString())
-    decoder = Decoder(tmp_path)
     with pytest.raises(BadInput, match=message):
+        decoder = Decoder(tmp_path)
         decoder.forward([(decoder.manager.new(), IDS[:5])])
 
 
