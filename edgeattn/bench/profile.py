@@ -19,6 +19,7 @@ from edgeattn.cache import KVCache
 from edgeattn.gpu.bandwidth import bandwidth
 from edgeattn.op.rounding import ceil_div
 from edgeattn.plugin.choice import choose
+from edgeattn.runtime.bridge import library
 from edgeattn.runtime.decoder import Decoder
 
 _BEYOND_CACHES = 256 * 2**20
@@ -40,7 +41,7 @@ class Profile:
     prefill: Phase
     decode: Phase
     weight_nbytes: int
-    """What each decoded token reads."""
+    """What each decoded token reads: less than is stored, where scales are kept in float16."""
     cache_nbytes: int
     bandwidth: float
     """Bytes a second: in a plain read, or for a model that is wholly on a GPU in a copy there."""
@@ -49,7 +50,9 @@ class Profile:
 def profile(folder: Path, course: Course, *, backend: str, kv: str, threads: int) -> Profile:
     """Of the fused decoder in `folder`."""
     with tempfile.TemporaryDirectory(prefix="edgeattn-") as scratch:
+        saved_before = library().ea_saved_bytes()
         decoder = Decoder(folder, backend=backend, kv=kv, threads=threads, trace=Path(scratch, "trace"))
+        weight_nbytes = decoder.weight_nbytes - (library().ea_saved_bytes() - saved_before)
         with closing(decoder):
             rng, runs = np.random.default_rng(0), [0]
 
@@ -69,7 +72,7 @@ def profile(folder: Path, course: Course, *, backend: str, kv: str, threads: int
         Phase(_per_token(sum(traced[first:end], Counter()), tokens), _per_token(seconds, tokens))
         for first, end, seconds, tokens in zip(runs[2:], runs[3:], on_device, course, strict=False)
     )
-    return Profile(prefill, decode, decoder.weight_nbytes, cache_nbytes, _bandwidth(decoder, threads))
+    return Profile(prefill, decode, weight_nbytes, cache_nbytes, _bandwidth(decoder, threads))
 
 
 def host_bandwidth(threads: int) -> float:

@@ -88,6 +88,7 @@ def library() -> ctypes.CDLL:
     loaded.ea_close.argtypes, loaded.ea_close.restype = (c_int64,), None
     loaded.ea_choose_kernels.argtypes, loaded.ea_choose_kernels.restype = (c_char_p, c_int64, c_bool), None
     loaded.ea_has_kernels.argtypes, loaded.ea_has_kernels.restype = (c_char_p,), c_bool
+    loaded.ea_saved_bytes.restype = c_int64
     return loaded
 
 

@@ -13,7 +13,7 @@ from edgeattn.graph import fuse_decoder, source
 from edgeattn.graph.linear import fuse_linears
 from edgeattn.graph.manifest import Fused
 from edgeattn.graph.rewrite import Rewrite
-from edgeattn.runtime.bridge import has_x86_kernels
+from edgeattn.runtime.bridge import has_x86_kernels, library
 from edgeattn.runtime.decoder import Decoder
 from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.loading import own_options
@@ -146,7 +146,9 @@ def test_scales_that_are_kept_in_float16_stay_whole_for_their_other_readers(tmp_
     graph = model(f"g {ports} {{ y = {matrix.times('x')} z = Gather(w_scales, ids) }}", **matrix.weights)
     if mapped:
         onnx.save(graph, tmp_path / "model.onnx", save_as_external_data=True)
+    before = library().ea_saved_bytes()
     engine = Engine(rewritten(tmp_path / "model.onnx" if mapped else graph), own_options(), 2)
+    assert library().ea_saved_bytes() - before == 8192 * 2 * 2 * has_x86_kernels()
     x = unrounded(1, 64).astype(np.float32)
     y, z = engine.run(["y", "z"], {"x": x, "ids": np.arange(8192)})
     np.testing.assert_allclose(y, x @ matrix.values, atol=1e-5)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "linear.h"
+#include "native.h"
 
 #ifdef __linux__
 #include <fcntl.h>
@@ -29,6 +30,11 @@ static void let_go(const void *data, size_t bytes) {
 static void let_go(const void *data, size_t bytes) { (void)data, (void)bytes; }
 #endif
 
+static _Atomic int64_t saved;
+
+// By all the sessions that this process has opened.
+EA_EXPORT int64_t ea_saved_bytes(void) { return saved; }
+
 void *halve_scales(const linear_isa *isa, linear *l) {
     matrix *const matrices[] = {&l->weights, &l->gate};
     const int64_t count = l->columns * l->blocks, parts = l->gate.codes ? 2 : 1;
@@ -42,5 +48,6 @@ void *halve_scales(const linear_isa *isa, linear *l) {
         matrices[i]->scales = (const char *)(halves + i * count);
     }
     l->scale_bytes = sizeof *halves;
+    saved += parts * count * (int64_t)(sizeof(float) - sizeof *halves);
     return halves;
 }
