@@ -122,8 +122,8 @@ def _tensors(
         for sparse in graph.sparse_initializer:
             raise Unsupported(f"{name} has the sparse initializer {sparse.values.name!r}: export it dense")
     for node in graph.node:
-        if node.domain == DOMAIN:
-            raise BadInput(f"{name} already holds {DOMAIN}.{node.op_type}: name the original model")
+        if node.domain.partition(".")[0] == DOMAIN:
+            raise BadInput(f"{name} already holds {node.domain}.{node.op_type}: name the original model")
         for attribute in node.attribute:
             if attribute.HasField("t"):
                 yield attribute.t

@@ -48,6 +48,7 @@ typedef struct {
 } ea_call;
 
 // Append, then attend, under the plan that the pool last entered. Returns NULL, or a static message.
+// Calls come one at a time, but on any of the session's threads.
 typedef const char *ea_attend(const void *binding, const ea_call *call);
 
 #endif

@@ -31,7 +31,7 @@ typedef struct {
 typedef struct {
     const ea_node *nodes;
     int64_t count;
-    void (*plan)(int64_t index, const ea_sizes *sizes);
+    void (*plan)(int64_t index, const ea_sizes *sizes); // NULL if each step is planned before its run
     void (*attend)(int64_t index, const ea_call *call);
     int64_t done;
     int64_t running;
@@ -69,11 +69,11 @@ static ea_session *session_of(const tensor *x) {
 
 static bool is_native(const ea_node *node) { return node->attend && node->planned->native; }
 
-bool attends_natively(const tensor *ticket) {
+bool never_calls_python(const tensor *ticket) {
     const ea_session *session = session_of(ticket);
     for (int64_t index = 0; session && index < session->count; index++)
         if (!is_native(&session->nodes[index])) return false;
-    return session;
+    return session && !session->plan;
 }
 
 // ---- A node's inputs.
@@ -168,12 +168,12 @@ static const char *prepare(ea_session *session, int64_t index, const tensor *in,
     ea_sizes sizes;
     const char *failure = describe_rows(node, in, &sizes, call);
     if (failure || (failure = describe_rotation(node, in, call))) return failure;
-    if (!is_planned(node, &sizes)) {
+    if (!is_planned(node, &sizes) && session->plan) {
         session->done = false;
         session->plan(index, &sizes);
         if (!session->done) return RAISED;
-        if (!is_planned(node, &sizes)) return "its tokens are not those of the step";
     }
+    if (!is_planned(node, &sizes)) return "its tokens are not those of the step";
     return describe_mask(node, in, call);
 }
 

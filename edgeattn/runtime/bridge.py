@@ -70,11 +70,15 @@ class _Session(Structure):
 class Host(Protocol):
     """Whoever owns the caches during a run."""
 
-    def plan(self, attention: Attention, sizes: Sizes) -> None:
-        """Set `Bridge.planned[attention.cache]` for a node that has other sizes."""
-
     def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
         """`Pool.attend`. The arrays are onnxruntime's, and last only as long as the call."""
+
+
+class PlanningHost(Host, Protocol):
+    """One that learns a step's sizes only from its nodes."""
+
+    def plan(self, attention: Attention, sizes: Sizes) -> None:
+        """Set `Bridge.planned[attention.cache]` for a node that has other sizes."""
 
 
 def library_path() -> Path:
@@ -105,7 +109,15 @@ def choose_kernels(threads: int, *, chained: bool) -> None:
 class Bridge:
     """One run at a time. A node calls its pool's binding if there is one, and otherwise the Host."""
 
-    def __init__(self, attentions: Sequence[Attention], specs: Sequence[AttentionSpec], caches: int) -> None:
+    def __init__(
+        self,
+        attentions: Sequence[Attention],
+        specs: Sequence[AttentionSpec],
+        caches: int,
+        *,
+        asks_for_plans: bool,
+    ) -> None:
+        """With `asks_for_plans`, each run has a PlanningHost. Without, a node of other sizes is refused."""
         self.planned = [Planned(-1) for _ in range(caches)]
         self._nodes = (_Node * len(attentions))()
         for node, each in zip(self._nodes, attentions, strict=True):
@@ -118,6 +130,8 @@ class Bridge:
         self._bindings: list[native.Binding] = []
         self._calls = calls = _Callbacks(attentions, specs, self.planned)
         self._session = calls.session
+        if not asks_for_plans:
+            self._session.plan = _Plan()
         self._session.nodes, self._session.count = self._nodes, len(attentions)
 
         tickets = (int.from_bytes(os.urandom(8), "little") >> 1 for _ in range(1000))
@@ -195,7 +209,7 @@ class _Callbacks:
         name = self.attentions[index].name if 0 <= index < len(self.attentions) else index
         return BadInput(f"attention {name!r} cannot run: {message}")
 
-    def _guarded(self, callback: Callable[[Host, int, Any], None], index: int, pointer: Any) -> None:
+    def _guarded(self, callback: Callable[[Any, int, Any], None], index: int, pointer: Any) -> None:
         try:
             self.deliver()
             assert self.host is not None
@@ -205,7 +219,7 @@ class _Callbacks:
         else:
             self.session.done = True
 
-    def _plan(self, host: Host, index: int, sizes: Sizes) -> None:
+    def _plan(self, host: PlanningHost, index: int, sizes: Sizes) -> None:
         host.plan(self.attentions[index], sizes)
 
     def _attend(self, host: Host, index: int, call: native.Call) -> None:

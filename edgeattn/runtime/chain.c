@@ -205,7 +205,7 @@ ort_status run_chain(void *kernel, void *context) {
     if (!r.status) {
         r.results[c->count - 1].context = context;
         // Any thread may lead a team, and Python must be entered on the one that holds the cache's lock.
-        if (c->count > 1 && c->inputs && c->processor.threads > 1 && attends_natively(value_of(&r, 0)))
+        if (c->count > 1 && c->inputs && c->processor.threads > 1 && never_calls_python(value_of(&r, 0)))
             with_team(context, (size_t)c->processor.threads, run_links, &r);
         else
             run_links(&r, NULL);

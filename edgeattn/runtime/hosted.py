@@ -11,7 +11,7 @@ from edgeattn.graph.manifest import Attention, Fused
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.plugin import StepPlan
 from edgeattn.plugin.native import NativePool
-from edgeattn.runtime.bridge import Bridge, Sizes
+from edgeattn.runtime.bridge import Bridge
 from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.loading import own_options
 
@@ -34,7 +34,7 @@ class Hosted:
             options.enable_profiling, options.profile_file_prefix = True, str(trace)
         self.engine = Engine(fused, options, threads)
         self._outputs = [generation.logits, *(name for each in generation.unfused for name in each.present)]
-        self._bridge = bridge = Bridge(attentions, specs, 1)
+        self._bridge = bridge = Bridge(attentions, specs, 1, asks_for_plans=False)
         self._ticket = {names.TICKET: bridge.ticket} if names.TICKET in self.engine.inputs else {}
         bound = [bridge.bind(layer, *manager.pool(layer)) for layer in range(len(attentions))]
         self.native = all(bound)
@@ -62,9 +62,6 @@ class Hosted:
 
 class _Host(NamedTuple):
     step: RuntimeStep
-
-    def plan(self, attention: Attention, sizes: Sizes) -> None:
-        """The step was planned before the run, and the bridge refuses a node that has other sizes."""
 
     def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
         return self.step.run(attention.layer, spec, q, k, v)

@@ -69,7 +69,7 @@ ort_status create_chain(const op *only, processor, const void *info, void **kern
 ort_status run_chain(void *kernel, void *context);
 void destroy_chain(void *kernel);
 
-bool attends_natively(const tensor *ticket);
+bool never_calls_python(const tensor *ticket);
 // The named set, or for "" the fastest. NULL if this processor lacks it.
 const struct linear_isa *find_linear_isa(const char *name);
 

@@ -102,7 +102,7 @@ class InferenceSession:
         else:
             self._engine = opened(fused, choice.target.threads)
             self._inputs = self._engine.inputs
-        self._bridge = Bridge(manifest.attentions, specs, len(manifest.caches))
+        self._bridge = Bridge(manifest.attentions, specs, len(manifest.caches), asks_for_plans=True)
         self._caches = _caches(manifest, specs, choice, self._bridge)
         self._kept = [each for each in self._caches if isinstance(each, Kept)]
         overridable = {each.name for each in self._engine.session.get_overridable_initializers()}

@@ -145,6 +145,7 @@ def doubling_functions(depth):
         (nested(17), "more than 16 deep"),
         (doubling_functions(40), "more than 1000000 nodes"),
         (weighted("y = edgeattn.FusedAttention<index = 0>(ticket, x)", ticket=np.int64(1)), "already holds"),
+        (weighted("y = edgeattn.chain.Chain(x)"), "already holds edgeattn.chain.Chain"),
         (
             weighted(f"huge = ConstantOfShape(sizes) {ATTEND} y = Add(a, huge)", sizes=np.array([10**6] * 2)),
             "limit",

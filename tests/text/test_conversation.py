@@ -6,14 +6,10 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from chatmodels import write_chat_model
+from chatmodels import say, write_chat_model
 from edgeattn.text.folder import TextFiles
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()
-
-
-def say(conversation, text, **options):
-    return "".join(conversation.send(text, **({"max_tokens": 12} | options)))
 
 
 def assert_cache_matches_tokens(conversation, plain, *folder):

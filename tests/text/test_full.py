@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import edgeattn
-from chatmodels import write_chat_model
+from chatmodels import say, write_chat_model
 from edgeattn.plugin import HostAllocator, registry
 from edgeattn.plugin.reference import edgeattn_backends
 from edgeattn.plugin.simple import HostPool
@@ -16,10 +16,6 @@ from support import missing
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 700).tolist()
 PAGE = 64 * 2 * 2 * 2 * 16 * 4  # bytes: tokens, layers, keys and values, heads, dim, float32
-
-
-def say(conversation, text, **options):
-    return "".join(conversation.send(text, **({"max_tokens": 12} | options)))
 
 
 class Scarce(HostAllocator):
@@ -236,8 +232,8 @@ def forward(*arguments, forward=Decoder.forward, **options):
         raise
 
 Decoder.forward = forward
-folder, spare_mib, count = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-model = edgeattn.load(folder, kv="float32", weights="float32", threads=1, prefill_size=1024)
+folder, weights, spare_mib, count = *sys.argv[1:3], *map(int, sys.argv[3:])
+model = edgeattn.load(folder, kv="float32", weights=weights, threads=1, prefill_size=1024)
 conversation = model.conversation()
 conversation.feed([1, 2, 3])
 with open("/proc/self/statm") as statm:
@@ -263,11 +259,11 @@ def wide(tmp_path_factory):
     return write_chat_model(tmp_path_factory.mktemp("wide"), max_position_embeddings=2**15, **sizes)
 
 
-def exhaust(folder, spare_mib, count):
+def exhaust(folder, spare_mib, count, weights="float32"):
     """Feeds `count` tokens with that much address space to spare, and 600 with no limit if that fails."""
     if sys.platform != "linux":
         missing("the address space is measured through /proc")
-    command = [sys.executable, "-c", _EXHAUST, folder, str(spare_mib), str(count)]
+    command = [sys.executable, "-c", _EXHAUST, folder, weights, str(spare_mib), str(count)]
     child = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (child.returncode, child.stderr) == (0, "")
     return json.loads(child.stdout)
@@ -284,3 +280,12 @@ def test_a_prompt_is_read_in_smaller_slices_when_the_system_refuses_onnxruntime(
     refusals, error, tokens, logits = exhaust(wide, 24, 600)
     assert ("onnxruntime" in refusals, error, tokens) == (True, None, [1, 2, 3] + [5] * 600)
     np.testing.assert_allclose(logits, plain(tokens, wide)[-1], atol=1e-3)
+
+
+def test_so_it_is_when_the_layers_are_one_node(tmp_path, load):
+    """600 tokens need 75 MiB, which is more than glibc may have reserved for another thread's heap."""
+    wide = write_chat_model(tmp_path, max_position_embeddings=2**15, intermediate_size=2**15)
+    refusals, error, tokens, logits = exhaust(wide, 40, 600, "int8")
+    assert ("onnxruntime" in refusals, error, len(tokens)) == (True, None, 603)
+    expected = load(wide, weights="int8").conversation().feed(tokens)
+    np.testing.assert_allclose(logits, expected, atol=0.02 * np.abs(expected).max())

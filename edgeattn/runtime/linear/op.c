@@ -105,6 +105,8 @@ static ort_status run(const op_call *call) {
     linear *l = &j.linear;
     tensor x = call->in[X];
     const tensor *addend = &call->in[ADDEND];
+    if ((given(&call->in[NORM]) && !l->norm) || (given(&call->in[GATE_CODES]) && !l->gate.codes))
+        return refuse("the norm or the gate of a Linear node is not a constant");
     if (!x.rank || x.sizes[x.rank - 1] != l->blocks * BLOCK)
         return refuse("the input of a Linear node does not fit its weights");
     l->rows = x.count / (l->blocks * BLOCK);
