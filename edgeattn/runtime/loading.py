@@ -19,6 +19,9 @@ _PORT = b"\n\x01x\x12\x04\n\x02\x08\x01"
 _EMPTY_MODEL = b"\x08\x08B\x02\x10\x12:\x19\x12\x01gZ\t" + _PORT + b"b\t" + _PORT
 _lock = threading.Lock()
 
+# Without this, importing onnxruntime stores an identifier and starts a thread that reports to its maker.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 
 def own_options() -> Any:
     import onnxruntime

@@ -32,6 +32,14 @@ def test_a_second_start_imports_nothing_that_converts(load, folder, cache):
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_onnxruntime_stores_no_telemetry_unasked(folder, tmp_path):
+    home = tmp_path / "home"
+    environment = {"HOME": str(home), "PATH": os.environ["PATH"], "EDGEATTN_CACHE": str(tmp_path / "cache")}
+    script = f"import edgeattn; edgeattn.load({str(folder)!r}, backend='cpu').conversation().feed([5])"
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    assert not list(home.rglob("*"))
+
+
 def test_a_changed_checkpoint_replaces_its_converted_form(load, plain, tmp_path, cache):
     load(write_chat_model(tmp_path / "model"))
     model = load(write_chat_model(tmp_path / "model", seed=1))
