@@ -50,15 +50,16 @@ class CpuPool:
     def read(self, layer: int, pages: Array) -> Array:
         slabs = np.empty((len(pages), self._layout.kv_heads), self._format.dtype)
         for slab, page in zip(slabs.view(np.uint8), pages.tolist(), strict=True):
-            slab[:] = self._page(page)[layer]
+            slab[:] = self._layers_of(page, layer, 1)
         return self._format.to_records(slabs)
 
     def write(self, layer: int, pages: Array, records: Array) -> None:
         for slab, page in zip(self._format.from_records(records).view(np.uint8), pages.tolist(), strict=True):
-            self._page(page)[layer] = slab
+            self._layers_of(page, layer, 1)[:] = slab
 
     def copy(self, source: int, target: int) -> None:
-        self._page(target)[:] = self._page(source)
+        layers = self._layout.layers
+        self._layers_of(target, 0, layers)[:] = self._layers_of(source, 0, layers)
 
     def close(self) -> None:
         self.resize(0)
@@ -137,11 +138,12 @@ class CpuPool:
         if scratch is not None:
             self._allocator.free(scratch)
 
-    def _page(self, page: int) -> Array:
-        """uint8 (layers, the bytes of all kv heads)."""
+    def _layers_of(self, page: int, first: int, count: int) -> Array:
+        """Their bytes, for all kv heads."""
         chunk, index = divmod(page, self._layout.chunk_pages)
-        pages = self._chunks[chunk].data.reshape(self._layout.chunk_pages, self._layout.layers, -1)
-        return pages[index]  # type: ignore[no-any-return]
+        size = self.page_nbytes // self._layout.layers
+        start = index * self.page_nbytes + first * size
+        return self._chunks[chunk].data[start : start + count * size]
 
 
 def _foreign(pages: Array, table: Array, descale: Array) -> library.Foreign:

@@ -63,9 +63,11 @@ class SlabFormat:
 
     def _to_panels(self, slabs: Array, name: str, matrix: Array) -> None:
         *outer, panels, groups, _, depth = slabs[name].shape
-        padded = np.zeros((*outer, panels * _PANEL, groups * depth), self._layout.kv)
-        padded[..., : matrix.shape[-2], : matrix.shape[-1]] = matrix
-        cells = self._cells(self._flip_bias(padded, name)).reshape(*outer, panels, _PANEL, groups)
+        shape = (*outer, panels * _PANEL, groups * depth)
+        if matrix.shape != shape or matrix.strides[-1] != matrix.itemsize:
+            matrix, given = np.zeros(shape, self._layout.kv), matrix
+            matrix[..., : given.shape[-2], : given.shape[-1]] = given
+        cells = self._cells(self._flip_bias(matrix, name)).reshape(*outer, panels, _PANEL, groups)
         self._cells(slabs[name])[..., 0] = cells.swapaxes(-1, -2)
 
     def _cells(self, x: Array) -> Array:
