@@ -22,7 +22,7 @@ import edgeattn
 from edgeattn.bench.contenders import edgeattn_lap
 from edgeattn.bench.lap import Course, apart
 from edgeattn.bench.plot import plot
-from edgeattn.bench.results import Result, spread
+from edgeattn.bench.results import Result, with_spread
 from edgeattn_models import locate, read_json
 
 OURS, GENAI, LLAMA = "edgeattn", "genai", "llama.cpp"
@@ -109,11 +109,7 @@ def print_tables(results: list[Result]) -> None:
                 continue
             ours, *peers = values = [getattr(each, figure) for each in row]
             if figure in FIGURES:
-                spreads = (spread(getattr(each, f"{figure}_rates")) for each in row)
-                cells = [
-                    f"{a:,.{int(a < 100)}f}" + f" ±{b:.0%}" * (b > 0)
-                    for a, b in zip(values, spreads, strict=True)
-                ]
+                cells = [with_spread(getattr(each, f"{figure}_rates")) for each in row]
                 label, ratio = f"{figure.capitalize()}, tokens/s", ours / max(peers, default=math.nan)
             else:
                 cells = [f"{each / 2**20:,.0f}" for each in values]

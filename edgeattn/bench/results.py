@@ -33,9 +33,11 @@ class Result:
         self.peak_nbytes = max(self.peak_nbytes or 0, lap.peak_nbytes or 0) or None
 
 
-def spread(rates: Sequence[float]) -> float:
-    """Half the range, as a share of the median."""
-    return (max(rates) - min(rates)) / 2 / statistics.median(rates)
+def with_spread(rates: Sequence[float]) -> str:
+    """The median, ± half the range. One round says nothing of that."""
+    median = statistics.median(rates)
+    spread = f" ±{(max(rates) - min(rates)) / 2 / median:.0%}" if len(rates) > 1 else ""
+    return f"{median:,.{int(median < 100)}f}{spread}"
 
 
 def in_turns(

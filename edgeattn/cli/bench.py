@@ -86,7 +86,7 @@ def _as_json(found: Survey) -> dict[str, Any]:
 
 
 def _show(found: Survey) -> None:
-    from edgeattn.bench.results import spread
+    from edgeattn.bench.results import with_spread
     from edgeattn.bench.survey import PLAIN
 
     processor, *versions = (" ".join(pair).removeprefix("processor ") for pair in found.machine.items())
@@ -98,9 +98,9 @@ def _show(found: Survey) -> None:
         if not each.failure:
             other = plain.get(each.context)
             cells = [
-                f"{each.prefill:.1f} ±{spread(each.prefill_rates):.0%}",
+                with_spread(each.prefill_rates),
                 f"{each.prefill / other.prefill:.2f}x" if other else "",
-                f"{each.decode:.1f} ±{spread(each.decode_rates):.0%}",
+                with_spread(each.decode_rates),
                 f"{each.decode / other.decode:.2f}x" if other else "",
                 f"{each.peak_nbytes / 2**20:.0f}" if each.peak_nbytes else "",
             ]

@@ -6,7 +6,7 @@ import pytest
 
 from commands import assert_mistake, edgeattn_here
 from edgeattn.bench.lap import Course, Lap, apart, run_lap
-from edgeattn.bench.results import in_turns
+from edgeattn.bench.results import in_turns, with_spread
 from edgeattn.errors import Error, OutOfMemory
 
 QUICK = ("--backend", "cpu", "--kv", "int8", "--rounds", 1, "--tokens", 4, "--threads", 1)
@@ -34,9 +34,13 @@ def test_it_measures_beside_onnxruntime_and_draws_and_profiles(folder, tmp_path)
 
 def test_the_table_has_a_ratio_to_onnxruntime(folder):
     result = edgeattn_here("bench", folder, *QUICK, "--context", 8)
-    _, _, ours, plain = (line.split() for line in result.stdout.splitlines())
-    assert (ours[:3], plain[:2], plain[4]) == (["8", "cpu", "int8"], ["8", "onnxruntime"], "1.00x")
-    assert float(ours[5][:-1]) == pytest.approx(float(ours[3]) / float(plain[2]), abs=0.01)
+    _, _, ours, plain = (line.replace(",", "").split() for line in result.stdout.splitlines())
+    assert (ours[:3], plain[:2], plain[3]) == (["8", "cpu", "int8"], ["8", "onnxruntime"], "1.00x")
+    assert float(ours[4][:-1]) == pytest.approx(float(ours[3]) / float(plain[2]), rel=0.02, abs=0.01)
+
+
+def test_a_spread_is_shown_only_for_several_rounds():
+    assert [with_spread(each) for each in ([12.34], [900, 1000, 1300])] == ["12.3", "1,000 ±20%"]
 
 
 @pytest.mark.parametrize(
