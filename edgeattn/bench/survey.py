@@ -14,7 +14,7 @@ from edgeattn.bench.lap import Course, Lap, apart
 from edgeattn.bench.profile import Profile, profile
 from edgeattn.bench.results import Result, in_turns
 from edgeattn.errors import BadInput
-from edgeattn.graph.manifest import Fused
+from edgeattn.graph.fused import Fused
 from edgeattn.op import checks
 from edgeattn.plugin.choice import choose
 from edgeattn.plugin.registry import backends as installed

@@ -17,7 +17,7 @@ def command(model: str, weights: str | None, as_json: bool) -> None:
     MODEL is an .onnx file, a folder or a hub name.
     """
     from edgeattn.graph import fuse_model
-    from edgeattn.graph.manifest import Fused
+    from edgeattn.graph.fused import Fused
     from edgeattn.plugin.memory import format_bytes
     from edgeattn.runtime.inspection import describe, inspect
     from edgeattn.text.folder import TextFiles

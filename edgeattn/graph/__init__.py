@@ -1,12 +1,14 @@
 """ONNX in, ONNX out: put `edgeattn.FusedAttention` where attention was, and describe it in a manifest.
 
-Only `manifest` is needed to run the result, and importing it or this package does not import onnx.
+Only `fused` and `manifest` are needed to run the result, and importing them or
+this package does not import onnx.
 """
 
 from pathlib import Path
 
 from edgeattn.errors import desktop_packages
-from edgeattn.graph.manifest import VERSION, Fused
+from edgeattn.graph.fused import Fused
+from edgeattn.graph.manifest import VERSION
 
 __all__ = ["VERSION", "fuse_decoder", "fuse_model"]
 

@@ -12,8 +12,9 @@ from edgeattn.graph.chain import chain_layers
 from edgeattn.graph.context import weight_nbytes
 from edgeattn.graph.embedding import gather_first
 from edgeattn.graph.facts import PAST
+from edgeattn.graph.fused import Fused
 from edgeattn.graph.linear import fuse_linears
-from edgeattn.graph.manifest import Fused, Generation, Unfused
+from edgeattn.graph.manifest import Generation, Unfused
 from edgeattn.graph.nodes import COMPARISONS, attribute, kind, made_by
 from edgeattn.graph.ports import TOKENS
 from edgeattn.graph.rewrite import Rewrite

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from edgeattn.graph import source
-from edgeattn.graph.manifest import Fused
+from edgeattn.graph.fused import Fused
 from edgeattn.graph.rewrite import Rewrite
 
 

@@ -12,7 +12,8 @@ from edgeattn.cache import KVCache, RuntimeManager, RuntimeStep
 from edgeattn.cache.budget import checked_allocator
 from edgeattn.errors import BadInput, Unsupported, memory_errors
 from edgeattn.graph import manifest as names
-from edgeattn.graph.manifest import Attention, Fused
+from edgeattn.graph.fused import Fused
+from edgeattn.graph.manifest import Attention
 from edgeattn.op import Array, checks
 from edgeattn.plugin import Allocator
 from edgeattn.plugin.mapping import trim_heap

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from edgeattn.errors import BadInput, Error, OutOfMemory, Unsupported
-from edgeattn.graph.manifest import Fused
+from edgeattn.graph.fused import Fused
 from edgeattn.op import Array
 from edgeattn.runtime.loading import FATAL, open_session
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from edgeattn.cache import RuntimeManager, RuntimeStep
 from edgeattn.graph import manifest as names
-from edgeattn.graph.manifest import Attention, Fused
+from edgeattn.graph.fused import Fused
+from edgeattn.graph.manifest import Attention
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.plugin import StepPlan
 from edgeattn.plugin.native import NativePool

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from edgeattn.errors import BadInput
-from edgeattn.graph.manifest import Fused, Manifest
+from edgeattn.graph.fused import Fused
+from edgeattn.graph.manifest import Manifest
 from edgeattn.runtime.bridge import choose_kernels, library_path
 
 FATAL = 4  # onnxruntime logs each error that it also raises

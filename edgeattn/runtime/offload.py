@@ -12,7 +12,8 @@ import numpy as np
 
 from edgeattn.cache import RuntimeManager
 from edgeattn.errors import BadInput, Unsupported
-from edgeattn.graph.manifest import Attention, Fused
+from edgeattn.graph.fused import Fused
+from edgeattn.graph.manifest import Attention
 from edgeattn.op import Array, AttentionSpec, Rotation, checks
 from edgeattn.op.program import Attend, Gather, Input, Routine
 from edgeattn.op.weights import Files, Stored

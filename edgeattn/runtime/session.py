@@ -14,7 +14,8 @@ from edgeattn.cache import RuntimeManager
 from edgeattn.errors import BadInput, DeviceLost, OutOfMemory, Unsupported, memory_errors
 from edgeattn.files import as_path
 from edgeattn.graph import fuse_model
-from edgeattn.graph.manifest import POSITIONS, SHAPE_OF, TICKET, Attention, Fused, Manifest
+from edgeattn.graph.fused import Fused
+from edgeattn.graph.manifest import POSITIONS, SHAPE_OF, TICKET, Attention, Manifest
 from edgeattn.op import KV, Array, AttentionSpec, checks
 from edgeattn.plugin import HostAllocator
 from edgeattn.plugin.choice import Choice, choose

@@ -21,6 +21,8 @@ class Stats:
     prompt_tokens: int = 0
     prefilled_tokens: int = 0
     """Those of the prompt that were not in the cache already."""
+    dropped_tokens: int = 0
+    """Those that a slide had taken out of the model's view when the last token was drawn."""
     prefill_seconds: float = 0.0
     answer_tokens: int = 0
     decode_steps: int = 0

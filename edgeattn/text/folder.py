@@ -13,6 +13,7 @@ from edgeattn.text.reading import read_text
 from edgeattn.text.template import Template
 from edgeattn.text.tokenizer import Tokenizer
 from edgeattn_models import read_json
+from edgeattn_models.context import context_length
 
 _log = logging.getLogger("edgeattn")
 _SAMPLING = ("temperature", "top_k", "top_p")
@@ -31,9 +32,7 @@ class TextFiles:
 
     @property
     def context_length(self) -> int | None:
-        keys = ("context_length", "max_position_embeddings", "n_positions")
-        values = (config.get(key) for config in self._configs for key in keys)
-        return next((value for value in values if type(value) is int and value > 0), None)
+        return context_length(self._configs)
 
     @property
     def sampling(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from edgeattn.errors import BadInput, Error, Unsupported
 from edgeattn.files import as_path
-from edgeattn.graph.manifest import GRAPH_FILE, MANIFEST_FILE, Fused
+from edgeattn.graph.fused import GRAPH_FILE, MANIFEST_FILE, Fused
 from edgeattn.text import digests
 from edgeattn.text.engine import Progress
 from edgeattn.text.folder import TextFiles

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeattn.errors import BadInput, DeviceLost, Error, Unsupported
-from edgeattn.graph.manifest import Fused
+from edgeattn.graph.fused import Fused
 from edgeattn.plugin import Allocator, Block, Place
 from edgeattn.plugin.choice import Choice
 from edgeattn.plugin.interface import Accelerates

@@ -13,7 +13,7 @@ import edgeattn
 import exports
 import graphs
 from edgeattn.graph import fuse_model
-from edgeattn.graph.manifest import Lowered
+from edgeattn.graph.fused import Lowered
 from edgeattn.op.interpreter import interpret
 from edgeattn.op.program import Activation, Attend, Input, Product, widths
 from edgeattn.op.weights import Files

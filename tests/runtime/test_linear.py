@@ -10,8 +10,8 @@ import pytest
 import exports
 from edgeattn.errors import BadInput
 from edgeattn.graph import fuse_decoder, source
+from edgeattn.graph.fused import Fused
 from edgeattn.graph.linear import fuse_linears
-from edgeattn.graph.manifest import Fused
 from edgeattn.graph.rewrite import Rewrite
 from edgeattn.runtime.bridge import has_x86_kernels, library
 from edgeattn.runtime.decoder import Decoder
