@@ -17,6 +17,7 @@ from edgeattn import gpu
 from edgeattn.bench.lap import Course
 from edgeattn.cache import KVCache
 from edgeattn.gpu.bandwidth import bandwidth
+from edgeattn.graph.fused import Fused
 from edgeattn.op.rounding import ceil_div
 from edgeattn.plugin.choice import choose
 from edgeattn.runtime.bridge import library
@@ -51,7 +52,9 @@ def profile(folder: Path, course: Course, *, backend: str, kv: str, threads: int
     """Of the fused decoder in `folder`."""
     with tempfile.TemporaryDirectory(prefix="edgeattn-") as scratch:
         saved_before = library().ea_saved_bytes()
-        decoder = Decoder(folder, backend=backend, kv=kv, threads=threads, trace=Path(scratch, "trace"))
+        decoder = Decoder(
+            Fused.read(folder), backend=backend, kv=kv, threads=threads, trace=Path(scratch, "trace")
+        )
         weight_nbytes = decoder.weight_nbytes - (library().ea_saved_bytes() - saved_before)
         with closing(decoder):
             rng, runs = np.random.default_rng(0), [0]

@@ -36,7 +36,7 @@ class _Piece(NamedTuple):
 
 
 class Decoder:
-    """Runs what `edgeattn.graph.fuse_decoder` wrote into `folder`. It needs no onnx package.
+    """Runs what `edgeattn.graph.fuse_decoder` made. It needs no onnx package.
 
     `prefill_size` bounds the tokens of one run of the graph, and with them the memory for activations.
     With `trace`, onnxruntime times each node, and at `close` writes a file whose name starts so.
@@ -44,7 +44,7 @@ class Decoder:
 
     def __init__(
         self,
-        folder: Path,
+        fused: Fused,
         *,
         backend: str = "auto",
         kv: str = "int8",
@@ -54,10 +54,9 @@ class Decoder:
         allocator: Allocator | None = None,
         trace: Path | None = None,
     ) -> None:
-        fused = Fused.read(Path(folder))
         self.manifest = manifest = fused.manifest
         if manifest.generation is None or not (manifest.attentions or manifest.generation.unfused):
-            raise BadInput(f"{folder} does not hold a decoder: prepare the model again")
+            raise BadInput("the fused model is not a decoder: prepare the model again")
         self._generation = manifest.generation
         self.vocab_size = manifest.generation.vocab_size
         self.weight_nbytes = manifest.generation.weight_nbytes

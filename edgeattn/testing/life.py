@@ -37,9 +37,10 @@ class Life:
             sizes: dict[str, Any] = {"layers": self._layers, "kv_heads": _KV_HEADS, "head_dim": _DIM}
             self.manager = CacheManager(**sizes, windows=_WINDOWS, rope=1e4, capacity_hint=1, **self._options)
         else:
+            from edgeattn.graph.fused import Fused
             from edgeattn.runtime.decoder import Decoder
 
-            self._decoder = Decoder(self._model, prefill_size=80, **self._options)
+            self._decoder = Decoder(Fused.read(self._model), prefill_size=80, **self._options)
             self.manager, self._layers = self._decoder.manager, len(self._decoder.manifest.attentions)
         self.caches = {name: self.manager.new() for name in "ab"}
 

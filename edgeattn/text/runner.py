@@ -33,7 +33,7 @@ class _Watched:
 
 class Runner:
     def __init__(self, folder: Path, backend: str, allocator: Allocator, **options: Any) -> None:
-        self._folder, self._options = folder, options
+        self._fused, self._options = Fused.read(folder), options
         self._auto = backend.strip().lower() == "auto"
         self._allocator = allocator
         self._left: set[str] = set()
@@ -96,7 +96,7 @@ class Runner:
         return True
 
     def _next(self, left: Collection[str]) -> Choice:
-        return choose_for(Fused.read(self._folder), "auto", self._options["threads"], [], left)
+        return choose_for(self._fused, "auto", self._options["threads"], [], left)
 
     def _open(self, backend: str, allocator: Allocator) -> Decoder:
-        return Decoder(self._folder, backend=backend, allocator=allocator, **self._options)
+        return Decoder(self._fused, backend=backend, allocator=allocator, **self._options)

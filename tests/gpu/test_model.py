@@ -23,6 +23,7 @@ from edgeattn import graph, testing
 from edgeattn.gpu import attention
 from edgeattn.gpu.gpu import Submit
 from edgeattn.gpu.model import commands, executable
+from edgeattn.graph.fused import Fused
 from edgeattn.runtime.decoder import Decoder
 from graphs import normal
 
@@ -52,7 +53,9 @@ def llama(fused):
 
 @contextmanager
 def on_device(folder, backend, **options):
-    with closing(Decoder(folder, backend=backend.name, **{"kv": "float32", **options})) as decoder:
+    with closing(
+        Decoder(Fused.read(folder), backend=backend.name, **{"kv": "float32", **options})
+    ) as decoder:
         assert decoder.report.on_device
         yield decoder
 
@@ -221,7 +224,7 @@ def test_weights_that_do_not_fit_move_auto_and_stop_a_named_backend(chat, sessio
 
 def test_wrong_products_fail_the_self_test_and_leave_the_device_its_attention(llama, monkeypatch, caplog):
     backend = gpus.register(monkeypatch, "wrong_products")
-    with closing(Decoder(llama, backend=backend.name, kv="float32")) as decoder:
+    with closing(Decoder(Fused.read(llama), backend=backend.name, kv="float32")) as decoder:
         assert not decoder.report.on_device
         assert "failed the self-test of 32-bit products: gate of 1 rows" in decoder.report.obstacle
         assert decoder.report.obstacle in caplog.text
@@ -230,7 +233,7 @@ def test_wrong_products_fail_the_self_test_and_leave_the_device_its_attention(ll
 
 def test_the_device_can_be_given_the_attention_alone(llama, monkeypatch):
     monkeypatch.setenv("EDGEATTN_GPU_OFFLOAD", "Attention")
-    with closing(Decoder(llama, backend=gpus.need("vulkan").name, kv="float32")) as decoder:
+    with closing(Decoder(Fused.read(llama), backend=gpus.need("vulkan").name, kv="float32")) as decoder:
         assert not decoder.report.on_device
         assert_right(decoder, llama)
 

@@ -23,6 +23,7 @@ from edgeattn.gpu.pool import GpuPool
 from edgeattn.gpu.selection import Selector
 from edgeattn.gpu.tiling import ROLES, Shape
 from edgeattn.gpu.trial import Trial
+from edgeattn.graph.fused import Fused
 from edgeattn.op import AttentionSpec, Rope, reference
 from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan
 from edgeattn.plugin.registry import registry
@@ -90,7 +91,7 @@ def one_token(gpu, folder, keys):
     Selector.tiles = lambda *_: {role: tiles(role, hardware)[0] for role in ROLES}
     Selector.kernels = lambda _, gpu, layers, shape: first_that_builds(gpu, shape, ())
     Selector.verdict = lambda _: "not run"
-    decoder = Decoder(folder, backend="opencl")
+    decoder = Decoder(Fused.read(folder), backend="opencl")
     cache = decoder.manager.new()
     with decoder.manager.uneven_step([(cache, int(keys) - 1, 0)]) as step:
         for layer in range(decoder.report.fused):

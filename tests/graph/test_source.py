@@ -11,6 +11,7 @@ import pytest
 import edgeattn
 from edgeattn.errors import BadInput
 from edgeattn.graph import fuse_decoder, fuse_model
+from edgeattn.graph.fused import Fused
 from edgeattn.runtime.decoder import Decoder
 from graphs import model, normal, plain
 from support import export
@@ -94,7 +95,7 @@ def test_weights_that_vanish_after_fusing_are_named(tmp_path):
     fuse_decoder(source / "model.onnx", tmp_path)
     (source / "model.onnx.data").unlink()
     with pytest.raises(BadInput, match=r"model\.onnx\.data, which is gone"):
-        Decoder(tmp_path)
+        Decoder(Fused.read(tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import exports
 from checkpoints import write_checkpoint
 from edgeattn.errors import BadInput
 from edgeattn.graph import fuse_decoder
+from edgeattn.graph.fused import Fused
 from edgeattn.plugin import SimpleBackend
 from edgeattn.runtime.bridge import has_x86_kernels
 from edgeattn.runtime.decoder import Decoder
@@ -35,7 +36,7 @@ def read(folder):
 
 def session(folder, **options):
     """The logits of a prompt, of single tokens past the end of a page, and of a batch."""
-    decoder = Decoder(folder, **{"backend": "cpu", "prefill_size": 40, **options})
+    decoder = Decoder(Fused.read(folder), **{"backend": "cpu", "prefill_size": 40, **options})
     cache, other = decoder.manager.new(), decoder.manager.new()
     logits = [decoder.forward([(cache, IDS[:60])], all_logits=True)]
     logits += [decoder.decode(cache, token)[None] for token in IDS[60:100].tolist()]
@@ -93,7 +94,7 @@ def test_a_backend_in_python_is_entered_on_the_callers_thread(folder):
 
     threads = set()
     edgeattn.register(Watching())
-    decoder = Decoder(folder, backend=Watching.name, threads=2)
+    decoder = Decoder(Fused.read(folder), backend=Watching.name, threads=2)
     with decoder.manager.new() as cache:
         for _ in range(400):  # in a team, the other thread would lead about one step in forty
             decoder.decode(cache, 3)
@@ -133,7 +134,7 @@ def test_damaged_links_are_refused(folder):
 @pytest.mark.parametrize("row", [-2, 1])
 @pytest.mark.native
 def test_a_row_outside_the_tokens_is_refused(folder, row):
-    decoder = Decoder(folder, backend="cpu", threads=2)
+    decoder = Decoder(Fused.read(folder), backend="cpu", threads=2)
     cache = decoder.manager.new()
     decoder.forward([(cache, IDS[:3])])
     decoder._decode._feeds["edgeattn.rows"][0] = row
@@ -144,7 +145,7 @@ def test_a_row_outside_the_tokens_is_refused(folder, row):
 
 @pytest.mark.native
 def test_tokens_that_are_not_those_of_the_step_are_refused(folder):
-    decoder = Decoder(folder, backend="cpu", threads=2)
+    decoder = Decoder(Fused.read(folder), backend="cpu", threads=2)
     cache = decoder.manager.new()
     decoder.forward([(cache, IDS[:3])])
     feeds = decoder._decode._feeds

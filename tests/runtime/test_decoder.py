@@ -15,6 +15,7 @@ import edgeattn
 import exports
 from edgeattn.errors import BadInput
 from edgeattn.graph import fuse_decoder
+from edgeattn.graph.fused import Fused
 from edgeattn.plugin import SimpleBackend
 from edgeattn.plugin.reference import ReferenceBackend
 from edgeattn.runtime.decoder import Decoder
@@ -25,7 +26,9 @@ IDS = np.random.default_rng(0).integers(3, 250, 100)
 
 def open_decoder(folder, name, **options):
     fuse_decoder(exports.path(name), folder)
-    return Decoder(folder, **{"backend": "cpu", "kv": "float32", "threads": 1, "prefill_size": 16, **options})
+    return Decoder(
+        Fused.read(folder), **{"backend": "cpu", "kv": "float32", "threads": 1, "prefill_size": 16, **options}
+    )
 
 
 @pytest.mark.parametrize("name", exports.DECODERS)
@@ -159,10 +162,12 @@ def test_a_model_that_is_no_text_decoder_is_refused(tmp_path, name):
 def test_running_needs_no_onnx_and_exhausted_memory_loses_nothing(tmp_path):
     script = """
 import resource, sys
+from pathlib import Path
 sys.modules.update(onnx=None, onnx_ir=None, ml_dtypes=None)
 import edgeattn
+from edgeattn.graph.fused import Fused
 from edgeattn.runtime.decoder import Decoder
-decoder = Decoder(sys.argv[1], backend="cpu", threads=1, prefill_size=10**6)
+decoder = Decoder(Fused.read(Path(sys.argv[1])), backend="cpu", threads=1, prefill_size=10**6)
 cache = decoder.manager.new()
 expected = decoder.forward([(cache.fork(), [1, 2])])
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
@@ -189,7 +194,7 @@ assert (decoder.forward([(cache, [1, 2])]) == expected).all()
         (lambda manifest: manifest.update(version=999), "version 999"),
         (lambda manifest: manifest.pop("attentions"), "damaged"),
         (lambda manifest: manifest["attentions"][0].update(heads="4"), "damaged"),
-        (lambda manifest: manifest.update(generation=None), "not hold a decoder"),
+        (lambda manifest: manifest.update(generation=None), "not a decoder"),
         (lambda manifest: manifest["attentions"][0].update(heads=8), "heads that the manifest gives"),
         (lambda manifest: manifest["attentions"][0].update(packed=False), "heads that the manifest gives"),
         (lambda manifest: manifest["attentions"][0].update(rope_dim=8), "one row of angles"),
@@ -204,7 +209,7 @@ def test_a_manifest_that_is_damaged_or_belies_its_graph_is_refused(tmp_path, cha
     change(manifest)
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(edgeattn.Error, match=message):
-        decoder = Decoder(tmp_path)
+        decoder = Decoder(Fused.read(tmp_path))
         decoder.forward([(decoder.manager.new(), IDS)])
 
 
@@ -228,7 +233,7 @@ def test_a_forged_node_is_stopped_before_a_kernel_sees_it(tmp_path, place, array
     next(node for node in graph.graph.node if node.op_type == "FusedAttention").input[place] = "forged"
     (tmp_path / "fused.onnx").write_bytes(graph.SerializeToString())
     with pytest.raises(BadInput, match=message):
-        decoder = Decoder(tmp_path)
+        decoder = Decoder(Fused.read(tmp_path))
         decoder.forward([(decoder.manager.new(), IDS[:5])])
 
 

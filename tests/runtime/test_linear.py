@@ -219,7 +219,7 @@ def test_sizes_that_do_not_fit_are_refused(damaged):
 def test_a_real_export_gives_the_logits_of_plain_onnxruntime(isa, tmp_path):
     name, ids = "genai-llama-tied-int4", np.arange(3, 20)
     fuse_decoder(exports.path(name), tmp_path)
-    decoder = Decoder(tmp_path, backend="reference", kv="float32", threads=2)
+    decoder = Decoder(Fused.read(tmp_path), backend="reference", kv="float32", threads=2)
     logits = decoder.forward([(decoder.manager.new(), ids)], all_logits=True)
     exports.assert_close(name, logits, exports.Loop(exports.plain(name), name).step(ids[None])[0])
 
