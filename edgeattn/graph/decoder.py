@@ -13,9 +13,10 @@ from edgeattn.graph.context import weight_nbytes
 from edgeattn.graph.embedding import gather_first
 from edgeattn.graph.facts import PAST
 from edgeattn.graph.fused import Fused
+from edgeattn.graph.lengths import feed_length
 from edgeattn.graph.linear import fuse_linears
 from edgeattn.graph.manifest import Generation, Unfused
-from edgeattn.graph.nodes import COMPARISONS, attribute, kind, made_by
+from edgeattn.graph.nodes import attribute, kind, made_by
 from edgeattn.graph.ports import TOKENS
 from edgeattn.graph.rewrite import Rewrite
 from edgeattn.graph.sizes import symbol
@@ -42,7 +43,6 @@ def fuse(path: Path) -> Fused:
     shape = facts[logits].shape or ()
     if shape[:2] != (1, symbol(TOKENS)) or len(shape) != 3 or not isinstance(shape[2], int):
         raise Unsupported(f"{path} does not give logits for each token, {_NO_DECODER}")
-    _count_whole_prompt(rewrite)
     rewrite.fuse()
 
     unfused = _unfused_layers(rewrite)
@@ -51,7 +51,7 @@ def fuse(path: Path) -> Fused:
         raise Unsupported(f"{path} can keep no cache for {why}, {_NO_DECODER}")
     presents = {name for each in unfused for name in each.present}
     graph.outputs[:] = [logits, *(each for each in graph.outputs if each.name in presents)]
-    tidy.remove_dead(graph)
+    lengths = feed_length(rewrite.builder)
     cacheless = PAST not in facts.origins
     if not unfused:
         _feed_positions(rewrite, 0 if cacheless else symbol(PAST))
@@ -69,12 +69,16 @@ def fuse(path: Path) -> Fused:
         raise Unsupported(f"{path} has no past, and none can be added: export it with one")
     # Activations that are quantised by the range of the whole row would tie each sequence to its neighbours.
     mixes &= not any(node.op_type.startswith("DynamicQuantize") for node in graph)
-    generation = Generation(str(graph.outputs[0].name), shape[2], mixes, unfused, weight_nbytes(facts))
+    generation = Generation(
+        str(graph.outputs[0].name), shape[2], mixes, unfused, weight_nbytes(facts), lengths.switch
+    )
+    context = min(filter(None, (fused.manifest.context_length, lengths.limit)), default=None)
+    manifest = replace(fused.manifest, generation=generation, context_length=context)
     # These serve onnxruntime alone, so they come after all that reads the graph.
     gather_first(rewrite.builder)
     fuse_linears(facts)
     chain_layers(facts)
-    return replace(fused, graph=loaded.serialize(), manifest=replace(fused.manifest, generation=generation))
+    return replace(fused, graph=loaded.serialize(), manifest=manifest)
 
 
 def _take_cache_branch(graph: ir.Graph) -> None:
@@ -94,16 +98,6 @@ def _take_cache_branch(graph: ir.Graph) -> None:
         result.name, old.name = old.name, f"edgeattn/unused/{old.name}"
         old.replace_all_uses_with(result, replace_graph_outputs=True)
     tidy.remove_dead(graph)
-
-
-def _count_whole_prompt(rewrite: Rewrite) -> None:
-    """A graph that picks its RoPE by the sequence's length must pick the same for every slice of a prompt."""
-    for node in list(rewrite.graph):
-        if kind(node) in COMPARISONS and any(kind(each) == "If" for each in node.outputs[0].consumers()):
-            for index, value in enumerate(node.inputs):
-                contents = rewrite.facts[value].contents
-                if contents is not None and contents.tolist() == symbol(PAST) + symbol(TOKENS):
-                    node.replace_input_with(index, rewrite.builder.input(names.LENGTH, ()))
 
 
 def _feed_positions(rewrite: Rewrite, start: object) -> None:

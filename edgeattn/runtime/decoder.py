@@ -11,6 +11,7 @@ import numpy as np
 from edgeattn.cache import KVCache, RuntimeManager, RuntimeStep
 from edgeattn.cache.budget import checked_allocator
 from edgeattn.errors import BadInput, Unsupported, memory_errors
+from edgeattn.graph import format1
 from edgeattn.graph import manifest as names
 from edgeattn.graph.fused import Fused
 from edgeattn.graph.manifest import Attention
@@ -31,8 +32,10 @@ class _Piece(NamedTuple):
 
     cache: KVCache
     tokens: Array
-    later: int
-    """Its tokens that are still to come."""
+    length: int
+    """The sequence's, once its whole prompt is in."""
+    is_last: bool = True
+    """Whether it ends the sequence's tokens in this call."""
 
 
 class Decoder:
@@ -40,6 +43,9 @@ class Decoder:
 
     `prefill_size` bounds the tokens of one run of the graph, and with them the memory for activations.
     With `trace`, onnxruntime times each node, and at `close` writes a file whose name starts so.
+
+    A sequence longer than `rope_switch` turns all of its tokens by other angles. A cache keeps its keys as
+    they were turned, so the caller must fill a new one when a sequence crosses that length, either way.
     """
 
     def __init__(
@@ -61,6 +67,7 @@ class Decoder:
         self.vocab_size = manifest.generation.vocab_size
         self.weight_nbytes = manifest.generation.weight_nbytes
         self.context_length = manifest.context_length
+        self.rope_switch = manifest.generation.rope_switch or format1.rope_switch(fused)
         self.prefill_size = (
             PREFILL_SIZE if prefill_size is None else checks.count("prefill_size", prefill_size)
         )
@@ -115,6 +122,7 @@ class Decoder:
         self,
         batch: Sequence[tuple[KVCache, Sequence[int] | Array]],
         *,
+        lengths: Sequence[int] | None = None,
         all_logits: bool = False,
         progress: Callable[[int, int], None] | None = None,
     ) -> Array:
@@ -122,8 +130,14 @@ class Decoder:
 
         Returns float32 (sequences, vocab), the logits after each sequence's last token, or with `all_logits`
         (tokens, vocab). `progress(done, total)` counts tokens, and is called after each slice.
+
+        A caller that cuts prompts itself gives `lengths`: each sequence's once its whole prompt is in.
+        That chooses its side of `rope_switch`.
         """
-        pieces = [_Piece(cache, self._checked(cache, tokens), 0) for cache, tokens in batch]
+        pieces = [
+            _Piece(cache, ids := self._checked(cache, tokens), max(length, len(cache) + len(ids)))
+            for (cache, tokens), length in zip(batch, lengths or [0] * len(batch), strict=True)
+        ]
         if len(pieces) > 1 and len({id(each.cache) for each in pieces}) < len(pieces):
             raise BadInput("a cache can be in a batch only once: join its tokens, or fork it")
         total = sum(len(each.tokens) for each in pieces)
@@ -175,10 +189,10 @@ class Decoder:
     def _slices(self, pieces: Sequence[_Piece]) -> Iterator[list[_Piece]]:
         some: list[_Piece] = []
         room = self.prefill_size
-        for cache, tokens, _ in pieces:
+        for cache, tokens, length, _ in pieces:
             while len(tokens):
                 now, tokens = tokens[:room], tokens[room:]
-                some.append(_Piece(cache, now, len(tokens)))
+                some.append(_Piece(cache, now, length, is_last=not len(tokens)))
                 room -= len(now)
                 if not room or not self._generation.mixes_sequences:
                     yield some
@@ -188,7 +202,7 @@ class Decoder:
 
     def _run(self, pieces: Sequence[_Piece], all_logits: bool) -> Array:
         with self.manager.uneven_step(
-            [(cache, len(tokens), len(tokens)) for cache, tokens, _ in pieces]
+            [(cache, len(tokens), len(tokens)) for cache, tokens, *_ in pieces]
         ) as step:
             sequences, feeds = step.plans[0].sequences, self._feeds(step, pieces, all_logits)
             shape = (1, len(step.positions), sequences[0].length if len(sequences) == 1 else 1)
@@ -212,7 +226,7 @@ class Decoder:
         rows, end = [], 0
         for piece in pieces:
             end += len(piece.tokens)
-            if not piece.later:
+            if piece.is_last:
                 rows.append(end - 1)
         known: dict[str, Any] = {
             names.INPUT_IDS: np.concatenate([each.tokens for each in pieces])[None],
@@ -226,7 +240,12 @@ class Decoder:
             for index, unfused in enumerate(self._generation.unfused, self.report.fused):
                 for name, tokens in zip(unfused.past, pieces[0].cache.read(index), strict=True):
                     known[name] = tokens.transpose(1, 0, 2)[None]
-            known[names.LENGTH] = length + pieces[0].later
+            known[names.LENGTH] = pieces[0].length
+            if names.LENGTH not in self._types and length <= (self.rope_switch or 0) < pieces[0].length:
+                raise Unsupported(
+                    f"this folder's graph cannot read more than {self.rope_switch} tokens in slices, since "
+                    "its RoPE changes there: prepare the model again"
+                )
             past = (1, layer.kv_heads, length - end, layer.head_dim)
             known.update({name: past for name in self._types if name.startswith(names.SHAPE_OF)})
         return {name: np.asarray(known[name], dtype) for name, dtype in self._types.items() if name in known}
