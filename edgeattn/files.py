@@ -48,14 +48,14 @@ def writing_file(path: Path) -> Iterator[BinaryIO]:
     for other in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.part"):
         with suppress(OSError):
             if other.stat().st_size:  # an empty one may be just about to be locked
-                with _locked(other) as abandoned:
+                with locked(other) as abandoned:
                     if abandoned:
                         other.unlink()
     draft = _draft_of(path)
     try:
         with ExitStack() as lock:
             with draft.open("xb") as stream:
-                lock.enter_context(_locked(draft))
+                lock.enter_context(locked(draft))
                 with suppress(OSError):
                     shutil.copymode(path, draft)
                 yield stream
@@ -75,13 +75,13 @@ def writing_folder(path: Path) -> Iterator[Path]:
     for other in path.parent.glob(".*.part"):
         with suppress(OSError):
             if any(other.iterdir()):  # an empty one may be just about to be locked
-                with _locked(other) as abandoned:
+                with locked(other) as abandoned:
                     if abandoned:
                         shutil.rmtree(other)
     draft = _draft_of(path)
     draft.mkdir(parents=True)
     try:
-        with _locked(draft):
+        with locked(draft):
             yield draft
             try:
                 draft.rename(path)
@@ -92,18 +92,30 @@ def writing_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def discard_folder(path: Path) -> None:
+    """Remove it so that no reader sees half of it."""
+    doomed = path.rename(_draft_of(path))
+    shutil.rmtree(doomed, ignore_errors=True)
+
+
 @contextmanager
-def _locked(draft: Path) -> Iterator[bool]:
-    """Whether the lock was had. It ends with its process, however that ends."""
+def locked(path: Path) -> Iterator[bool | None]:
+    """True if the lock was had, False if another holds it, and None if there is no telling.
+
+    It ends with its process, however that ends.
+    """
     with ExitStack() as stack:
-        had = False
+        had = None
         with suppress(ImportError, OSError):  # Windows and some network file systems have no such lock
             import fcntl
 
-            handle = os.open(draft, os.O_RDONLY)
+            handle = os.open(path, os.O_RDONLY)
             stack.callback(os.close, handle)
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            had = True
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                had = True
+            except BlockingIOError:
+                had = False
         yield had
 
 

@@ -1,11 +1,15 @@
 """What users stored with the first release opens whole: caches, prepared folders and conversations."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import edgeattn
+from chatmodels import write_text_files
+from editing import edit
 from support import ROOT, missing
 
 MODELS = ["gemma3_text", "genai-llama-tied-int4", "llama", "optimum-gpt2", "qwen3"]
@@ -46,3 +50,45 @@ def test_a_conversation_goes_on_with_either_form_of_its_model(name, form):
         while conversation.tokens:
             conversation.undo()
         assert conversation.messages == expected["messages"][:1]
+
+
+def writable(name, tmp_path):
+    folder = shutil.copytree(stored(name) / "original", tmp_path / name, copy_function=shutil.copyfile)
+    folder.chmod(0o755)
+    return folder
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_edit_of_the_config_locks_no_conversation_out(name, tmp_path, caplog):
+    expected = json.loads((stored(name) / "expected.json").read_text())
+    edit((folder := writable(name, tmp_path)) / "config.json", transformers_version="9.0")
+    with edgeattn.load(folder, backend="cpu", threads=1) as model:
+        assert model.resume(stored(name) / "chat.edgeattn").tokens == expected["tokens"]
+    assert "goes on from its tokens" in caplog.text
+
+
+@pytest.mark.parametrize("other", ["weights", "layers", "vocabulary"])
+def test_another_model_takes_a_conversation_s_messages_only_when_asked(other, tmp_path):
+    folder = writable("llama", tmp_path)
+    if other == "vocabulary":
+        write_text_files(folder, "unigram")
+    elif other == "layers":
+        edit(folder / "config.json", num_hidden_layers=1)
+    else:
+        tensors = load_file(folder / "model.safetensors")
+        save_file({name: each[::-1].copy() for name, each in tensors.items()}, folder / "model.safetensors")
+    with edgeattn.load(folder, backend="cpu", threads=1) as model:
+        with pytest.raises(ValueError, match=f"another model, with .*{other}.*any_model"):
+            model.resume(stored("llama") / "chat.edgeattn")
+        messages = model.resume(stored("llama") / "chat.edgeattn", any_model=True).messages
+    assert messages == json.loads((stored("llama") / "expected.json").read_text())["messages"]
+
+
+def test_a_conversation_moves_between_an_old_prepared_folder_and_its_original(tmp_path):
+    path = stored("llama") / "chat.edgeattn"
+    expected = json.loads((stored("llama") / "expected.json").read_text())
+    for form in ("prepared", "original", "prepared"):
+        with edgeattn.load(stored("llama") / form, backend="cpu", threads=1) as model:
+            conversation = model.resume(path)
+            assert conversation.tokens == expected["tokens"]
+            conversation.save(path := tmp_path / "chat")

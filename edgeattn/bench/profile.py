@@ -48,13 +48,10 @@ class Profile:
     """Bytes a second: in a plain read, or for a model that is wholly on a GPU in a copy there."""
 
 
-def profile(folder: Path, course: Course, *, backend: str, kv: str, threads: int) -> Profile:
-    """Of the fused decoder in `folder`."""
+def profile(fused: Fused, course: Course, *, backend: str, kv: str, threads: int) -> Profile:
     with tempfile.TemporaryDirectory(prefix="edgeattn-") as scratch:
         saved_before = library().ea_saved_bytes()
-        decoder = Decoder(
-            Fused.read(folder), backend=backend, kv=kv, threads=threads, trace=Path(scratch, "trace")
-        )
+        decoder = Decoder(fused, backend=backend, kv=kv, threads=threads, trace=Path(scratch, "trace"))
         weight_nbytes = decoder.weight_nbytes - (library().ea_saved_bytes() - saved_before)
         with closing(decoder):
             rng, runs = np.random.default_rng(0), [0]

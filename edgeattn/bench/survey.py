@@ -14,7 +14,6 @@ from edgeattn.bench.lap import Course, Lap, apart
 from edgeattn.bench.profile import Profile, profile
 from edgeattn.bench.results import Result, in_turns
 from edgeattn.errors import BadInput
-from edgeattn.graph.fused import Fused
 from edgeattn.op import checks
 from edgeattn.plugin.choice import choose
 from edgeattn.plugin.registry import backends as installed
@@ -62,8 +61,8 @@ def survey(
     origin = find(model, weights, progress=True)  # before any GPU is made to test itself
     choices = [choose(each, threads, []) for each in backends or _real_backends()]
     threads = choices[0].target.threads
-    folder = origin.fused(progress)
-    manifest = Fused.read(folder).manifest
+    fused = origin.read(progress).fused
+    manifest = fused.manifest
     assert manifest.generation is not None
     limits = (manifest.context_length, TextFiles(origin.folder).context_length)
     courses = _courses(contexts, tokens, min(filter(None, limits), default=None))
@@ -84,7 +83,7 @@ def survey(
 
     longest = [each for each in results if each.context == courses[-1].context and not each.failure]
     profiles = {
-        each.contender: apart(profile, folder, courses[-1], **settings[each.contender])
+        each.contender: apart(profile, fused, courses[-1], **settings[each.contender])
         for each in longest
         if profiled and each.contender in settings
     }

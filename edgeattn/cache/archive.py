@@ -1,6 +1,7 @@
 """A cache file's container: an uncompressed .npz with a JSON header. docs/memory.md describes it."""
 
 import json
+import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -22,8 +23,8 @@ _HEADER = "header"
 class Saved:
     """An open file. What is wrong with it is raised as ValueError, for `opened` to explain."""
 
-    def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
-        self.path, self._archive, self.size = path, archive, path.stat().st_size
+    def __init__(self, path: Path, archive: zipfile.ZipFile, size: int) -> None:
+        self.path, self._archive, self.size = path, archive, size
         if f"{_HEADER}.npy" not in archive.namelist():
             raise BadInput(f"{path} is not a saved cache or conversation")
         self.header = json.loads(self.array(_HEADER, np.dtype(np.uint8), None).tobytes())
@@ -53,6 +54,7 @@ class Saved:
 
 @contextmanager
 def opened(path: Any) -> Iterator[Saved]:
+    """All is read through one handle, so it is one version of a file that others may replace."""
     path = as_path(path)
     try:
         stream = path.open("rb")
@@ -60,7 +62,7 @@ def opened(path: Any) -> Iterator[Saved]:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
     try:
         with stream, zipfile.ZipFile(stream) as archive:
-            yield Saved(path, archive)
+            yield Saved(path, archive, os.fstat(stream.fileno()).st_size)
     except Error:
         raise
     except zipfile.BadZipFile as error:
@@ -78,11 +80,6 @@ def opened(path: Any) -> Iterator[Saved]:
         TokenError,
     ) as error:
         raise BadInput(f"{path} is damaged: {' '.join(str(error).split())}") from error
-
-
-def read_notes(path: Any) -> dict[str, Any]:
-    with opened(path) as saved:
-        return dict(saved.header["notes"])
 
 
 @contextmanager

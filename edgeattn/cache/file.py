@@ -40,21 +40,20 @@ def save(store: Store, tables: Tables, path: Any, notes: Mapping[str, Any] | Non
         archive.write_header(file, header)
 
 
-def load(store: Store, path: Any) -> Tables:
+def load(store: Store, saved: archive.Saved) -> Tables:
     """Pages of another type or size are converted. Call it within a change."""
-    with archive.opened(path) as saved:
-        header = saved.header
-        for name, ours in _model(store).items():
-            if (theirs := header["model"][name]) != ours:
-                detail = "differs" if name == "rope" else f"is {theirs}, and here it is {ours}"
-                raise BadInput(f"{saved.path} is from another model: its {name} {detail}")
-        if header["kv"] not in KV_TYPES or header["page_size"] not in PAGE_SIZES:
-            raise ValueError("its type of page is unknown")
-        if type(header["tokens"]) is not int or not 0 <= header["tokens"] <= MAX_TOKENS:
-            raise ValueError(f"it declares {header['tokens']} tokens")
-        if header["tokens"] > store.max_tokens:
-            raise BadInput(f"{saved.path} has {header['tokens']} tokens, above max_tokens={store.max_tokens}")
-        return tuple(_load_shelf(store, index, saved) for index in range(len(store.shelves)))
+    header = saved.header
+    for name, ours in _model(store).items():
+        if (theirs := header["model"][name]) != ours:
+            detail = "differs" if name == "rope" else f"is {theirs}, and here it is {ours}"
+            raise BadInput(f"{saved.path} is from another model: its {name} {detail}")
+    if header["kv"] not in KV_TYPES or header["page_size"] not in PAGE_SIZES:
+        raise ValueError("its type of page is unknown")
+    if type(header["tokens"]) is not int or not 0 <= header["tokens"] <= MAX_TOKENS:
+        raise ValueError(f"it declares {header['tokens']} tokens")
+    if header["tokens"] > store.max_tokens:
+        raise BadInput(f"{saved.path} has {header['tokens']} tokens, above max_tokens={store.max_tokens}")
+    return tuple(_load_shelf(store, index, saved) for index in range(len(store.shelves)))
 
 
 def _load_shelf(store: Store, index: int, saved: archive.Saved) -> Table:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from os import PathLike
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from edgeattn.cache.budget import Budget, checked_allocator, parse_bytes
 from edgeattn.cache.kvcache import KVCache
@@ -17,6 +17,9 @@ from edgeattn.plugin import Allocator, PageLayout
 from edgeattn.plugin.choice import choose
 from edgeattn.plugin.memory import format_bytes
 from edgeattn.plugin.plan import PAGE_SIZES
+
+if TYPE_CHECKING:
+    from edgeattn.cache.archive import Saved
 
 T = TypeVar("T")
 M = TypeVar("M", bound="CacheManager")
@@ -95,12 +98,10 @@ class CacheManager:
 
     def load(self, path: str | PathLike[str]) -> KVCache:
         """A new cache from what `KVCache.save` wrote, for the same model, on any backend and in any type."""
-        from edgeattn.cache import file
+        from edgeattn.cache import archive
 
-        with self._store.change():
-            cache = self.new()
-            self._store.commit({cache._key: file.load(self._store, path)})
-            return cache
+        with archive.opened(path) as saved:
+            return self._read(saved)
 
     def step(self, tokens: Iterable[tuple[KVCache, int]]) -> AbstractContextManager[Step]:
         """Add that many tokens to each cache. Inside the block, attend once for each layer.
@@ -124,6 +125,14 @@ class CacheManager:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _read(self, saved: "Saved") -> KVCache:
+        from edgeattn.cache import file
+
+        with self._store.change():
+            cache = self.new()
+            self._store.commit({cache._key: file.load(self._store, saved)})
+            return cache
 
     def _requests(self, tokens: Iterable[tuple[KVCache, int, int]]) -> list[Request]:
         requests = []

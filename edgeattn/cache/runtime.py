@@ -32,6 +32,9 @@ class RuntimeStep(Step):
 
 
 class RuntimeManager(CacheManager):
+    read = CacheManager._read
+    """`load`, from a file that is already open."""
+
     @property
     def allocator(self) -> Allocator:
         """What is taken through this counts against the budget."""

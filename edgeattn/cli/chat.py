@@ -28,10 +28,11 @@ _RETRY_TEMPERATURE = 0.7
 @click.command("chat")
 @click.argument("name", metavar="MODEL")
 @_model.options
-def command(name: str, system: str | None, **flags: Any) -> None:
+@click.option("--any-model", is_flag=True, help="Let /load go on from the messages of another model's chat.")
+def command(name: str, system: str | None, any_model: bool, **flags: Any) -> None:
     """Chat with a model. Type /help there for its commands."""
     with _model.loaded(name, flags) as (model, options):
-        chat, read = _Chat(model, system, options), _input.reader()
+        chat, read = _Chat(model, system, options, any_model), _input.reader()
         while True:
             try:
                 chat.take(read())
@@ -44,8 +45,8 @@ def command(name: str, system: str | None, **flags: Any) -> None:
 
 
 class _Chat:
-    def __init__(self, model: Model, system: str | None, options: dict[str, Any]) -> None:
-        self._model, self._options = model, options
+    def __init__(self, model: Model, system: str | None, options: dict[str, Any], any_model: bool) -> None:
+        self._model, self._options, self._any_model = model, options, any_model
         self._conversation = model.conversation(system=system)
         self._conversation.send("?", **options).close()  # a model that cannot chat says so before any typing
         self._stats: Stats | None = None
@@ -116,7 +117,7 @@ class _Chat:
         note(f"Saved {self._size()} to {path}.")
 
     def _load(self, path: str) -> None:
-        self._conversation, self._unanswered = self._model.resume(path), None
+        self._conversation, self._unanswered = self._model.resume(path, any_model=self._any_model), None
         note(f"Loaded {self._size()} from {path}.")
 
     def _show_stats(self) -> None:

@@ -17,7 +17,6 @@ def command(model: str, weights: str | None, as_json: bool) -> None:
     MODEL is an .onnx file, a folder or a hub name.
     """
     from edgeattn.graph import fuse_model
-    from edgeattn.graph.fused import Fused
     from edgeattn.plugin.memory import format_bytes
     from edgeattn.runtime.inspection import describe, inspect
     from edgeattn.text.folder import TextFiles
@@ -25,10 +24,12 @@ def command(model: str, weights: str | None, as_json: bool) -> None:
     from edgeattn.text.original import Original
 
     origin = find(model, weights, progress=True)
-    with ProgressBar() as bar:
-        onnx = origin.onnx(bar)[0] if isinstance(origin, Original) else None
-        fused = Fused.read(origin.folder) if onnx is None else fuse_model(onnx, lowers=True)
-    found = inspect(fused.manifest, TextFiles(origin.folder).config)
+    with ProgressBar() as bar, origin.snapshot.unchanged():
+        if isinstance(origin, Original):  # it need not be a decoder
+            fused = fuse_model(origin.onnx(bar)[0], lowers=True)
+        else:
+            fused = origin.read(bar).fused
+        found = inspect(fused.manifest, TextFiles(origin.folder).config)
     if as_json:
         say_json(asdict(found))
         return

@@ -17,13 +17,13 @@ def command(model: str, output: str, weights: str | None, as_json: bool) -> None
     """
     from edgeattn.files import as_path
     from edgeattn.plugin.memory import format_bytes
-    from edgeattn.text import origin, prepared
+    from edgeattn.text import origin, prepared, preparing
 
     folder = as_path(output)
-    prepared.require_vacant(folder)  # before a download
+    preparing.require_vacant(folder)  # before a download
     found = origin.find(model, weights, progress=True)
     with ProgressBar() as bar:
-        nbytes = prepared.write(found, folder, bar)
+        nbytes = preparing.write(found, folder, bar)
     if as_json:
         say_json({"folder": folder, "version": prepared.VERSION, "weights": found.weights, "nbytes": nbytes})
     else:

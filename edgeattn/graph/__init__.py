@@ -8,9 +8,15 @@ from pathlib import Path
 
 from edgeattn.errors import desktop_packages
 from edgeattn.graph.fused import Fused
-from edgeattn.graph.manifest import VERSION
 
 __all__ = ["VERSION", "fuse_decoder", "fuse_model"]
+
+VERSION = 2
+"""Goes up whenever `fuse_decoder` would write other bytes for the same model.
+
+Models in the cache folder are then fused again, and saved conversations rebuild their keys. Prepared folders
+open as before: what can be read is a matter of `manifest.VERSION`.
+"""
 
 
 def fuse_model(source: Path | bytes, *, lowers: bool = False) -> Fused:

@@ -51,10 +51,10 @@ class Fused:
         path = folder / MANIFEST_FILE
         try:
             graph, data = (folder / GRAPH_FILE).read_bytes(), json.loads(path.read_bytes())
-            if data["version"] != VERSION:
+            if data["version"] > VERSION:
                 raise Unsupported(
-                    f"{path} has version {data['version']!r}, and this edgeattn reads version {VERSION}: "
-                    "prepare the model again"
+                    f"{path} has version {data['version']!r}, and this edgeattn reads up to {VERSION}: "
+                    "update edgeattn"
                 )
             manifest: Manifest = parse(Manifest, data)
             lowered = None

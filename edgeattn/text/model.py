@@ -64,15 +64,16 @@ def load(
     choose(backend, threads, [], race=False)
 
     origin = find(model, weights, progress=progress is not None)
-    files = TextFiles(origin.folder)
+    with origin.snapshot.unchanged():
+        files = TextFiles(origin.folder)
     files.read_ahead()
-    folder = origin.fused(progress)
+    fused = origin.read(progress)
     runner = Runner(
-        folder, backend, allocator, kv=kv, threads=threads, budget=budget, prefill_size=prefill_size
+        fused, backend, allocator, kv=kv, threads=threads, budget=budget, prefill_size=prefill_size
     )
     context = min(filter(None, (runner.decoder.context_length, files.context_length)), default=None)
     engine = Engine(runner, context, budget, slides, progress)
-    return Model(engine, Prompts(files, engine), Saver(engine, origin))
+    return Model(engine, Prompts(files, engine), Saver(engine, files, fused.identity))
 
 
 class Model:
@@ -127,9 +128,13 @@ class Model:
             self._engine, self._prompts, self._saver, History(system), self._engine.slots.new()
         )
 
-    def resume(self, path: str | os.PathLike[str]) -> Conversation:
-        """A conversation from what `Conversation.save` wrote, on any backend."""
-        return Conversation(self._engine, self._prompts, self._saver, *self._saver.resume(path))
+    def resume(self, path: str | os.PathLike[str], *, any_model: bool = False) -> Conversation:
+        """A conversation from what `Conversation.save` wrote, on any backend.
+
+        One that another model saved is refused, or with `any_model` goes on from its messages.
+        """
+        history, slot = self._saver.resume(path, any_model=any_model)
+        return Conversation(self._engine, self._prompts, self._saver, history, slot)
 
     def trim(self) -> None:
         """Drop the prefixes that are kept for reuse, and give back the memory that no conversation holds."""

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Protocol
 
 import edgeattn_models
+from edgeattn.snapshot import Snapshot
 from edgeattn.text.engine import Progress
+from edgeattn.text.identity import FusedModel
 from edgeattn.text.original import Original
 from edgeattn.text.prepared import Prepared, prepared_folder
 
@@ -15,10 +17,11 @@ class Origin(Protocol):
     """Where the configs, the tokenizer and the chat template lie."""
     weights: str | None
     """What a checkpoint is converted to. None for an ONNX model."""
+    snapshot: Snapshot
+    """Of all the model's files, from when it was found. Read them within its `unchanged`."""
 
-    @property
-    def fingerprint(self) -> str:
-        """Of the original files, so the same on every machine."""
+    def read(self, progress: Progress | None) -> FusedModel:
+        """The model as it was in `snapshot`, converted and fused if need be."""
 
     def fused(self, progress: Progress | None) -> Path:
         """The folder of the fused graph."""

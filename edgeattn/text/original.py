@@ -1,32 +1,36 @@
-"""A model's converted and fused forms, made on first use and kept in the cache folder.
+"""A checkpoint or an ONNX export, which is converted and fused on first use."""
 
-Each is `models/NAME-KIND-PLACE-STATE`. PLACE stands for where its source lies, and STATE for the sizes and
-times of the source's files: a new state replaces the old.
-"""
-
-import hashlib
-import json
-import re
-import shutil
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import os
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import edgeattn_models
 from edgeattn import graph
-from edgeattn.errors import BadInput, Error
-from edgeattn.files import cache_folder, writing_folder
+from edgeattn.errors import BadInput
+from edgeattn.graph.fused import Fused
+from edgeattn.snapshot import Snapshot, changed_while_read
 from edgeattn.text import digests
+from edgeattn.text.conversions import cached
+from edgeattn.text.digests import KnownFiles
 from edgeattn.text.engine import Progress
-from edgeattn_models import Source
+from edgeattn.text.identity import FusedModel, Identity
+from edgeattn_models import TEXT_FILES, Source, read_json
 
 DEFAULT_WEIGHTS = "int8"
-_SIZES = "sizes.json"
+
+
+class _Standard(NamedTuple):
+    """The model as standard ONNX."""
+
+    graph: Path
+    files: KnownFiles
+    identity: Identity
 
 
 class Original:
-    """An Origin: a checkpoint or an ONNX export."""
+    """An Origin."""
 
     def __init__(self, source: Source, weights: str | None) -> None:
         if source.onnx is not None and weights is not None:
@@ -37,74 +41,81 @@ class Original:
             )
         self.source, self.folder = source, source.folder
         self.weights = None if source.onnx else weights or DEFAULT_WEIGHTS
+        self.snapshot = Snapshot([*source.files, *(self.folder / name for name in TEXT_FILES)])
+        self._configs = [path for path in source.files if path.suffix == ".json"]
+        self._tensors = [path for path in source.files if path.suffix != ".json"]
 
-    @cached_property
-    def fingerprint(self) -> str:
-        return digests.fingerprint(self.source.files)
+    def read(self, progress: Progress | None) -> FusedModel:
+        with self.snapshot.unchanged():
+            standard = self._standard(progress)
+            folder, files = self._fuse(standard)
+            with files.unchanged():
+                fused = Fused.read(folder)
+        return FusedModel(_relocated(fused, standard), standard.identity, standard.files)
 
     def fused(self, progress: Progress | None) -> Path:
-        onnx, files = self.onnx(progress)
-        place = self.source.onnx or self.folder / str(self.weights)
-        fuse = partial(graph.fuse_decoder, onnx)
-        return _kept(f"{_title(self.folder)}-fused", place, files, graph.VERSION, fuse)
+        with self.snapshot.unchanged():
+            return self._fuse(self._standard(progress))[0]
 
-    def onnx(self, progress: Progress | None) -> tuple[Path, Sequence[Path]]:
+    def onnx(self, progress: Progress | None) -> tuple[Path, KnownFiles]:
         """The standard graph, and all of its files."""
-        if self.source.onnx is not None:
-            return self.source.onnx, self.source.files
-        converting = progress and partial(progress, "Converting the model")
-        convert = partial(
-            edgeattn_models.convert, self.folder, weights=str(self.weights), progress=converting
+        with self.snapshot.unchanged():
+            return self._standard(progress)[:2]
+
+    def _standard(self, progress: Progress | None) -> _Standard:
+        return self._converted(progress) if self.source.onnx is None else self._exported(self.source.onnx)
+
+    def _exported(self, onnx: Path) -> _Standard:
+        hashes = digests.of_files(self._tensors)
+        content = digests.of_values(hashes)
+        files = KnownFiles(self.snapshot, dict(zip(self._tensors, hashes, strict=True)))
+        identity = Identity(content, self._sampled, digests.of_values(content, graph.VERSION))
+        return _Standard(onnx, files, identity)
+
+    def _converted(self, progress: Progress | None) -> _Standard:
+        from edgeattn_models.config import read_config
+
+        config, weights = read_config(self.folder), str(self.weights)
+        hashing = partial(
+            digests.of_tensors, self._tensors, progress and partial(progress, "Hashing the model")
         )
-        name = f"{_title(self.folder)}-{self.weights}"
-        folder = _kept(name, self.folder, self.source.files, edgeattn_models.VERSION, convert)
-        return folder / "model.onnx", sorted(folder.iterdir())
+        content = digests.remembered("tensors", self._tensors, hashing)
+        key = digests.of_values(content, config, weights, edgeattn_models.VERSION)
+
+        def convert(target: Path) -> None:
+            converting = progress and partial(progress, "Converting the model")
+            with self.snapshot.unchanged():
+                edgeattn_models.convert(self.folder, target, weights=weights, progress=converting)
+                if edgeattn_models.locate(self.folder, progress=False) != self.source:  # other shards
+                    raise changed_while_read(self.folder)
+
+        folder, files = cached(weights, key, self.folder, convert)
+        identity = Identity(content, self._sampled, digests.of_values(key, graph.VERSION))
+        return _Standard(folder / "model.onnx", files, identity)
+
+    def _fuse(self, standard: _Standard) -> tuple[Path, KnownFiles]:
+        def fuse(target: Path) -> None:
+            with standard.files.unchanged():
+                graph.fuse_decoder(standard.graph, target)
+            _relocated(Fused.read(target), standard)
+
+        # A fused graph names the files of its weights, with their links followed.
+        real = {path.resolve(): each for path, each in standard.files.hashes.items()}
+        root = os.path.commonpath([path.parent for path in real])
+        names = {path.relative_to(root).as_posix(): each for path, each in real.items()}
+        kind = f"{self.weights or 'onnx'}-fused"
+        return cached(kind, digests.of_values(names, graph.VERSION), self.source.onnx or self.folder, fuse)
+
+    @cached_property
+    def _sampled(self) -> str:
+        samples = digests.remembered("samples", self._tensors, lambda: [*map(digests.sampled, self._tensors)])
+        return digests.sampled_model(samples, map(read_json, self._configs))
 
 
-def _kept(
-    name: str, place: Path, files: Sequence[Path], version: int, make: Callable[[Path], object]
-) -> Path:
-    state = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    prefix = f"{name}-{_digest(str(place.parent.resolve() / place.name))}-"
-    folder = cache_folder().absolute() / "models" / f"{prefix}{_digest(state, version)}"
-    if _is_whole(folder):
-        return folder
-    try:
-        for stale in folder.parent.glob(f"{prefix}*"):
-            if stale != folder or not _is_whole(stale):
-                shutil.rmtree(stale)
-        with writing_folder(folder) as draft:
-            make(draft)
-            (draft / _SIZES).write_text(json.dumps(_sizes(draft)))
-    except BadInput:
-        raise
-    except (OSError, Error) as error:
-        cause = error if isinstance(error, OSError) else error.__cause__
-        if not isinstance(cause, OSError):
-            raise
-        raise Error(  # the writer's own message names the draft, which is gone by now
-            f"cannot write the model to {folder.parent} ({cause.strerror or cause}): "
-            "make room there, or set EDGEATTN_CACHE to another folder"
-        ) from None
-    return folder
-
-
-def _is_whole(folder: Path) -> bool:
-    """Cleaners of caches remove single files, and a power cut leaves them short."""
-    with suppress(OSError, ValueError):
-        return bool(json.loads((folder / _SIZES).read_bytes()) == _sizes(folder))
-    return False
-
-
-def _sizes(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != _SIZES}
-
-
-def _title(folder: Path) -> str:
-    """For whoever looks into the cache folder. The hub keeps a model in models--OWNER--NAME/snapshots/."""
-    name = next((part for part in folder.parts if part.startswith("models--")), folder.name)
-    return re.sub(r"[^\w.]+", "_", name.rpartition("--")[2], flags=re.ASCII).strip("._")[:48] or "model"
-
-
-def _digest(*values: object) -> str:
-    return hashlib.sha256(ascii(values).encode()).hexdigest()[:12]
+def _relocated(fused: Fused, standard: _Standard) -> Fused:
+    """With the weights' folder where it is now, which may not be where it was when the model was fused."""
+    real = [path.resolve() for path in standard.files.hashes]
+    for folder in (folder for path in real for folder in path.parents):
+        if all(folder / name in real for name in fused.manifest.weights):
+            return replace(fused, manifest=replace(fused.manifest, weights_folder=str(folder)))
+    raise changed_while_read(standard.graph)  # it reads a file that was not hashed

@@ -1,6 +1,6 @@
-"""The folder that `edgeattn prepare` writes. Every later release must open it; docs/android.md describes it.
+"""Open a folder that `edgeattn prepare` wrote, in any release. docs/android.md describes it.
 
-    edgeattn.json    the format's version, where the model came from, and every other file's size and hash
+    edgeattn.json    the format's version, the model's identity, and every other file's size and hash
     fused.onnx ...   what `Fused.write` writes
     weights/         the files that the graph reads, as they were
     config.json ...  the model's configs, tokenizer and chat template
@@ -8,32 +8,45 @@
 Nothing in it is a link or an absolute path, and no time or permission matters, so any copy of it works.
 """
 
-from __future__ import annotations
-
-import dataclasses
 import json
 import os
-import shutil
-import tempfile
-from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from edgeattn.errors import BadInput, Error, Unsupported
+from edgeattn.errors import BadInput, Unsupported
 from edgeattn.files import as_path
 from edgeattn.graph.fused import GRAPH_FILE, MANIFEST_FILE, Fused
+from edgeattn.graph.typed import parse
+from edgeattn.plugin import stash
+from edgeattn.snapshot import Snapshot
 from edgeattn.text import digests
+from edgeattn.text.digests import KnownFiles
 from edgeattn.text.engine import Progress
-from edgeattn.text.folder import TextFiles
-from edgeattn_models import TEXT_FILES, WEIGHTS, read_json
+from edgeattn.text.identity import FusedModel, Identity
+from edgeattn_models import WEIGHTS, read_json
 from edgeattn_models.layout import inside
 
-if TYPE_CHECKING:
-    from edgeattn.text.origin import Origin
-
-FORMAT, VERSION = "edgeattn model", 1
+FORMAT, VERSION = "edgeattn model", 2
 INDEX_FILE, WEIGHTS_FOLDER = "edgeattn.json", "weights"
 _AGAIN = "copy the whole folder again"
+
+
+@dataclass(frozen=True)
+class Entry:
+    bytes: int
+    hash: str
+    """Its SHA-256. In format 1, its sampled hash."""
+
+
+@dataclass(frozen=True)
+class Index:
+    format: str
+    version: int
+    model: Identity
+    weights: str | None
+    files: dict[str, Entry]
 
 
 def prepared_folder(name: str | os.PathLike[str]) -> Path | None:
@@ -50,121 +63,119 @@ def prepared_folder(name: str | os.PathLike[str]) -> Path | None:
 
 
 class Prepared:
-    """An Origin. Making one checks the folder."""
+    """An Origin. Making one checks every byte of the folder."""
 
     def __init__(self, folder: Path, weights: str | None) -> None:
-        index = _read_index(folder / INDEX_FILE)
-        self.folder = folder
-        self.weights: str | None = index["weights"]
-        self.fingerprint: str = index["model"]
+        with Snapshot([folder / INDEX_FILE]).unchanged():
+            index = read_index(folder / INDEX_FILE)
+            files = {folder / inside(name, folder / INDEX_FILE): each for name, each in index.files.items()}
+            self.snapshot = Snapshot([folder / INDEX_FILE, *files])
+        self.folder, self.weights = folder, index.weights
         if weights not in (None, self.weights):
             raise BadInput(
                 f"weights is {weights}, but {folder} was prepared with {self.weights or 'its own'}: "
                 "leave it out, or prepare the model again",
                 about="weights",
             )
-        for name, entry in index["files"].items():
-            _check_file(folder / inside(name, folder / INDEX_FILE), entry)
-        _require_own_weights(folder, index["files"])
+        with self.snapshot.unchanged():
+            for path, entry in files.items():
+                _require_size(path, entry.bytes)
+            self._hashes = dict(zip(files, digests.of_files(list(files)), strict=True))
+            self._identity = index.model
+            if index.version == 1:
+                self._check_format_1(files)
+                self._identity = Identity(
+                    None, index.model.sampled, digests.of_values(*self._hashes.values())
+                )
+            else:
+                _require_same(self._hashes, [entry.hash for entry in files.values()])
+
+    def read(self, progress: Progress | None) -> FusedModel:
+        with self.snapshot.unchanged():
+            fused = Fused.read(self.folder)
+        # The folder may come from anyone, and its manifest could name any file of this machine.
+        place = Path(fused.manifest.weights_folder)
+        paths = [place / name for name in fused.manifest.weights]
+        if place != self.folder / WEIGHTS_FOLDER or not self._hashes.keys() >= set(paths):
+            manifest = self.folder / MANIFEST_FILE
+            raise BadInput(f"{manifest} wants weights from outside its folder: prepare the model again")
+        weights = KnownFiles(self.snapshot, {path: self._hashes[path] for path in paths})
+        return FusedModel(fused, self._identity, weights)
 
     def fused(self, progress: Progress | None) -> Path:
+        self.read(progress)
         return self.folder
 
+    def _check_format_1(self, files: dict[Path, Entry]) -> None:
+        """Its index vouches only for samples. Between them, two kinds of damage can still be seen."""
+        paths = list(files)
+        samples = digests.remembered("samples", paths, lambda: [*map(digests.sampled, paths)])
+        _require_same(dict(zip(paths, samples, strict=True)), [entry.hash for entry in files.values()])
 
-def require_vacant(target: Path) -> None:
-    """Nothing is ever overwritten: an earlier model's folder may hold saved conversations too."""
-    try:
-        if not any(target.iterdir()):
-            return
-        problem = "is not empty"
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        problem = f"cannot be used ({error.strerror})"
-    raise BadInput(f"{target} {problem}: name a new or an empty folder")
+        # Zeros, as an interrupted copy leaves them. A model with an MLP bias could have as many of its own.
+        data = self.folder / WEIGHTS_FOLDER / "model.onnx.data"
+        can_tell = self.weights in ("int8", "int4") and not read_json(self.folder / "config.json").get(
+            "mlp_bias"
+        )
+        if can_tell and digests.remembered("holes", [data], partial(_has_hole, data)):
+            raise _changed(data)
 
-
-def write(origin: Origin, target: Path, progress: Progress | None) -> int:
-    """Into a vacant `target`, which a failure leaves as it was. Returns the bytes written."""
-    TextFiles(origin.folder).check()
-    fused, is_new = Fused.read(origin.fused(progress)), not target.exists()
-    require_vacant(target)
-    try:
-        target.mkdir(parents=True, exist_ok=True)
-        # Inside the target, which may be the working folder or a mount point, and so cannot be replaced.
-        with tempfile.TemporaryDirectory(prefix="unfinished-", dir=target) as draft:
-            nbytes = _fill(Path(draft), origin, fused, progress)
-            for path in sorted(Path(draft).iterdir(), key=lambda path: path.name == INDEX_FILE):
-                path.rename(target / path.name)
-        return nbytes
-    except OSError as error:
-        raise Error(
-            f"cannot write {target} ({error.strerror or error}): make room there, or name another folder"
-        ) from None
-    finally:
-        if is_new:
-            with suppress(OSError):  # only a failure leaves it empty
-                target.rmdir()
+        # Any change since this copy of the folder was first loaded.
+        key = stash.digest(self.snapshot.stamps[self.folder / INDEX_FILE], samples)
+        if (first := stash.load("files", key)) is None:
+            stash.save("files", key, json.dumps(list(self._hashes.values())).encode())
+        else:
+            _require_same(self._hashes, json.loads(first))
 
 
-def _fill(folder: Path, origin: Origin, fused: Fused, progress: Progress | None) -> int:
-    manifest = fused.manifest
-    portable = dataclasses.replace(manifest, weights_folder=WEIGHTS_FOLDER)
-    dataclasses.replace(fused, manifest=portable).write(folder)
-    copies = {name: origin.folder / name for name in TEXT_FILES if (origin.folder / name).exists()}
-    copies |= {f"{WEIGHTS_FOLDER}/{name}": Path(manifest.weights_folder, name) for name in manifest.weights}
-    done, total = 0, sum(source.stat().st_size for source in copies.values())
-    for name, source in copies.items():
-        if progress is not None:
-            progress("Copying the weights", done, total)
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        done += shutil.copyfile(source, folder / name).stat().st_size
-
-    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-    index = {"format": FORMAT, "version": VERSION, "model": origin.fingerprint, "weights": origin.weights}
-    files = {
-        name: {"bytes": path.stat().st_size, "hash": digests.sampled(path).hex()}
-        for name, path in sorted(paths.items())
-    }
-    nbytes = (folder / INDEX_FILE).write_bytes(json.dumps(index | {"files": files}, indent=2).encode())
-    return nbytes + sum(path.stat().st_size for path in paths.values())
-
-
-def _read_index(path: Path) -> dict[str, Any]:
-    index = read_json(path)
-    match index:
+def read_index(path: Path) -> Index:
+    fields = read_json(path)
+    match fields:
         case {"format": str(kind), "version": int(version)} if kind == FORMAT and version > VERSION:
             raise Unsupported(
                 f"{path.parent} has format version {version}, and this edgeattn reads up to {VERSION}: "
                 "update edgeattn"
             )
-        case {"format": kind, "version": 1, "model": str(), "weights": weights, "files": dict(files)} if (
-            kind == FORMAT
-            and weights in (None, *WEIGHTS)
-            and {GRAPH_FILE, MANIFEST_FILE} <= files.keys()
-            and all(isinstance(entry, dict) and {"bytes", "hash"} <= entry.keys() for entry in files.values())
-        ):
-            return index
-    raise BadInput(f"{path} is damaged, or `edgeattn prepare` did not write it: {_AGAIN}")
+        case {"version": 1, "model": sampled}:
+            fields["model"] = {"content": None, "sampled": sampled, "computation": None}
+    damaged = BadInput(f"{path} is damaged, or `edgeattn prepare` did not write it: {_AGAIN}")
+    try:
+        index: Index = parse(Index, fields)
+    except (ValueError, TypeError, KeyError):
+        raise damaged from None
+    known = index.format == FORMAT and index.version >= 1 and index.weights in (None, *WEIGHTS)
+    if not known or not {GRAPH_FILE, MANIFEST_FILE} <= index.files.keys():
+        raise damaged
+    return index
 
 
-def _check_file(path: Path, entry: dict[str, Any]) -> None:
+def _require_size(path: Path, expected: int) -> None:
     try:
         size = path.stat().st_size
     except FileNotFoundError:
         raise BadInput(f"{path} is missing: {_AGAIN}") from None
     except OSError as error:
         raise BadInput(f"cannot read {path} ({error.strerror}): check the file and its permissions") from None
-    if size != entry["bytes"]:
-        raise BadInput(f"{path} has {size} bytes, and was prepared with {entry['bytes']}: {_AGAIN}")
-    if digests.sampled(path).hex() != entry["hash"]:
-        raise BadInput(f"{path} has changed since it was prepared: {_AGAIN}")
+    if size != expected:
+        raise BadInput(f"{path} has {size} bytes, and was prepared with {expected}: {_AGAIN}")
 
 
-def _require_own_weights(folder: Path, files: dict[str, Any]) -> None:
-    """The folder may come from anyone, and its manifest could name any file of this machine."""
-    match read_json(folder / MANIFEST_FILE):
-        case {"weights_folder": place, "weights": dict(names)} if place == WEIGHTS_FOLDER:
-            if all(f"{place}/{name}" in files for name in names):
-                return
-    raise BadInput(f"{folder / MANIFEST_FILE} wants weights from outside its folder: prepare the model again")
+def _require_same(found: dict[Path, str], expected: list[str]) -> None:
+    for (path, actual), wanted in zip(found.items(), expected, strict=True):
+        if actual != wanted:
+            raise _changed(path)
+
+
+def _changed(path: Path) -> BadInput:
+    return BadInput(f"{path} has changed since it was prepared: {_AGAIN}")
+
+
+def _has_hole(path: Path) -> bool:
+    """Whether format 1's quantised weights hold 60 KiB of zeros that the converter cannot have written.
+
+    It writes that many only as the scales of zero weights, whose codes are a longer run of 0x80 or 0x88.
+    """
+    with digests.opened(path) as stream:
+        runs = groupby(iter(partial(stream.read, 4096), b""))
+        fillers = {page[0] for page, run in runs if sum(1 for _ in run) >= 15 and len(set(page)) == 1}
+    return 0 in fillers and fillers.isdisjoint((0x80, 0x88))

@@ -2,18 +2,17 @@
 
 import logging
 from collections.abc import Callable, Collection
-from contextlib import suppress
-from pathlib import Path
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from edgeattn.errors import BadInput, DeviceLost, Error, Unsupported
-from edgeattn.graph.fused import Fused
 from edgeattn.plugin import Allocator, Block, Place
 from edgeattn.plugin.choice import Choice
 from edgeattn.plugin.interface import Accelerates
 from edgeattn.plugin.registry import registry
 from edgeattn.runtime.decoder import Decoder
 from edgeattn.runtime.offload import choose_for
+from edgeattn.text.identity import FusedModel
 
 _log = logging.getLogger("edgeattn")
 
@@ -32,8 +31,8 @@ class _Watched:
 
 
 class Runner:
-    def __init__(self, folder: Path, backend: str, allocator: Allocator, **options: Any) -> None:
-        self._fused, self._options = Fused.read(folder), options
+    def __init__(self, model: FusedModel, backend: str, allocator: Allocator, **options: Any) -> None:
+        self._model, self._options = model, options
         self._auto = backend.strip().lower() == "auto"
         self._allocator = allocator
         self._left: set[str] = set()
@@ -88,6 +87,9 @@ class Runner:
             try:
                 new = self._open(choice.name, watched)
                 break
+            except BadInput as refusal:  # such as weights that have changed
+                _log.warning(f"cannot move from backend {backend} to {choice.name}: {refusal}")
+                left.add(choice.backend.name)
             except Error:
                 left.add(choice.backend.name)
         drop_caches()
@@ -96,7 +98,12 @@ class Runner:
         return True
 
     def _next(self, left: Collection[str]) -> Choice:
-        return choose_for(self._fused, "auto", self._options["threads"], [], left)
+        return choose_for(self._model.fused, "auto", self._options["threads"], [], left)
 
     def _open(self, backend: str, allocator: Allocator) -> Decoder:
-        return Decoder(self._fused, backend=backend, allocator=allocator, **self._options)
+        with ExitStack() as on_failure:
+            with self._model.weights.unchanged():
+                decoder = Decoder(self._model.fused, backend=backend, allocator=allocator, **self._options)
+                on_failure.callback(decoder.close)
+            on_failure.pop_all()
+        return decoder

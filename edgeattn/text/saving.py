@@ -1,46 +1,45 @@
-"""A conversation as a file: its cache's file, with the rest in the notes. docs/text.md has the fields."""
+"""A conversation as a file: its cache's file, with the rest in the notes. docs/saving.md has the fields."""
 
+from __future__ import annotations
+
+import logging
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from edgeattn.errors import BadInput, DeviceLost
+from edgeattn.errors import BadInput, DeviceLost, Unsupported
 from edgeattn.files import as_path
 from edgeattn.op import Array
-from edgeattn.text.chat import message
+from edgeattn.text import digests
 from edgeattn.text.engine import Engine
-from edgeattn.text.history import History, Turn
-from edgeattn.text.origin import Origin
-from edgeattn.text.reading import checked_text
+from edgeattn.text.folder import TextFiles
+from edgeattn.text.history import History, joined
+from edgeattn.text.identity import Identity
+from edgeattn.text.saved import Record, read_record
 from edgeattn.text.slide import LEAST_LIMIT
-from edgeattn.text.slots import NO_TOKENS, Held, Slot
+from edgeattn.text.slots import NO_TOKENS, Held, Slot, drop
 
-VERSION = 1
+if TYPE_CHECKING:
+    from edgeattn.cache.archive import Saved
+
+_log = logging.getLogger("edgeattn")
+_LEAST_COSINE = 0.9  # 4-bit weights against float ones give 0.99, and unrelated models about 0
 
 
 class Saver:
-    def __init__(self, engine: Engine, origin: Origin) -> None:
-        self._engine, self._origin = engine, origin
+    def __init__(self, engine: Engine, files: TextFiles, identity: Identity) -> None:
+        self._engine, self._files, self._identity = engine, files, identity
 
     def save(self, path: Any, history: History, slot: Slot) -> None:
         path, engine = as_path(path), self._engine
-        notes = {
-            "version": VERSION,
-            "model": self._origin.fingerprint,
-            "weights": self._origin.weights,
-            "system": history.system,
-            "tokens": history.tokens.tolist(),
-            "turns": [
-                {"texts": [each["content"] for each in messages], "start": start, "replaced": replaced}
-                for messages, start, replaced in history.turns
-            ],
-            "limit": slot.limit,
-        }
+        vocabulary = self._vocabulary(history)
 
         def write(held: Held | None) -> None:
             cache, tokens = held or (engine.runner.decoder.manager.new(), NO_TOKENS)
-            cache.save(path, notes={"conversation": notes | {"cached": tokens[: len(cache)].tolist()}})
+            record = Record(self._identity, vocabulary, history, tokens[: len(cache)], slot.limit)
+            cache.save(path, notes={"conversation": record.as_json()})
 
         with engine.lock:
             engine.rewind(slot, history.tokens)
@@ -49,65 +48,139 @@ class Saver:
             except (DeviceLost, MemoryError):  # the tokens alone are the conversation
                 write(None)
 
-    def resume(self, path: Any) -> tuple[History, Slot]:
-        from edgeattn.cache.archive import read_notes
-
+    def resume(self, path: Any, *, any_model: bool) -> tuple[History, Slot]:
         path, engine = as_path(path), self._engine
-        notes, slot = read_notes(path).get("conversation"), engine.slots.new()
-        if not isinstance(notes, dict):
-            raise BadInput(f"{path} holds a cache but no conversation: open it with CacheManager.load")
-        vocab_size = engine.runner.decoder.vocab_size
-        if type(version := notes.get("version")) is int and version > VERSION:
-            raise BadInput(
-                f"{path} has conversation version {version}, and this edgeattn reads up to {VERSION}: "
-                "update edgeattn"
-            )
-        if notes.get("model") != self._origin.fingerprint:
-            raise BadInput(f"{path} is from another model: resume it with the one that saved it")
-        try:
-            history, cached = _history(notes, vocab_size), _tokens(notes["cached"], vocab_size)
-            same_weights, limit = notes["weights"] == self._origin.weights, notes["limit"]
-        except (ValueError, LookupError, TypeError) as error:
-            raise BadInput(f"{path} is damaged: {error!r:.200}") from None
-        if engine.slides and type(limit) is int and LEAST_LIMIT <= limit <= (engine.context or limit):
-            slot.limit = limit
-        if same_weights:
-            self._load_cache(path, slot, cached)
-        return history, slot
+        slot = engine.slots.new()
+        with engine.lock:
+            record, difference = self._read(path, slot)
+            if difference:
+                drop(slot)
+        history, limit = record.history, record.limit
+        if not difference:
+            if engine.slides and limit and LEAST_LIMIT <= limit <= (engine.context or limit):
+                slot.limit = limit
+            return history, slot
+        refusal = f"{path} is from another model, with {difference}: resume it with the one that saved it"
+        if history.turns and not _has_messages(history):
+            raise BadInput(refusal)
+        if not any_model:
+            raise BadInput(f"{refusal}, or set any_model to go on from its messages", about="any_model")
+        return self._retold(history, path), slot
 
-    def _load_cache(self, path: Path, slot: Slot, tokens: Array) -> None:
+    def _read(self, path: Path, slot: Slot) -> tuple[Record, str | None]:
+        """What the file holds, and how its model differs from this one. Keys that fit go into `slot`."""
+        from edgeattn.cache import archive
+
+        with archive.opened(path) as file:
+            record = read_record(file.header["notes"], path)
+            theirs, ours = record.model, self._identity
+            # Format 1's hash covers the whole config, so an edit that changes nothing changes it too.
+            in_doubt = None in (theirs.content, ours.content) and theirs.sampled != ours.sampled
+            if difference := self._difference(record, path, in_doubt):
+                return record, difference
+            if not in_doubt:
+                if theirs.computation and theirs.computation == ours.computation:
+                    self._load_cache(file, slot, record.cached)
+                return record, None
+            try:
+                values = self._first_values(file)
+            except BadInput:
+                return record, "other layers"
+        if values is not None and not self._computes(values, slot, record.cached):
+            return record, "other weights"
+        _log.warning(f"{path} was saved with another config or other weights: it goes on from its tokens")
+        return record, None
+
+    def _difference(self, record: Record, path: Path, in_doubt: bool) -> str | None:
+        """Why its tokens are not this model's, if they are not."""
+        theirs, ours, history = record.model, self._identity, record.history
+        if theirs.content and ours.content and theirs.content != ours.content:
+            return "other weights"
+        tokens = np.concatenate([_all_tokens(history), record.cached])
+        if tokens.max(initial=0) >= self._engine.runner.decoder.vocab_size:
+            if not in_doubt:
+                raise BadInput(f"{path} is damaged: a token is not in the vocabulary")
+            return "another vocabulary"
+        if record.vocabulary is not None:
+            same = self._vocabulary(history) in (None, record.vocabulary)
+        else:  # a template may rewrite some messages, so where the model's hash fits, one is proof enough
+            spelled = self._spelled(history)
+            same = all(spelled) or (any(spelled) and not in_doubt)
+        return None if same else "another vocabulary"
+
+    def _vocabulary(self, history: History) -> str | None:
+        """A hash of what the tokens stand for. None where there is no message, or no tokenizer to say."""
+        if _has_messages(history):
+            with suppress(Unsupported):
+                tokenizer, tokens = self._files.tokenizer, _all_tokens(history).tolist()
+                added = {number: text for text, number in tokenizer.added.items()}
+                text = tokenizer.decode([token for token in tokens if token not in added])
+                return digests.of_values(text, [added[token] for token in tokens if token in added])
+        return None
+
+    def _spelled(self, history: History) -> list[bool]:
+        """For each message of the user's, whether this tokenizer finds it in the tokens."""
+        if asked := [each["content"] for each in history.messages if each["role"] == "user"]:
+            with suppress(Unsupported):
+                decode, words = self._files.tokenizer.decode, self._files.chat.words
+                whole = "".join(decode(history.tokens.tolist()).split())
+                return ["".join(decode(words(text)).split()) in whole for text in asked]
+        return []
+
+    def _first_values(self, file: Saved) -> Array | None:
+        """Those of the file's first layer, if there is room to read them."""
+        with suppress(MemoryError, DeviceLost), self._engine.runner.decoder.manager.read(file) as cache:
+            return cache.read(0)[1]
+        return None
+
+    def _computes(self, values: Array, slot: Slot, tokens: Array) -> bool:
+        """Whether this model gives these first-layer values too, which hardly depend on its config.
+
+        The cache that this fills is the one that the next turn needs.
+        """
+        engine = self._engine
+        if len(values) and len(tokens) <= (engine.context or len(tokens)):
+            with suppress(MemoryError):
+                engine.logits(slot, tokens)
+                if slot.held and len(slot.held.cache) == len(tokens):
+                    ours = slot.held.cache.read(0)[1]
+                    norms = np.linalg.norm(ours) * np.linalg.norm(values)
+                    return ours.shape == values.shape and bool(np.vdot(ours, values) >= _LEAST_COSINE * norms)
+        return True
+
+    def _load_cache(self, file: Saved, slot: Slot, tokens: Array) -> None:
         """Where there is no room for it now, the next turn rebuilds it or says what is missing."""
-        with self._engine.lock:
-            for _ in range(2):
-                try:
-                    cache = self._engine.runner.decoder.manager.load(path)
-                except (MemoryError, DeviceLost):
-                    self._engine.tidy()
-                    continue
-                if len(cache) != len(tokens):
-                    raise BadInput(f"{path} is damaged: it lists {len(tokens)} tokens for {len(cache)} keys")
-                slot.held = Held(cache, tokens)
-                return
+        for _ in range(2):
+            try:
+                cache = self._engine.runner.decoder.manager.read(file)
+            except (MemoryError, DeviceLost):
+                self._engine.tidy()
+                continue
+            if len(cache) != len(tokens):
+                raise BadInput(f"{file.path} is damaged: it lists {len(tokens)} tokens for {len(cache)} keys")
+            slot.held = Held(cache, tokens)
+            return
+
+    def _retold(self, saved: History, path: Path) -> History:
+        """The same messages in this model's tokens, a turn at a time so that each can be undone."""
+        chat, history = self._files.chat, History(saved.system)
+        for turn in saved.turns:
+            if turn.messages:
+                *earlier, last = [*history.messages, *turn.messages]
+                if last["role"] == "assistant":
+                    tokens = [*chat.encode(earlier), *chat.words(last["content"])]
+                else:
+                    tokens = chat.encode([*earlier, last])
+                history = history.then(joined(NO_TOKENS, tokens), turn.messages)
+        if len(history.turns) < len(saved.turns):
+            _log.warning(f"the token ids that were fed to {path} are left out: they are another model's")
+        return history
 
 
-def _history(notes: dict[str, Any], vocab_size: int) -> History:
-    tokens, turns = _tokens(notes["tokens"], vocab_size), []
-    length = len(tokens)
-    for turn in reversed(notes["turns"]):
-        texts, start, replaced = turn["texts"], turn["start"], _tokens(turn["replaced"], vocab_size)
-        if type(start) is not int or not 0 <= start <= length:
-            raise ValueError(f"a turn starts at token {start} of {length}")
-        roles = ("user", "assistant") if texts else ()
-        messages = (message(role, checked_text(role, text)) for role, text in zip(roles, texts, strict=True))
-        turns.append(Turn(tuple(messages), start, tuple(replaced.tolist())))
-        length = start + len(replaced)
-    system = None if notes["system"] is None else checked_text("system", notes["system"])
-    return History(system, tokens, tuple(reversed(turns)))
+def _has_messages(history: History) -> bool:
+    return any(turn.messages for turn in history.turns)
 
 
-def _tokens(values: Any, vocab_size: int) -> Array:
-    if not isinstance(values, list) or not all(
-        type(each) is int and 0 <= each < vocab_size for each in values
-    ):
-        raise ValueError("a token is not in the vocabulary")
-    return np.array(values, np.int32)
+def _all_tokens(history: History) -> Array:
+    """Also those that `undo` would bring back."""
+    return joined(history.tokens, [token for turn in history.turns for token in turn.replaced])

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 
 from edgeattn.errors import BadInput, Unsupported
-from edgeattn_models.formats import check_file
+from edgeattn_models.formats import check_file, safetensors_error
 from edgeattn_models.layout import Folder, checkpoint_files
 from edgeattn_models.tensor import Floats, Tensor
 
@@ -73,4 +73,4 @@ def _open(path: Path) -> Iterator[Any]:
         with safetensors.safe_open(path, framework="numpy") as file:
             yield file
     except (safetensors.SafetensorError, OSError) as error:
-        raise BadInput(f"{path} is truncated or is not safetensors ({error}): download it again") from None
+        raise safetensors_error(path, error) from None

@@ -29,7 +29,7 @@ def external_files(graph: Path) -> list[str]:
     """Their names, relative to the graph's folder."""
     with check_file(graph).open("rb") as stream:
         try:
-            names = set(_locations(stream, "model", graph.stat().st_size))
+            names = set(_locations(stream, "model", os.fstat(stream.fileno()).st_size))
         except (ValueError, RecursionError):
             raise BadInput(f"{graph} is truncated or is not an ONNX model: download it again") from None
     return sorted(inside(name, graph) for name in names)

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import edgeattn
-from edgeattn.cache.archive import read_notes
 from filling import contents, feed, filled, manager, tokens
 from support import need_backend
 
@@ -82,7 +81,9 @@ def test_notes_are_kept_as_json_has_them(saved):
     cache, path = saved
     cache.save(path, notes={2: "b", 10: ("c", {1: None, "a": 0.5})})
     assert len(manager(**MODEL).load(path)) == len(cache)
-    assert read_notes(path) == {"2": "b", "10": ["c", {"1": None, "a": 0.5}]}
+    with np.load(path) as file:
+        notes = json.loads(file["header"].tobytes())["notes"]
+    assert notes == {"2": "b", "10": ["c", {"1": None, "a": 0.5}]}
 
 
 @pytest.mark.parametrize("notes", [{"tokens": np.arange(3)}, {(1, 2): 3}, "text", 7])

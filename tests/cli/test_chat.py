@@ -122,6 +122,13 @@ def test_undo_reset_and_load_go_back(folder, tmp_path):
     assert int(resumed.stderr.partition("| prompt ")[2].split()[0]) < 28
 
 
+def test_another_model_s_chat_loads_with_the_flag_that_its_refusal_names(folder, tmp_path):
+    piped(folder, "one", f"/save {tmp_path}/chat")
+    other, lines = write_chat_model(tmp_path / "other", seed=1), (f"/load {tmp_path}/chat", "two", "/stats")
+    assert "set --any-model" in piped(other, *lines).stderr
+    assert "4 messages" in piped(other, *lines, flags=["--any-model"]).stderr
+
+
 def test_retry_replaces_the_answer_with_another(folder, tmp_path):
     piped(folder, "one", f"/save {tmp_path}/a", "/retry", f"/save {tmp_path}/b", flags=["--seed", 1])
     (asked, first), (again, second) = saved(folder, tmp_path / "a"), saved(folder, tmp_path / "b")

@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -13,7 +14,7 @@ import gpus
 import phone
 from chatmodels import write_chat_model, write_text_files
 from commands import assert_mistake, edgeattn_here, edgeattn_process
-from edgeattn.text import digests
+from editing import LARGE, edit, overwrite
 from support import export
 
 ASKING = ["Why?", "--max-tokens", 8, "--json"]
@@ -27,10 +28,6 @@ def prepare(model, target, *flags):
 
 def files_of(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def logits(path, **options):
@@ -131,10 +128,23 @@ def test_any_file_that_is_missing_short_or_changed_is_named(copy):
         (copy / name).write_bytes(content)
 
 
+def test_zeros_anywhere_in_large_weights_are_refused_though_the_folder_was_sound_before(tmp_path):
+    prepared = prepare(
+        write_chat_model(tmp_path / "original", **LARGE), tmp_path / "p", "--weights", "float32"
+    )
+    data = prepared / "weights" / "model.onnx.data"
+    sound, expected = data.read_bytes(), logits(prepared)
+    for place in np.random.default_rng(0).choice(np.flatnonzero(np.frombuffer(sound, np.uint8)), 6):
+        overwrite(data, place, b"\0")
+        assert_mistake(edgeattn_here("run", prepared, "a"), str(data), "has changed")
+        overwrite(data, place, sound[place : place + 1])
+    np.testing.assert_array_equal(logits(prepared), expected)
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"version": 2, "files": "of a later kind"}, "version 2, and this edgeattn reads up to 1: update"),
+        ({"version": 3, "files": "of a later kind"}, "version 3, and this edgeattn reads up to 2: update"),
         *(({key: 0}, "is damaged") for key in ("format", "version", "model", "weights", "files")),
         ({"files": {}}, "is damaged"),
         ({"files": {"fused.onnx": {}, "manifest.json": None}}, "is damaged"),
@@ -148,7 +158,7 @@ def test_an_index_that_is_newer_or_damaged_is_refused(copy, changes, words):
 def test_weights_outside_the_folder_are_refused(copy, pristine):
     manifest, index = copy / "manifest.json", copy / "edgeattn.json"
     edit(manifest, weights_folder=str(pristine / "weights"))
-    entry = {"bytes": manifest.stat().st_size, "hash": digests.sampled(manifest).hex()}
+    entry = {"bytes": manifest.stat().st_size, "hash": hashlib.sha256(manifest.read_bytes()).hexdigest()}
     edit(index, files=json.loads(index.read_text())["files"] | {manifest.name: entry})
     assert_mistake(edgeattn_here("run", copy, "a"), "outside its folder")
 
@@ -186,6 +196,40 @@ def test_a_full_disk_or_ctrl_c_leaves_nothing(folder, pristine, tmp_path, monkey
     monkeypatch.setattr(shutil, "copyfile", fail)
     assert edgeattn_here("prepare", folder, "-o", tmp_path / "out").returncode == code
     assert not list(tmp_path.iterdir())
+
+
+_STALL = """
+import pathlib, shutil, sys
+from edgeattn.text import origin, preparing
+
+model, target, step, calls = sys.argv[1:]
+owner, left = (shutil if step == "copyfile" else pathlib.Path), [int(calls)]
+real = getattr(owner, step)
+
+def stalling(*arguments):
+    left[0] -= 1
+    if not left[0]:
+        input("\\n")
+    return real(*arguments)
+
+setattr(owner, step, stalling)
+preparing.write(origin.find(model, None, progress=False), pathlib.Path(target), None)
+"""
+
+
+@pytest.mark.parametrize(("step", "calls"), [("copyfile", 2), ("rename", 4)])
+def test_a_killed_run_can_be_run_again_and_a_live_one_is_left_alone(folder, pristine, tmp_path, step, calls):
+    command = [sys.executable, "-c", _STALL, pristine, tmp_path, step, str(calls)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        before = files_of(tmp_path)
+        assert_mistake(edgeattn_here("prepare", folder, "-o", tmp_path), "another process is writing")
+        child.kill()
+    (tmp_path / "unfinished-chapters").mkdir()
+    assert_mistake(edgeattn_here("prepare", folder, "-o", tmp_path), "is not empty")
+    assert before and files_of(tmp_path) == before
+    (tmp_path / "unfinished-chapters").rmdir()
+    assert files_of(prepare(folder, tmp_path)) == files_of(pristine)
 
 
 def test_a_tokenizer_that_is_broken_or_absent_shows_on_the_desktop(tmp_path):

@@ -4,6 +4,7 @@ Every later release must open each. `PYTHONPATH=tests python THIS_FILE` writes t
 must not be done again once that version is released.
 """
 
+import hashlib
 import json
 import shutil
 import tempfile
@@ -11,14 +12,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import edgeattn
 import edgeattn_models
 import gpus
 from chatmodels import write_chat_model
-from commands import edgeattn_here
+from checkpoints import write_checkpoint
+from commands import assert_mistake, edgeattn_here
 from decoding import plain_logits
-from edgeattn.text.prepared import VERSION
+from edgeattn.text.prepared import VERSION, _has_hole
+from editing import LARGE, edit, overwrite
 
 TOKENS = [5, 60, 7, 200, 9]
 OWN_JSON = ("edgeattn.json", "manifest.json", "program.json")
@@ -73,7 +77,40 @@ def test_a_folder_and_a_conversation_of_each_version_open(version, backend, tmp_
         assert [each["content"] for each in conversation.messages[:2]] == ["Be brief.", "Why?"]
         answer = conversation.send("So?", max_tokens=1)
         list(answer)
-        assert answer.stats.prefilled_tokens < answer.stats.prompt_tokens / 2
+        has_keys = answer.stats.prefilled_tokens < answer.stats.prompt_tokens / 2
+        assert has_keys == (version > 1)  # a sampled hash cannot vouch for keys
+
+
+def in_format_1(original, folder, weights):
+    """Its index is all that a later format has changed about the weights."""
+    assert edgeattn_here("prepare", original, "-o", folder, "--weights", weights).returncode == 0
+    files = json.loads((folder / "edgeattn.json").read_bytes())["files"]
+    for name, entry in files.items():
+        content = (folder / name).read_bytes()
+        pages = [content[at : at + 4096] for at in range(0, len(content), max(len(content) // 256, 4096))]
+        entry["hash"] = hashlib.sha256(b"".join([str(len(content)).encode(), *pages])).hexdigest()
+    edit(folder / "edgeattn.json", version=1, model="0" * 64, files=files)
+    return folder / "weights" / "model.onnx.data"
+
+
+def test_format_1_sees_a_change_between_its_samples_once_it_has_been_loaded(tmp_path):
+    data = in_format_1(write_chat_model(tmp_path / "original", **LARGE), tmp_path / "model", "float32")
+    edgeattn.load(tmp_path / "model", backend="cpu").close()
+    overwrite(data, 5000, b"damage")
+    assert_mistake(edgeattn_here("run", tmp_path / "model", "a"), str(data), "has changed")
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_format_1_tells_a_hole_in_its_weights_from_weights_that_are_zero(tmp_path, weights):
+    original = write_checkpoint(tmp_path / "original", "llama", vocab_size=10_000)
+    tensors = load_file(original / "model.safetensors")
+    data = in_format_1(original, tmp_path / "damaged", weights)
+    overwrite(data, 100_001, bytes(2**16))
+    assert _has_hole(data)  # a file this small is sampled too densely for `load` to get so far
+    tensors["model.embed_tokens.weight"][100:] = 0
+    save_file(tensors, original / "model.safetensors")
+    assert bytes(2**16) in in_format_1(original, tmp_path / "sound", weights).read_bytes()
+    edgeattn.load(tmp_path / "sound", backend="cpu").close()
 
 
 def test_a_new_file_or_field_comes_with_a_new_version(tmp_path):

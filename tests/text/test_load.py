@@ -10,6 +10,7 @@ import edgeattn
 import edgeattn_models
 from chatmodels import write_chat_model
 from edgeattn.plugin import HostAllocator
+from editing import flip_a_bit
 
 
 @pytest.fixture
@@ -47,12 +48,12 @@ def test_a_changed_checkpoint_replaces_its_converted_form(load, plain, tmp_path,
     assert len(list(cache.iterdir())) == 2
 
 
-def test_a_cached_file_that_was_cut_or_removed_is_made_again(load, cache):
+def test_a_cached_file_that_was_cut_altered_or_removed_is_made_again(load, cache):
     with load() as model:
         expected = logits(model)
-    for damage in (lambda path: os.truncate(path, 10), os.unlink):
-        for name in [path.name for path in cache.glob("*/*")]:
-            damage(next(cache.glob(f"*/{name}")))
+    for damage in (lambda path: os.truncate(path, 10), os.unlink, flip_a_bit):
+        for path in sorted(cache.glob("*/*.*")):
+            damage(path)
             with load() as model:
                 np.testing.assert_array_equal(logits(model), expected)
 

@@ -75,13 +75,8 @@ def test_numpy_alone_reads_the_messages(saved):
     with np.load(path) as file:
         notes = json.loads(file["header"].tobytes())["notes"]["conversation"]
     assert notes["tokens"] == original.tokens
-    texts = [notes["system"], *(text for turn in notes["turns"] for text in turn["texts"])]
-    assert texts == [each["content"] for each in original.messages]
-
-
-def test_a_model_of_the_same_shape_with_other_weights_is_refused(load, saved, tmp_path):
-    with pytest.raises(ValueError, match="another model"):
-        load(write_chat_model(tmp_path / "other", seed=1)).resume(saved[1])
+    assert notes["system"] == original.system
+    assert [each for turn in notes["turns"] for each in turn["messages"]] == original.messages[1:]
 
 
 def test_a_file_that_is_cut_or_altered_is_refused(load, saved):
@@ -99,12 +94,14 @@ def test_a_file_that_is_cut_or_altered_is_refused(load, saved):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "update edgeattn"),
+        ({"version": 3}, "update edgeattn"),
         ({"tokens": [10**30]}, "damaged"),
         ({"cached": [1]}, "damaged"),
-        ({"turns": [{"texts": [], "start": 10**9, "replaced": []}]}, "damaged"),
-        ({"turns": [{"texts": ["one"], "start": 0, "replaced": []}]}, "damaged"),
+        ({"turns": [{"messages": [], "start": 10**9, "replaced": []}]}, "damaged"),
+        ({"turns": [{"messages": ["one"], "start": 0, "replaced": []}]}, "damaged"),
         ({"turns": 3}, "damaged"),
+        ({"tokens": [10**6] * 1000}, "damaged"),
+        ({"model": "a hash"}, "damaged"),
         ({"system": 3}, "damaged"),
         (None, "no conversation"),
     ],
