@@ -20,7 +20,7 @@ typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
 
 typedef struct {
     double temperature; // 0 for the likeliest token
-    double top_p;
+    double top_p, min_p;
     int64_t top_k;   // 0 for all
     uint64_t random; // the generator's state
 } ea_sampler;
@@ -150,6 +150,12 @@ static int64_t token_at(const row *r, float least, double point) {
     return token;
 }
 
+// The least finite float that reaches `x`.
+static float reaching(double x) {
+    const float nearest = (float)fmax(x, -FLT_MAX);
+    return nearest < x ? nextafterf(nearest, INFINITY) : nearest;
+}
+
 // In [0, 1), by SplitMix64.
 static double uniform(uint64_t *state) {
     uint64_t x = *state += 0x9e3779b97f4a7c15u;
@@ -175,13 +181,16 @@ EA_EXPORT int64_t ea_sample(ea_sampler *s, const float *logits, int64_t count) {
 
     // Below 2^-100 of the best, no token would ever be drawn, and weights would soon leave float's range.
     r.rate = (float)(1.4426950408889634 / s->temperature);
-    const double negligible = r.best - 100. / r.rate;
-    float least = (float)fmax(negligible, -FLT_MAX);
-    if (least < negligible) least = nextafterf(least, INFINITY);
+    float least = reaching(r.best - 100. / r.rate);
     if (s->top_k && s->top_k < count) least = least_of_top(&r, s->top_k, least);
 
     double total = weigh(&r, least);
-    for (const double limit = s->top_p * total;;) {
+    const double limit = s->top_p * total; // top-p comes first, so it counts what min-p then removes
+    if (s->min_p) {
+        const float likely = reaching(r.best + s->temperature * log(s->min_p));
+        if (likely > least) total = weigh(&r, least = likely);
+    }
+    for (;;) {
         const int64_t token = token_at(&r, least, uniform(&s->random) * total);
         if (s->top_p == 1 || logits[token] == r.best) return token;
         least = nextafterf(logits[token], INFINITY);

@@ -9,6 +9,7 @@ from edgeattn.op import Array
 from edgeattn.text.history import joined
 from edgeattn.text.options import Settings
 from edgeattn.text.sampling import Sampler
+from edgeattn.text.stops import StopStrings
 from edgeattn.text.tokenizer import Detokenizer
 
 Finish: TypeAlias = Literal["stop", "max_tokens", "context"]
@@ -50,8 +51,7 @@ class Answer:
         self.stats = Stats(prompt_tokens=len(prompt))
         self._settings, self._detokenizer, self._room = settings, detokenizer, room
         self._sample = Sampler(settings, prompt)
-        self._held = ""
-        """Text that may be the start of a stop string."""
+        self._stops = StopStrings(settings.stop) if settings.stop else None
         self._ends = [(0, len(prompt))]
         """Where characters and tokens end together."""
 
@@ -60,14 +60,14 @@ class Answer:
         token, stats = self._sample(logits), self.stats
         if token in self._settings.stop_tokens:
             stats.finish = "stop"
-            return self._show(self._ended(self._detokenizer.rest()))
+            return self._show(self._ended(self._detokenizer.rest()), token)
         self._append(token)
         stats.answer_tokens += 1
         piece = self._ended(self._detokenizer.add(token))
         if stats.answer_tokens in (self._settings.max_tokens, self._room):
             stats.finish = "max_tokens" if stats.answer_tokens == self._settings.max_tokens else "context"
             piece += self._detokenizer.rest().rstrip("\ufffd")
-        return self._show(piece)
+        return self._show(piece, token)
 
     def shown(self) -> tuple[Array, str]:
         """The prompt and `text` as tokens, and any end of `text` that is only part of a token."""
@@ -95,17 +95,14 @@ class Answer:
             self._ends.append((self._ends[-1][0] + len(piece), len(self.tokens)))
         return piece
 
-    def _show(self, piece: str) -> str:
-        text, stops = self._held + piece, self._settings.stop
-        end = len(text)
-        if found := [start for stop in stops if (start := text.find(stop)) >= 0]:
-            end, self.stats.finish = min(found), "stop"
-        elif stops and not self.stats.finish:
-            starts = (start for start in range(end) if any(stop.startswith(text[start:]) for stop in stops))
-            end = next(starts, end)
-        self._held = text[end:]
-        self.text += text[:end]
-        return text[:end]
+    def _show(self, piece: str, token: int) -> str:
+        if self._stops is not None:
+            special = self._detokenizer.hidden.get(token, "")
+            piece = self._stops.add(piece, special, last=self.stats.finish is not None)
+            if self._stops.found:
+                self.stats.finish = "stop"
+        self.text += piece
+        return piece
 
 
 class Stream(Iterator[str]):

@@ -6,13 +6,14 @@
     encoded    hi <|im_end|>9d1e..2z              by a tokenizer whose control tokens have secret names
 
 Nearly every prompt has nothing to hide, and is encoded whole by the model's own tokenizer.
+
+The exception is an assistant's reasoning. A template that cuts it out at `</think>` has to see that marker.
 """
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 from edgeattn.errors import BadInput
@@ -21,6 +22,8 @@ from edgeattn.text.template import Message, Template
 from edgeattn.text.tokenizer import Tokenizer
 
 _HIDDEN, _SECRET, _MARK = (f"q{secrets.token_hex(12)}" for _ in range(3))
+_MEDIA = {"image": "images", "audio": "audio clips", "video": "videos", "file": "files", "document": "files"}
+"""A word in the type or the key under which chat APIs attach something, and what that is."""
 
 
 class Chat:
@@ -35,7 +38,7 @@ class Chat:
         self._controls = {
             text: number
             for text, number in tokenizer.added.items()
-            if text in tokenizer.special or (text.strip() and text in sample)
+            if number in tokenizer.special or (text.strip() and text in sample)
         }
         self._numbers = set(self._controls.values())
         self._pattern = _any_of(self._controls)
@@ -43,24 +46,45 @@ class Chat:
         self._longest = max(map(len, self._controls), default=0)
         closing = self._pattern.match(sample.partition(_MARK)[2].lstrip())
         self.end_of_turn = self._controls[closing[0]] if closing else None
+        self._secretive: Tokenizer | None = None
+        self.markers = self._find_markers()
+        """The control tokens that the template looks for in an answer, such as `</think>`."""
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
-        return self._encode(self._template.render(self._hide(messages)))
+        return self._encode(self._template.render([self._hide_message(each) for each in messages]))
 
     def next_turn(self, history: Sequence[Message], new: Message) -> tuple[list[int], bool]:
         """The tokens that follow the last answer of `history`, up to the start of the answer to `new`.
 
         And whether the template leaves all before them as it was. Some drop old reasoning, for instance.
         """
-        *earlier, last = self._hide(history)
+        *earlier, last = map(self._hide_message, history)
         marked = {**last, "content": last["content"] + _MARK}
-        head, found, tail = self._template.render([*earlier, marked, self._hide(new)]).partition(_MARK)
+        head, found, tail = self._template.render([*earlier, marked, self._hide_message(new)]).partition(
+            _MARK
+        )
         before = self._template.render(earlier) + last["content"]
         return self._continue(tail), bool(found) and "".join(head.split()) == "".join(before.split())
 
     def words(self, text: str) -> list[int]:
-        """Part of a message."""
-        return self._continue(self._hide(text))
+        """Part of an answer."""
+        return self._continue(self._hide(text, self.markers))
+
+    def _find_markers(self) -> frozenset[str]:
+        """Try each control token that the template names: does hiding it change what becomes of an answer?"""
+        named = {text for text in self._controls if text in self._template.source}
+        answer = " . ".join(["", *sorted(named), *sorted(named), ""])  # twice, so any two come in both orders
+
+        def rendered(shown: Collection[str]) -> str:
+            turn = [message("user", "?"), message("assistant", self._hide(answer, shown))]
+            return _unhidden(self._template.render(2 * turn, strftime_now=str))
+
+        found = set()
+        for text in named:
+            with suppress(BadInput):
+                if rendered({text}) != rendered(()) or rendered(named - {text}) != rendered(named):
+                    found |= {text, text.replace("/", "")}  # with </think> goes <think>
+        return frozenset(text for text in found if self._controls.get(text) not in (None, self.end_of_turn))
 
     def _continue(self, text: str) -> list[int]:
         """Many tokenizers put a space before a text, which the middle of one must not get."""
@@ -76,10 +100,19 @@ class Chat:
             if sum(token in self._numbers for token in tokens) == len(self._pattern.findall(text)):
                 return tokens
         text = self._pattern.sub(lambda match: self._secret_name(match[0]), text)
-        text = re.sub(f"{_HIDDEN}([0-9a-f]*)z", lambda match: bytes.fromhex(match[1]).decode(), text)
-        return self._secretive.encode(text)
+        if self._secretive is None:
+            names = {each: self._secret_name(each) for each in self._controls}
+            self._secretive = self._tokenizer.renamed(names)
+        return self._secretive.encode(_unhidden(text))
 
-    def _hide(self, value: Any) -> Any:
+    def _hide_message(self, message: Message) -> Message:
+        shown = self.markers if message["role"] == "assistant" else ()
+        return {
+            self._hide(key): self._hide(value, shown if key == "content" else ())
+            for key, value in message.items()
+        }
+
+    def _hide(self, value: Any, shown: Collection[str] = ()) -> Any:
         if isinstance(value, Mapping):
             return {self._hide(key): self._hide(each) for key, each in value.items()}
         if isinstance(value, list | tuple):
@@ -90,15 +123,13 @@ class Chat:
         end = len(value.rstrip())
         starts = range(max(end - self._longest, 0), end)
         start = next((each for each in starts if value[each:end] in self._beginnings), end)
-        text = self._pattern.sub(lambda match: _hidden(match[0]), value[:start])
+        text = self._pattern.sub(
+            lambda match: match[0] if match[0] in shown else _hidden(match[0]), value[:start]
+        )
         return text + (_hidden(value[start:end]) if start < end else "") + value[end:]
 
     def _secret_name(self, text: str) -> str:
         return f"{_SECRET}{self._controls[text]}z"
-
-    @cached_property
-    def _secretive(self) -> Tokenizer:
-        return self._tokenizer.renamed({text: self._secret_name(text) for text in self._controls})
 
 
 def message(role: str, content: str) -> Message:
@@ -114,6 +145,7 @@ def checked_messages(messages: Any) -> list[Message]:
         role = each.get("role") if isinstance(each, Mapping) else None
         if not isinstance(role, str) or not re.fullmatch(r"\w+", role.strip()):
             raise BadInput(f"message {number} has no usable role: write {{'role': 'user', 'content': '...'}}")
+        refuse_media(f"message {number}", each)
         content = "" if each.get("content") is None and each.get("tool_calls") else each.get("content")
         if isinstance(content, list) and all(_is_text_part(part) for part in content):
             content = "".join(part["text"] for part in content)
@@ -123,12 +155,29 @@ def checked_messages(messages: Any) -> list[Message]:
     return checked
 
 
+def refuse_media(name: str, message: Message) -> None:
+    """APIs attach media as parts of the content, such as {"type": "image_url"}, or beside it, as "images"."""
+    content = message.get("content")
+    labels = [key for key in ("images", "audio", "videos", "files") if message.get(key)]
+    for part in content if isinstance(content, list | tuple) else [content]:
+        if isinstance(part, Mapping):
+            labels += [part["type"]] if "type" in part else [] if _is_text_part(part) else part
+    for label in labels:
+        for word in str(label).lower().split("_"):
+            if media := _MEDIA.get(word.removesuffix("s")):
+                raise BadInput(f"{name} holds {label!r:.50}, and {media} are not supported: send only text")
+
+
 def _is_text_part(part: Any) -> bool:
     return isinstance(part, Mapping) and isinstance(part.get("text"), str)
 
 
 def _hidden(text: str) -> str:
     return f"{_HIDDEN}{text.encode().hex()}z"
+
+
+def _unhidden(text: str) -> str:
+    return re.sub(f"{_HIDDEN}([0-9a-f]*)z", lambda match: bytes.fromhex(match[1]).decode(), text)
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

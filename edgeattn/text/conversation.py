@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping
+from itertools import dropwhile
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from edgeattn.errors import BadInput
 from edgeattn.op import Array, checks
 from edgeattn.text.answer import Answer, Stream
-from edgeattn.text.chat import message
+from edgeattn.text.chat import message, refuse_media
 from edgeattn.text.engine import Engine
 from edgeattn.text.history import History, joined
 from edgeattn.text.prompts import Prompts
 from edgeattn.text.saving import Saver
-from edgeattn.text.slots import NO_TOKENS, Slot, drop
+from edgeattn.text.slots import Slot, drop
 from edgeattn.text.template import Message
 from edgeattn.text.writer import write
 
@@ -55,8 +56,10 @@ class Conversation:
 
     def send(self, text: str, **options: Unpack[Options]) -> Stream:
         """The answer to a user's message. If you stop reading, or press Ctrl-C, it stays as far as it got."""
+        asked = message("user", text)
+        refuse_media("the message", asked)
         self._prompts.check(text)
-        return self._ask(self._history, message("user", text), options)
+        return self._ask(self._history, asked, options)
 
     def retry(self, **options: Unpack[Options]) -> Stream:
         """Another answer to the last message. If it fails, the old one stays."""
@@ -104,13 +107,18 @@ class Conversation:
 
     def _prompt(self, history: History, asked: Message) -> Array:
         """Earlier answers stay as the model wrote them, though their text might tokenise otherwise."""
-        chat, messages = self._prompts.files.chat, history.messages
-        if not any(turn.messages for turn in history.turns):
-            return joined(history.tokens, chat.encode([*messages, asked]))
-        tokens, rest_stands = chat.next_turn(messages, asked)
-        if rest_stands or not all(turn.messages for turn in history.turns):
-            return joined(history.tokens, tokens)
-        return joined(NO_TOKENS, chat.encode([*messages, asked]))
+        files, messages = self._prompts.files, history.messages
+        turns = list(dropwhile(lambda turn: not turn.messages, history.turns))
+        if turns:
+            tokens, rest_stands = files.chat.next_turn(messages, asked)
+            # The template knows nothing of tokens that were fed between its turns, and would lose them.
+            if rest_stands or not all(turn.messages for turn in turns):
+                return joined(history.tokens, tokens)
+        fed = history.tokens[: turns[0].start] if turns else history.tokens
+        tokens = files.chat.encode([*messages, asked])
+        if len(fed) and fed.tolist() == files.tokenizer.bos == tokens[: len(fed)]:
+            tokens = tokens[len(fed) :]
+        return joined(fed, tokens)
 
     def _reply(
         self, before: History, base: History, asked: Message, answer: Answer

@@ -17,7 +17,6 @@ from edgeattn.text.template import Message
 from edgeattn.text.tokenizer import Detokenizer
 
 _CHARACTERS_PER_TOKEN = 16  # more than any prose has
-_LOOK_BACK = 4  # tokens, enough for the bytes of one character
 
 
 class Prompts:
@@ -39,10 +38,11 @@ class Prompts:
 
     def answer(self, tokens: Array, options: Mapping[str, Any], *, raw: bool = False) -> Answer:
         engine, files = self._engine, self.files
-        settings = settle(options, files.sampling, own_stops := files.stop_tokens(raw=raw))
+        size, own_stops = engine.runner.decoder.vocab_size, files.stop_tokens(raw=raw)
+        settings = settle(options, files.generation.defaults(options, size), own_stops)
         if not len(tokens):
             raise BadInput("the prompt is empty: the model's tokenizer makes no tokens of it")
-        if (last := int(tokens.max())) >= (size := engine.runner.decoder.vocab_size):
+        if (last := int(tokens.max())) >= size:
             raise BadInput(
                 f"the tokenizer gives token {last}, but the model has {size}: use its own tokenizer"
             )
@@ -55,8 +55,8 @@ class Prompts:
             room -= len(tokens) - 1
         elif settings.max_tokens is not None:
             room = None
-        before = tokens[-_LOOK_BACK:].tolist() if raw else []
-        return Answer(tokens, settings, Detokenizer(files.tokenizer, before), room)
+        before, shown = (tokens.tolist(), ()) if raw else ((), files.chat.markers)
+        return Answer(tokens, settings, Detokenizer(files.tokenizer, before, shown), room)
 
     def check(self, text: Any) -> None:
         """Refuse a text that is far too long without waiting for all of its tokens."""
@@ -67,8 +67,7 @@ class Prompts:
             return
         if (tokens := len(self.files.tokenizer.encode(text[:sample]))) > 2 * context:
             raise BadInput(
-                f"over {tokens} tokens are beyond the model's context of {context}: "
-                "shorten the prompt, or set on_full to slide"
+                f"over {tokens} tokens are beyond the model's context of {context}: shorten the prompt"
             )
 
     def head(self, messages: Sequence[Message]) -> int:

@@ -1,4 +1,4 @@
-"""Text as people save it: UTF-8, UTF-16 or UTF-32, with or without a byte order mark, with any line ends."""
+"""Text as people save it: UTF-8, or UTF-16 or UTF-32 with a byte order mark, with any line ends."""
 
 import io
 import json
@@ -11,18 +11,23 @@ from edgeattn.errors import BadInput
 MAX_TEXT_BYTES = 16 * 2**20
 
 
-def read_text(path: Path, *, limit: int = MAX_TEXT_BYTES) -> str:
+def read_text(path: Path) -> str:
+    return decoded(read_bytes(path, MAX_TEXT_BYTES), str(path))
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
     try:
         with path.open("rb") as stream:
-            return read_stream(stream, str(path), limit=limit)
+            return _up_to(limit, stream, str(path))
     except OSError as error:
         raise BadInput(f"cannot read {path} ({error.strerror}): check its name and permissions") from None
 
 
-def read_stream(stream: BinaryIO, name: str, *, limit: int = MAX_TEXT_BYTES) -> str:
-    data = stream.read(limit + 1)
-    if len(data) > limit:
-        raise BadInput(f"{name} is larger than the limit of {limit // 2**20} MiB: shorten it")
+def read_stream(stream: BinaryIO, name: str) -> str:
+    return decoded(_up_to(MAX_TEXT_BYTES, stream, name), name)
+
+
+def decoded(data: bytes, name: str) -> str:
     encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
@@ -53,3 +58,10 @@ def checked_text(name: str, value: Any) -> str:
     if size > MAX_TEXT_BYTES:
         raise BadInput(f"{name} is larger than the limit of {MAX_TEXT_BYTES // 2**20} MiB: shorten it")
     return value
+
+
+def _up_to(limit: int, stream: BinaryIO, name: str) -> bytes:
+    data = stream.read(limit + 1)
+    if len(data) > limit:
+        raise BadInput(f"{name} is larger than the limit of {limit // 2**20} MiB: shorten it")
+    return data

@@ -1,6 +1,6 @@
-"""From logits to a token: repetition penalty, temperature, top-k, then top-p, as transformers orders them.
+"""From logits to a token, in transformers' order: the processors, temperature, top-k, top-p, then min-p.
 
-All but the penalty is in runtime/sampling.c.
+All but the processors is in runtime/sampling.c.
 """
 
 import ctypes
@@ -16,38 +16,43 @@ from edgeattn.op import Array
 from edgeattn.plugin import native
 from edgeattn.runtime.bridge import has_x86_kernels, library
 from edgeattn.text.options import Settings
+from edgeattn.text.processors import LogitsProcessor
 
 _LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-6, 1e30
 
 
 class _State(Structure):
-    _fields_ = (("temperature", c_double), ("top_p", c_double), ("top_k", c_int64), ("random", c_uint64))
+    _fields_ = (
+        ("temperature", c_double),
+        ("top_p", c_double),
+        ("min_p", c_double),
+        ("top_k", c_int64),
+        ("random", c_uint64),
+    )
 
 
 class Sampler:
     def __init__(self, settings: Settings, prompt: Array) -> None:
         greedy = settings.temperature < _LEAST_TEMPERATURE or settings.top_k == 1
         temperature = 0 if greedy else min(settings.temperature, _MOST_TEMPERATURE)
-        state = _State(
-            temperature, settings.top_p, settings.top_k, random.Random(settings.seed).getrandbits(64)
-        )
+        seed = random.Random(settings.seed).getrandbits(64)
+        state = _State(temperature, settings.top_p, settings.min_p, settings.top_k, seed)
         self._sample = functools.partial(_function(), ctypes.pointer(state))
-        self._penalty = settings.repetition_penalty
-        self._seen = None if self._penalty == 1 else np.unique(prompt).astype(np.intp)
+        self._process = LogitsProcessor(settings, prompt) if LogitsProcessor.is_needed(settings) else None
 
     def __call__(self, logits: Array) -> int:
         """Contiguous float32 (vocab,), which it leaves as they are."""
         assert logits.strides == (4,)
-        if self._seen is not None:
-            logits, seen = logits.copy(), logits[self._seen]
-            logits[self._seen] = np.where(seen > 0, seen / self._penalty, seen * self._penalty)
-        token: int = self._sample(native.address(logits), len(logits))
+        scores = logits if self._process is None else self._process(logits)
+        token: int = self._sample(native.address(scores), len(scores))
+        if token < 0 and np.isfinite(logits.max()):
+            raise Error("the model's generation config leaves no token that may come next: ban fewer in it")
         if token < 0:
             raise Error(
                 f"the model's logits hold {logits.max()}: check its weights, or try float32 weights and cache"
             )
-        if self._seen is not None and token not in self._seen:
-            self._seen = np.append(self._seen, token)
+        if self._process is not None:
+            self._process.add(token)
         return token
 
 

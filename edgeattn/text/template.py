@@ -15,6 +15,7 @@ Message: TypeAlias = Mapping[str, Any]
 class Template:
     def __init__(self, source: str, variables: Mapping[str, str]) -> None:
         """`variables` are the named special tokens, such as bos_token."""
+        self.source = source
         environment = sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
         )
@@ -27,10 +28,10 @@ class Template:
                 f"the model's chat template is broken ({_one_line(error)}): repair it, or use raw text"
             ) from None
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], **variables: Any) -> str:
         """Up to where the assistant's next answer starts."""
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
+            return self._template.render(messages=messages, add_generation_prompt=True, **variables)
         except MemoryError:
             raise
         except Exception as error:  # a template is a program, and can fail as any does

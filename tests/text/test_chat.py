@@ -1,15 +1,11 @@
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import edgeattn
-from chatmodels import END, MARKERS, SPECIAL, START, TEMPLATES, write_text_files
+from chatmodels import END, MARKERS, SPECIAL, START, TEMPLATES, need_transformers, write_text_files
 from edgeattn.text.chat import checked_messages, message
 from edgeattn.text.folder import TextFiles
-from edgeattn.text.tokenizer import Detokenizer
-from support import missing
 
 KINDS = ["byte level", "byte fallback", "unigram"]
 CHAT = [
@@ -18,14 +14,6 @@ CHAT = [
     message("assistant", "<think>hm</think>an answer"),
     message("user", "and another?"),
 ]
-
-
-def need_transformers():
-    try:
-        import transformers
-    except ImportError:
-        missing("transformers is not installed: it is in the `compare` extra")
-    return transformers
 
 
 def controls(tokens):
@@ -150,15 +138,26 @@ def test_content_may_come_in_parts():
     assert checked_messages([{"role": "User", "content": parts, "name": None}]) == [message("user", "ab")]
 
 
-@pytest.mark.parametrize("kind", KINDS[:2])
-def test_streamed_text_is_the_text_in_whole_characters(tmp_path, kind):
+@pytest.mark.parametrize(
+    ("given", "what"),
+    [
+        ({"content": [{"type": "text", "text": "a"}, {"type": "image_url", "image_url": {}}]}, "images"),
+        ({"content": [{"type": "image", "text": "a caption"}]}, "images"),
+        ({"content": {"image": "cat.png"}}, "images"),
+        ({"content": "a", "images": ["cat.png"]}, "images"),
+        ({"content": [{"type": "input_audio", "input_audio": {}}]}, "audio clips"),
+        ({"content": [{"type": "video", "path": "cat.mp4"}]}, "videos"),
+        ({"content": [{"type": "file", "file": {}}]}, "files"),
+        ({"content": [{"type": "document", "source": {}}]}, "files"),
+    ],
+)
+def test_media_are_refused_by_name(given, what):
+    with pytest.raises(ValueError, match=f"message 2 .* {what} are not supported"):
+        checked_messages([message("system", "a"), {"role": "user", **given}])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_raw_text_has_one_bos_whether_it_brings_one_or_not(tmp_path, kind):
     tokenizer = TextFiles(write_text_files(tmp_path, kind)).tokenizer
-
-    @given(st.text("the aé日😀\n", min_size=1))
-    def check(text):
-        tokens = tokenizer.encode(f"é{text}")
-        start = len(tokenizer.encode("é"))
-        detokenizer = Detokenizer(tokenizer, tokens[:start])
-        assert "".join(detokenizer.add(token) for token in tokens[start:]) == text
-
-    check()
+    for text, first in [("a", [1]), ("<s>a", []), ("<s>", []), ("<s><s>a", []), ("a<s>", [1]), ("</s>", [1])]:
+        assert tokenizer.encode(text, framed=True) == first + tokenizer.encode(text)

@@ -156,6 +156,18 @@ def test_a_fault_at_any_line_leaves_the_conversation_whole(load, folder, fault):
         conversation.undo()
 
 
+def test_a_bos_that_was_fed_is_not_doubled_by_the_template(load, tmp_path):
+    model = load(write_chat_model(tmp_path, template="trimming"))
+    fed, plain = model.conversation(), model.conversation()
+    fed.feed([1])
+    assert (say(fed, "One"), fed.tokens) == (say(plain, "One"), plain.tokens)
+
+
+def test_an_image_is_refused_by_name(load):
+    with pytest.raises(ValueError, match="images are not supported"):
+        load().conversation().send([{"type": "image"}])
+
+
 def test_a_closed_conversation_frees_its_cache_and_can_go_on(load, plain):
     model = load()
     conversation = model.conversation()

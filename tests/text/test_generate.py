@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import edgeattn
-from chatmodels import END, START, write_chat_model
+from chatmodels import END, START, write_chat_model, write_parrot
 from edgeattn.text.folder import TextFiles
 from support import export
 
@@ -35,6 +35,36 @@ def test_a_stop_string_ends_the_text_before_it_wherever_it_falls(load):
         stop = whole[start : start + 3]
         assert text(model, "Why?", max_tokens=40, stop=["never", stop]) == whole[: whole.index(stop)]
     assert text(model, "Why?", max_tokens=40, stop=f"{whole[-2:]}never") == whole
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        ("<|start|>", "OK"),
+        ("K<|start|>", "O"),
+        ("<|start|>r", "OK"),
+        ("start", "OK"),
+        ("Kr", "O"),
+        ("n</s>", "OKru"),
+        ("K<|start|>x", "OKrun"),
+        ("<|end|>", "OKrun"),
+    ],
+)
+def test_a_stop_string_may_spell_a_special_token(load, tool_user, stop, expected):
+    model = load(tool_user)
+    assert text(model, "Go:", raw=True, stop=stop) == expected
+    assert model.generate_batch(["a", "b"], stop=stop) == [expected] * 2
+
+
+@pytest.fixture(scope="module")
+def tool_user(tmp_path_factory):
+    return write_parrot(tmp_path_factory.mktemp("tool"), ["O", "K", "<|start|>", "r", "u", "n"])
+
+
+def test_a_raw_answer_goes_on_from_a_prompt_that_ends_in_bytes(load, tmp_path):
+    pieces = [f"<0x{byte:02X}>" for byte in "\t日".encode()]
+    model = load(write_parrot(tmp_path, [*pieces, "▁the"], "byte fallback"))
+    assert list(model.generate("a😀\r", raw=True)) == ["\t", "日", " the"]
 
 
 def test_a_stop_token_ends_the_answer(load):

@@ -17,11 +17,12 @@ def sampler(prompt=NO_PROMPT, **options):
     return Sampler(settle(options, {}, ()), prompt)
 
 
-def by_sorting(logits, temperature=1.0, top_k=None, top_p=1.0):
+def by_sorting(logits, temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):
     order = np.argsort(-logits)[:top_k]
     chances = np.exp((logits[order].astype(np.float64) - logits.max()) / temperature)
     chances /= chances.sum()
     chances[np.cumsum(chances) - chances >= top_p] = 0
+    chances[chances < min_p * chances[0]] = 0
     expected = np.zeros(len(logits))
     expected[order] = chances / chances.sum()
     return expected
@@ -36,6 +37,10 @@ def by_sorting(logits, temperature=1.0, top_k=None, top_p=1.0):
         {"top_p": 0.6},
         {"top_p": 0.01},
         {"temperature": 1.5, "top_k": 40, "top_p": 0.8},
+        {"min_p": 0.1},
+        {"min_p": 1},
+        {"temperature": 2, "top_p": 0.3, "min_p": 0.2},
+        {"temperature": 2, "top_p": 0.9, "min_p": 0.2},
     ],
 )
 def test_draws_follow_the_distribution_that_sorting_gives(options):
@@ -110,6 +115,7 @@ def test_the_model_s_defaults_yield_to_the_caller():
         {"temperature": float("nan")},
         {"top_p": 0},
         {"top_p": 90},
+        {"min_p": 1.5},
         {"top_k": 1.5},
         {"max_tokens": 0},
         {"repetition_penalty": 0},
