@@ -25,9 +25,24 @@ def window(tokens: Array, position: int, head: int, limit: int | None) -> Window
     """The one in which `tokens[position]` is computed, with the later tokens that fit in it too."""
     if limit is None or len(tokens) <= limit:
         return Window(tokens, 0)
-    if position < limit:
+    if not (count := skipped(position, head, limit)):
         return Window(tokens[:limit], 0)
-    head = min(max(head, _LEAST_HEAD), limit // 4)
-    stride = max((limit - head) // 2, 1)
-    skipped = ((position - limit) // stride + 1) * stride
-    return Window(np.concatenate([tokens[:head], tokens[head + skipped : limit + skipped]]), skipped)
+    head = _kept(head, limit)
+    return Window(np.concatenate([tokens[:head], tokens[head + count : limit + count]]), count)
+
+
+def skipped(position: int, head: int, limit: int) -> int:
+    """How many earlier tokens the one at `position` does not see."""
+    if position < limit:
+        return 0
+    stride = max((limit - _kept(head, limit)) // 2, 1)
+    return ((position - limit) // stride + 1) * stride
+
+
+def keeps_most(length: int, limit: int) -> bool:
+    """Whether the last of that many tokens would see at least half of them."""
+    return limit >= LEAST_LIMIT and 2 * skipped(length - 1, 0, limit) <= length
+
+
+def _kept(head: int, limit: int) -> int:
+    return min(max(head, _LEAST_HEAD), limit // 4)

@@ -20,6 +20,7 @@ def write(engine: Engine, slot: Slot, answer: Answer) -> Generator[str, None, No
         since, computed, tokens = time.perf_counter(), slot.computed, answer.tokens
         piece, before = answer.add(engine.next_logits(slot, before, tokens)), tokens
         answer.timed(since, slot.computed - computed)
+        answer.stats.dropped_tokens = slot.dropped
         if piece:
             yield piece
 
@@ -49,6 +50,7 @@ def write_together(engine: Engine, answers: Sequence[tuple[Answer, int]]) -> Non
             while waiting and len(running) < most and unread < _PREFILL_PER_STEP:
                 answer, head = waiting.popleft()
                 running.append(_Job(engine.slots.new(head), answer))
+                running[-1].slot.dropped = answer.stats.dropped_tokens  # one that waited has had its warning
                 unread += len(answer.tokens)
             wanted = [(job.slot, job.answer.tokens) for job in running]
             if len(running) == 1:
@@ -66,6 +68,7 @@ def write_together(engine: Engine, answers: Sequence[tuple[Answer, int]]) -> Non
             for job, logits in zip(list(running), results, strict=True):
                 if logits is not None:
                     job.answer.add(logits)
+                    job.answer.stats.dropped_tokens = job.slot.dropped
                 if job.answer.stats.finish:
                     running.remove(job)
                     engine.slots.retire(job.slot)

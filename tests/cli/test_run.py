@@ -56,6 +56,13 @@ def test_a_file_follows_the_argument(folder):
     )
 
 
+def test_a_prompt_that_slides_is_counted_in_the_warning_and_in_json(folder):
+    result = edgeattn_here("run", folder, "x" * 2400, "--on-full", "slide", "--max-tokens", 1, "--json")
+    answer = json.loads(result.stdout)
+    assert answer["dropped_tokens"] == answer["prompt_tokens"] - answer["prefilled_tokens"] > 1800
+    assert f"dropped {answer['dropped_tokens']} of {answer['prompt_tokens']} tokens" in result.stderr
+
+
 def test_raw_leaves_the_template_out(folder):
     assert answer_of(folder, "ab<|end|>", "--raw")["prompt_tokens"] == 4
 

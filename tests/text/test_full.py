@@ -12,6 +12,7 @@ from chatmodels import say, write_chat_model
 from edgeattn.plugin import HostAllocator, registry
 from edgeattn.plugin.reference import edgeattn_backends
 from edgeattn.plugin.simple import HostPool
+from edgeattn.text.folder import TextFiles
 from support import missing
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 700).tolist()
@@ -215,6 +216,55 @@ def test_a_chat_slides_within_a_budget_that_also_holds_scratch(load, caplog):
         assert allocator.held <= 400 * 1024
     assert len(conversation) > 3000
     assert len(caplog.records) == 1
+
+
+def test_the_count_of_dropped_tokens_is_what_the_model_did_not_see(load, plain, folder, caplog):
+    model, prompt = load(on_full="slide"), "".join(f"{number} " for number in range(600))
+    tokens = TextFiles(folder).tokenizer.encode(prompt, framed=True)
+    answer = model.generate(prompt, raw=True, max_tokens=1)
+    list(answer)
+    dropped = answer.stats.dropped_tokens
+    assert answer.stats.prefilled_tokens == len(tokens) - dropped <= 512
+    assert answer.tokens == [plain(tokens[:64] + tokens[64 + dropped :])[-1].argmax()]
+    model.generate_batch([prompt, "short", prompt], raw=True, max_tokens=3)
+    assert [f"dropped {dropped} of {len(tokens)} tokens" in each for each in caplog.messages] == [True] * 3
+
+
+def test_a_conversation_counts_what_it_dropped_and_warns_again_of_a_long_message(load, caplog):
+    conversation = load(on_full="slide").conversation()
+
+    def dropped(text):
+        answer = conversation.send(text, max_tokens=2)
+        list(answer)
+        return answer.stats.dropped_tokens
+
+    counts = [dropped("x" * length) for length in (400, 100, 200, 3000)]
+    assert counts[:3] == [0, 224, 448]  # halves of the 512 - 64 after the head
+    assert 0 < len(conversation) - counts[3] <= 513
+    assert [each.split()[7] for each in caplog.messages] == ["224", str(counts[3])]
+    for _ in range(4):
+        conversation.undo()
+    assert dropped("x") == 0
+
+
+@pytest.mark.parametrize(
+    ("bound", "length", "advised"),
+    [
+        ("context", 600, True),
+        ("context", 2400, False),
+        ("context", 10**5, False),
+        ("budget", 140, True),
+        ("budget", 400, False),
+        ("budget", 600, False),
+        ("system", 140, True),
+        ("system", 400, False),
+    ],
+)
+def test_sliding_is_advised_only_where_it_keeps_most_of_the_prompt(load, bound, length, advised):
+    options = {"budget": {"budget": 2 * PAGE}, "context": {}, "system": {"allocator": Scarce(2 * PAGE)}}
+    with pytest.raises(edgeattn.Error, match="tokens") as error:
+        list(load(backend="reference", **options[bound]).generate("x" * length, raw=True))
+    assert ("slide" in str(error.value)) == advised
 
 
 _EXHAUST = """
