@@ -33,7 +33,8 @@ class Snapshot:
     def __init__(self, paths: Iterable[Path]) -> None:
         self.stamps = {path: _stamp(path) for path in paths}
         # A link that is pointed elsewhere and back, as `current -> v2`, leaves no trace on the files.
-        on_the_way = {each for path in self.stamps for each in (path, *path.parents)}
+        folders = {path.parent for path in self.stamps}
+        on_the_way = {*self.stamps, *folders, *(each for folder in folders for each in folder.parents)}
         self._links = {each: _stamp(each, follow=False) for each in filter(os.path.islink, on_the_way)}
         # A second write within the tick of the first would leave the stamp as it is, so that tick must end.
         now, stamps = time.time_ns(), [*self.stamps.values(), *self._links.values()]

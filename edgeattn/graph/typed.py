@@ -11,9 +11,9 @@ def parse(kind: Any, data: Any) -> Any:
     """`data` as the annotation `kind`. Raises ValueError, TypeError or KeyError if it is not one."""
     if type(data) is kind or (kind is float and type(data) is int):
         return data
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if isinstance(data, dict) and (fields := _fields(kind)):
         return kind(**{name: parse(fields[name].type, value) for name, value in data.items()})
+    origin, parts = _taken_apart(kind)
     if origin in (types.UnionType, typing.Union):
         return parse(_member(parts, data), data)
     if origin is tuple and isinstance(data, list):
@@ -34,6 +34,11 @@ def _member(union: tuple[Any, ...], data: Any) -> Any:
         if (fields := _fields(kind)) and ("op" not in fields or fields["op"].default == data["op"]):
             return kind
     return union[0]
+
+
+@functools.cache
+def _taken_apart(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return typing.get_origin(kind), typing.get_args(kind)
 
 
 @functools.cache

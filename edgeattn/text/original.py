@@ -42,6 +42,8 @@ class Original:
         self.source, self.folder = source, source.folder
         self.weights = None if source.onnx else weights or DEFAULT_WEIGHTS
         self.snapshot = Snapshot([*source.files, *(self.folder / name for name in TEXT_FILES)])
+        if not all(self.snapshot.stamps[path] for path in source.files):
+            raise changed_while_read(self.folder)
         self._configs = [path for path in source.files if path.suffix == ".json"]
         self._tensors = [path for path in source.files if path.suffix != ".json"]
 

@@ -140,7 +140,7 @@ def read_index(path: Path) -> Index:
             fields["model"] = {"content": None, "sampled": sampled, "computation": None}
     damaged = BadInput(f"{path} is damaged, or `edgeattn prepare` did not write it: {_AGAIN}")
     try:
-        index: Index = parse(Index, fields)
+        index: Index = parse(Index, {name: fields[name] for name in Index.__annotations__})
     except (ValueError, TypeError, KeyError):
         raise damaged from None
     known = index.format == FORMAT and index.version >= 1 and index.weights in (None, *WEIGHTS)

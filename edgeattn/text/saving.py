@@ -112,10 +112,7 @@ class Saver:
         """A hash of what the tokens stand for. None where there is no message, or no tokenizer to say."""
         if _has_messages(history):
             with suppress(Unsupported):
-                tokenizer, tokens = self._files.tokenizer, _all_tokens(history).tolist()
-                added = {number: text for text, number in tokenizer.added.items()}
-                text = tokenizer.decode([token for token in tokens if token not in added])
-                return digests.of_values(text, [added[token] for token in tokens if token in added])
+                return digests.of_values(self._files.tokenizer.spell(_all_tokens(history).tolist()))
         return None
 
     def _spelled(self, history: History) -> list[bool]:

@@ -155,6 +155,11 @@ def test_an_index_that_is_newer_or_damaged_is_refused(copy, changes, words):
     assert_mistake(edgeattn_here("run", copy, "a"), words)
 
 
+def test_a_field_that_another_program_added_to_the_index_is_ignored(copy, pristine):
+    edit(copy / "edgeattn.json", note="for the tablet")
+    np.testing.assert_array_equal(logits(copy), logits(pristine))
+
+
 def test_weights_outside_the_folder_are_refused(copy, pristine):
     manifest, index = copy / "manifest.json", copy / "edgeattn.json"
     edit(manifest, weights_folder=str(pristine / "weights"))
