@@ -10,6 +10,7 @@ Nearly every prompt has nothing to hide, and is encoded whole by the model's own
 The exception is an assistant's reasoning. A template that cuts it out at `</think>` has to see that marker.
 """
 
+import functools
 import re
 import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -47,8 +48,14 @@ class Chat:
         closing = self._pattern.match(sample.partition(_MARK)[2].lstrip())
         self.end_of_turn = self._controls[closing[0]] if closing else None
         self._secretive: Tokenizer | None = None
-        self.markers = self._find_markers()
-        """The control tokens that the template looks for in an answer, such as `</think>`."""
+        markers: set[str] = set()
+        between_turns = sample.partition(_MARK)[2].partition("?")[0]
+        for text in self._cut_at() | self._opened(sample):
+            pair = {text, text.replace("/", "")}  # with </think> goes <think>
+            if not any(each in between_turns for each in pair):  # no answer may start a user's turn
+                markers |= pair
+        self.markers = frozenset(markers & self._controls.keys())
+        """The control tokens around an answer's reasoning, such as `</think>`."""
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
         return self._encode(self._template.render([self._hide_message(each) for each in messages]))
@@ -70,21 +77,31 @@ class Chat:
         """Part of an answer."""
         return self._continue(self._hide(text, self.markers))
 
-    def _find_markers(self) -> frozenset[str]:
-        """Try each control token that the template names: does hiding it change what becomes of an answer?"""
-        named = {text for text in self._controls if text in self._template.source}
-        answer = " . ".join(["", *sorted(named), *sorted(named), ""])  # twice, so any two come in both orders
+    def _cut_at(self) -> set[str]:
+        """The control tokens at which the template cuts words out of an old answer, found by trying each."""
+        named = sorted(text for text in self._controls if text in self._template.source)
+        # Each comes twice, so that any two come in both orders.
+        answer = "".join(f"{text} {_MARK}{place} " for place, text in enumerate(["", *named, *named]))
 
-        def rendered(shown: Collection[str]) -> str:
+        @functools.cache
+        def kept(*shown: str) -> list[str]:
             turn = [message("user", "?"), message("assistant", self._hide(answer, shown))]
-            return _unhidden(self._template.render(2 * turn, strftime_now=str))
+            rendered = self._template.render([*turn, *turn, turn[0]])  # some keep the last answer whole
+            return re.findall(rf"{_MARK}\d+", rendered)
 
-        found = set()
-        for text in named:
-            with suppress(BadInput):
-                if rendered({text}) != rendered(()) or rendered(named - {text}) != rendered(named):
-                    found |= {text, text.replace("/", "")}  # with </think> goes <think>
-        return frozenset(text for text in found if self._controls.get(text) not in (None, self.end_of_turn))
+        with suppress(BadInput):
+            if kept(*named) != kept():
+                return {
+                    text
+                    for text in named
+                    if kept(text) != kept() or kept(*(each for each in named if each != text)) != kept(*named)
+                }
+        return set()
+
+    def _opened(self, sample: str) -> set[str]:
+        """The closing tags that an answer is to write, as where the prompt ends in `<think>`."""
+        opened = set(self._pattern.findall(sample.rpartition("?")[2]))
+        return {text for text in self._tokenizer.added if "/" in text and text.replace("/", "") in opened}
 
     def _continue(self, text: str) -> list[int]:
         """Many tokenizers put a space before a text, which the middle of one must not get."""
@@ -103,7 +120,8 @@ class Chat:
         if self._secretive is None:
             names = {each: self._secret_name(each) for each in self._controls}
             self._secretive = self._tokenizer.renamed(names)
-        return self._secretive.encode(_unhidden(text))
+        text = re.sub(f"{_HIDDEN}([0-9a-f]*)z", lambda match: bytes.fromhex(match[1]).decode(), text)
+        return self._secretive.encode(text)
 
     def _hide_message(self, message: Message) -> Message:
         shown = self.markers if message["role"] == "assistant" else ()
@@ -174,10 +192,6 @@ def _is_text_part(part: Any) -> bool:
 
 def _hidden(text: str) -> str:
     return f"{_HIDDEN}{text.encode().hex()}z"
-
-
-def _unhidden(text: str) -> str:
-    return re.sub(f"{_HIDDEN}([0-9a-f]*)z", lambda match: bytes.fromhex(match[1]).decode(), text)
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

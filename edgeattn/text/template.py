@@ -28,10 +28,10 @@ class Template:
                 f"the model's chat template is broken ({_one_line(error)}): repair it, or use raw text"
             ) from None
 
-    def render(self, messages: Sequence[Message], **variables: Any) -> str:
+    def render(self, messages: Sequence[Message]) -> str:
         """Up to where the assistant's next answer starts."""
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, **variables)
+            return self._template.render(messages=messages, add_generation_prompt=True)
         except MemoryError:
             raise
         except Exception as error:  # a template is a program, and can fail as any does

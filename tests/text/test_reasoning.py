@@ -61,6 +61,22 @@ def test_only_an_answer_s_markers_are_tokens(tmp_path, special):
     assert "b" not in files.tokenizer.decode(tokens)
 
 
+@SPECIALS
+def test_reasoning_that_the_prompt_opens_and_the_template_keeps_stays_as_it_was_written(tmp_path, special):
+    write_text_files(tmp_path, template=template("{{ m.content }}", "<think>"), special=special)
+    theirs = need_transformers().PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    messages = [message("user", "1"), message("assistant", "".join(SAYS)), message("user", "2")]
+    expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert TextFiles(tmp_path).chat.encode(messages) == expected
+
+
+@pytest.mark.parametrize("old_answer", ["m.content.replace('<s>', '')", "m.content.split('<|start|>')[0]"])
+def test_a_token_that_the_template_only_guards_against_is_no_marker(tmp_path, old_answer):
+    assert not TextFiles(
+        write_text_files(tmp_path, template=template(f"{{{{ {old_answer} }}}}"))
+    ).chat.markers
+
+
 def test_tokens_fed_before_the_first_message_stay_when_reasoning_is_cut(load, tmp_path):
     model = load(write_parrot(tmp_path, SAYS, template=template(CUT)))
     fed, plain = model.conversation(), model.conversation()

@@ -103,7 +103,8 @@ def test_a_batch_has_sequences_on_both_sides(load, whole, phi):
 def test_a_cache_that_was_left_half_filled_is_saved_rightly(load, feed, tmp_path, monkeypatch):
     model = load()
     conversation, forward = model.conversation(), Decoder.forward
-    feed(conversation, TOKENS[:40])
+    feed(conversation, TOKENS[:25])
+    feed(conversation, TOKENS[25:40])
     conversation.close()
 
     def up_to_20(decoder, batch, **options):
@@ -111,12 +112,14 @@ def test_a_cache_that_was_left_half_filled_is_saved_rightly(load, feed, tmp_path
             raise KeyboardInterrupt if len(batch[0][0]) else edgeattn.OutOfMemory("no room")
         return forward(decoder, batch, **options)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Decoder, "forward", up_to_20), conversation.feed(TOKENS[40:41])
+    with monkeypatch.context() as patch:
+        patch.setattr(Decoder, "forward", up_to_20)
+        with pytest.raises(KeyboardInterrupt):
+            conversation.feed(TOKENS[40:41])
     conversation.save(tmp_path / "chat")
     resumed = load().resume(tmp_path / "chat")
     resumed.undo()
-    feed(resumed, TOKENS[:25])
+    feed(resumed, TOKENS[25:27])
     feed(conversation, TOKENS[40:42])
 
 
