@@ -23,6 +23,8 @@ DOMAIN, OP = "edgeattn", "FusedAttention"
 # The inputs that fusing may add to a graph. All are int64.
 TICKET = "edgeattn.ticket"
 POSITIONS = "edgeattn.positions"  # (batch, tokens): where each stands in its sequence
+FIRST_PROMPT = "edgeattn.first_prompt"  # (): 1 if the step begins every sequence, with no padding on the left
+REAL_KEYS = "edgeattn.real_keys"  # (batch, 1, 1, keys or 1): 0 for the padding of a first prompt
 ROWS = "edgeattn.rows"  # (rows,): the tokens whose logits are wanted
 LENGTH = "edgeattn.length"  # (): the sequence's length once the whole prompt is in
 SHAPE_OF = "edgeattn.shape_of."  # and the name of a past that the graph no longer takes
@@ -64,6 +66,8 @@ class Attention:
     present: tuple[str, str] | None = None
     evicts: bool = False
     """Past and present are a buffer of fixed size that holds the latest tokens."""
+    fed_sinks: str | None = None
+    """An input of the source that holds the sinks. `sinks` are then zeros, until a run brings them."""
 
     def spec(self, kv: KV) -> AttentionSpec:
         sizes = (self.heads, self.kv_heads, self.head_dim, self.value_dim)
@@ -71,6 +75,19 @@ class Attention:
             raise BadInput(f"RoPE turns {self.rope_dim} channels of a head of {self.head_dim}")
         options = {name: getattr(self, name) for name in ("causal", "scale", "window", "softcap", "sinks")}
         return checks.spec(*sizes, kv=kv, **options)
+
+
+@dataclass(frozen=True)
+class Total:
+    """GroupQueryAttention's total_sequence_length, as the sum of these."""
+
+    constant: int = 0
+    sizes: tuple[tuple[str, int], ...] = ()
+    """Each is (input, axis)."""
+    fed: str | None = None
+    """An input that holds a number."""
+    longest: bool = False
+    """Whether the length of the longest row is added."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +109,8 @@ class Cache:
     """With `lengths`: the input and axis that count the step's tokens."""
     store: int = 0
     """Caches that run in the same step differ in this. Others may share their memory."""
+    total: Total | None = None
+    """With `lengths`."""
 
 
 @dataclass(frozen=True)

@@ -39,10 +39,10 @@ class Proof:
     """What these must say of a key for it to be seen."""
 
 
-def combine(scope: Scope, masks: Sequence[ir.Value], sizes: Shape) -> Masking:
-    """Each mask is bool or additive, with four axes that broadcast to `sizes`."""
+def combine(scope: Scope, masks: Sequence[ir.Value], biases: Sequence[ir.Value], sizes: Shape) -> Masking:
+    """Each is bool or additive, with four axes that broadcast to `sizes`. `biases` stay as they are."""
     builder, facts = scope.builder, scope.builder.facts
-    proofs, unproved = [], []
+    proofs, unproved = [], list(biases)
     for mask in masks:
         if (mask, sizes) not in scope.proofs:
             scope.proofs[mask, sizes] = _prove(scope, mask, sizes)

@@ -35,6 +35,8 @@ class Operands:
     masks: Sequence[ir.Value] = ()
     outputs: dict[ir.Value, ir.Value] = field(default_factory=dict)
     """For each value that the form built in place of another output of its node, that output."""
+    biases: Sequence[ir.Value] = ()
+    """Added to the scores, however low they are."""
 
 
 class _Held(NamedTuple):
@@ -71,9 +73,10 @@ def site(scope: Scope, found: Operands) -> Site:
         raise NoMatch(f"its number of heads is not fixed: {fixed[0]}")
     if not (isinstance(dim, int) and isinstance(value_dim, int)):
         raise NoMatch("its head size is not fixed")
-    masking = masks.combine(scope, found.masks, (q.size(BATCH), heads, q.size(TOKEN), keys.whole.size(TOKEN)))
+    sizes = (q.size(BATCH), heads, q.size(TOKEN), keys.whole.size(TOKEN))
+    masking = masks.combine(scope, found.masks, found.biases, sizes)
     packed = _packed(facts, q, k, v) if dim == value_dim else None
-    dtype = facts[keys.past or keys.present or keys.whole.value].dtype
+    dtype = facts[keys.past or keys.present].dtype or facts[keys.whole.value].dtype
     attention = Attention(
         label(found.node),
         found.form,

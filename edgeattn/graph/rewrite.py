@@ -18,6 +18,7 @@ from edgeattn.graph.lowering import lower
 from edgeattn.graph.manifest import DOMAIN, Attention, Cache, Left, Manifest
 from edgeattn.graph.nodes import MICROSOFT, WRONG_GRAPH, NoMatch, attribute, kind, label, subgraphs
 from edgeattn.graph.ports import Ports
+from edgeattn.graph.schemas import unknown_part
 from edgeattn.graph.site import Notes, Scope, Site
 from edgeattn.graph.source import Source
 
@@ -76,14 +77,15 @@ class Rewrite:
         graph = self.source.serialize()
         if not lowers:
             return Fused(graph, manifest)
-        if self.left:
-            return Fused(
-                graph, replace(manifest, obstacle=f"the attention {self.left[0].node!r} is not fused")
-            )
-        lowered = lower(self.facts, self.attentions, caches, generating=self._generating)
+        lowered = self._obstacle() or lower(self.facts, self.attentions, caches, generating=self._generating)
         if isinstance(lowered, str):
             return Fused(graph, replace(manifest, obstacle=lowered))
         return Fused(graph, replace(manifest, obstacle=None), lowered)
+
+    def _obstacle(self) -> str | None:
+        reasons = [f"the attention {each.node!r} is not fused" for each in self.left]
+        reasons += [f"the sinks of {each.name!r} are an input" for each in self.attentions if each.fed_sinks]
+        return next(iter(reasons), None)
 
     def _analyse(self, builder: Builder) -> None:
         for node in list(builder.graph):
@@ -115,6 +117,8 @@ class Rewrite:
             if form := FORMS.get(kind(node)):
                 builder.added.clear()
                 try:
+                    if part := unknown_part(node):
+                        raise NoMatch(f"edgeattn does not know its {part}")
                     if site := form(scope, node):
                         self._accept(builder, site)
                 except (NoMatch, BadInput) as reason:
@@ -143,7 +147,8 @@ class Rewrite:
 
         # Scratch is planned anew when sizes change, so sizes that are not known to agree may share it.
         sizes = [None if cache.kind == "scratch" and not is_named(size) else size for size in site.sizes]
-        key = (cache, builder.graph, *sizes, found.kv_heads, found.head_dim, found.value_dim, found.dtype)
+        layout = (found.kv_heads, found.head_dim, found.value_dim, found.dtype)
+        key = (cache, builder.graph, *sizes, *layout, found.past is None)
         others = (each for each in self._groups.values() if each.graph is builder.graph)
         cache = replace(cache, store=sum(each.cache.kind != "scratch" for each in others))
         group = self._groups.setdefault(

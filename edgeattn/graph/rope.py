@@ -16,6 +16,7 @@ from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Facts
 from edgeattn.graph.layout import BATCH, CHANNEL, HEAD, TOKEN, View, scaling
 from edgeattn.graph.nodes import FLOATS, RESHAPES, attribute, kind, made_by, optional
+from edgeattn.graph.schemas import is_on, unknown_part
 from edgeattn.graph.shapes import cuts, permutation
 from edgeattn.graph.sizes import Size
 
@@ -75,7 +76,7 @@ def switches(facts: Facts, angles: ir.Value) -> bool:
 
 def _turn(facts: Facts, view: View) -> Turn | None:
     if node := made_by(view.value, "RotaryEmbedding", "ms.RotaryEmbedding"):
-        return _of_op(facts, node, view)
+        return None if unknown_part(node) else _of_op(facts, node, view)
     if view.axis_labels()[-1] != CHANNEL:
         return None
     turned, rest = view.value, None
@@ -110,7 +111,7 @@ def _of_op(facts: Facts, node: ir.Node, view: View) -> Turn | None:
         return None
     if (attribute(node, "rotary_embedding_dim") or dim) != 2 * pairs:
         return None
-    return Turn(x, 2 * pairs, bool(attribute(node, "interleaved")), cos, sin, positions)
+    return Turn(x, 2 * pairs, is_on(node, "interleaved"), cos, sin, positions)
 
 
 def _spelled_out(facts: Facts, value: ir.Value) -> Turn | None:

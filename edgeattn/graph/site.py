@@ -16,6 +16,8 @@ class Notes:
     """What the forms want the whole rewrite to know."""
 
     binary_inputs: set[str] = field(default_factory=set)
+    packed: Cache | None = None
+    """Where every fused GroupQueryAttention gets its lengths."""
     repaired: bool = False
     """Whether an attention that was left had to be changed for onnxruntime to get it right."""
 

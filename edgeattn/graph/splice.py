@@ -79,7 +79,7 @@ def _replace(facts: Facts, old: ir.Value, new: ir.Value) -> None:
 def _drop_output(builder: Builder, present: ir.Value) -> None:
     outputs, facts = builder.graph.outputs, builder.facts
     if builder.graph is facts.source.model.graph:
-        outputs.remove(present)
+        outputs[:] = [each for each in outputs if each is not present]  # it may be listed twice
         return
     # An If keeps its outputs, which its other branch may need. This branch gives an empty tensor.
     dtype = facts[present].dtype or present.dtype or ir.DataType.FLOAT

@@ -127,7 +127,7 @@ class Bridge:
             node.heads, node.kv_heads, node.head_dim = each.heads, each.kv_heads, each.head_dim
             node.value_dim, node.packed = each.value_dim, each.packed
             node.pairs, node.interleaved = each.rope_dim // 2, each.interleaved
-        self._bindings: list[native.Binding] = []
+        self._bindings: dict[int, native.Binding] = {}
         self._calls = calls = _Callbacks(attentions, specs, self.planned)
         self._session = calls.session
         if not asks_for_plans:
@@ -146,9 +146,14 @@ class Bridge:
         if not isinstance(pool, native.NativePool):
             return False
         binding = pool.bind(layer, self._calls.specs[index])
-        self._bindings.append(binding)
+        self._bindings[index] = binding
         self._nodes[index].attend, self._nodes[index].binding = binding.function, binding.argument
         return True
+
+    def change(self, index: int, spec: AttentionSpec, pool: Pool, layer: int) -> None:
+        """Give a node another spec of the same sizes, between runs."""
+        self._calls.specs[index] = spec
+        self.bind(index, pool, layer)
 
     def run(self, work: Callable[[], T], host: Host | None, *, calls_back: bool) -> T:
         """`work` runs the session. What a callback raised comes out of here as itself.
@@ -181,7 +186,7 @@ class _Callbacks:
     def __init__(
         self, attentions: Sequence[Attention], specs: Sequence[AttentionSpec], planned: Sequence[Planned]
     ) -> None:
-        self.attentions, self.specs, self._planned = attentions, specs, planned
+        self.attentions, self.specs, self._planned = attentions, list(specs), planned
         self.host: Host | None = None
         self.handler: Any = None
         self.raised: BaseException | None = None

@@ -21,9 +21,10 @@ from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan
 from edgeattn.plugin.choice import Choice
 from edgeattn.plugin.native import NativePool
 from edgeattn.runtime.bridge import Planned, Sizes
+from edgeattn.runtime.feeds import WrongFeed
 from edgeattn.runtime.lengths import Lengths, require_right_padding
 from edgeattn.runtime.offload import Stepping
-from edgeattn.runtime.present import Present, Snapshot, first_held
+from edgeattn.runtime.present import BufferCopy, Present, Snapshot, Stale, first_held
 
 
 class Scratch:
@@ -90,14 +91,14 @@ class Kept:
         if self._step is not None:
             return  # the bridge refuses a node whose sizes are not those of the other layers
         if lengths is not None and lengths.real.shape != (sizes.batch, sizes.queries):
-            raise BadInput(
+            raise WrongFeed(
                 f"{self.cache.lengths} has {len(lengths.past)} rows, but the batch has {sizes.batch}"
             )
         before = self._past(sizes.batch, feeds, lengths)
         rows = tuple(row.fork() for row in before.rows)
         for row, wanted in zip(rows, lengths.past if lengths else [before.length] * len(rows), strict=True):
             if len(row) < wanted:
-                raise BadInput(
+                raise WrongFeed(
                     f"{self.cache.lengths} counts {wanted} past tokens, but the past holds {len(row)}"
                 )
             if len(row) > wanted:
@@ -115,7 +116,14 @@ class Kept:
         steps.callback(step.ran_natively)
         if self._native is not None:
             self._native.enter(step.plans[0])
-        self.snapshot = Snapshot(self.manager, rows, length)
+        stale: tuple[Stale, ...] = ((),) * len(rows)
+        if lengths is not None and length == before.length:  # the past is a buffer, written in place
+            ends = (past + count for past, (count, _) in zip(lengths.past, counts, strict=True))
+            stale = tuple(
+                tuple(each for each in (*older, row) if len(each) > end)
+                for older, row, end in zip(before.stale, before.rows, ends, strict=True)
+            )
+        self.snapshot = Snapshot(self.manager, rows, length, stale)
         self._planned.expect(sizes, keys=keys, native=self._real is None)
 
     def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
@@ -145,21 +153,21 @@ class Kept:
 
     def _past(self, batch: int, feeds: Mapping[str, Any], lengths: Lengths | None) -> Snapshot:
         if not self.pasts:
-            return Snapshot(self.manager, tuple(self.manager.new() for _ in range(batch)), 0)
+            return Snapshot(self.manager, tuple(self.manager.new() for _ in range(batch)), 0, ((),) * batch)
         given = [feeds[name] for name, _, _ in self.pasts]
         snapshot = given[0].snapshot if type(given[0]) is Present else None
-        if snapshot is None or snapshot.manager is not self.manager or not self._all_of(snapshot, given):
+        if snapshot is None or not (self._all_of(snapshot, given) and _holds(snapshot, lengths)):
             # Handles never change, so those of another session need copying only once.
             known = self._imported and all(a is b for a, b in zip(given, self._imported[0], strict=True))
             snapshot = self._imported[1] if known and self._imported else self._import(given, lengths)
             lasting = self.cache.kind == "fixed" and all(type(each) is Present for each in given)
             self._imported = (given, snapshot) if lasting else None
         if len(snapshot.rows) != batch:
-            raise BadInput(f"{self.pasts[0][0]} has {len(snapshot.rows)} rows, but the batch has {batch}")
+            raise WrongFeed(f"{self.pasts[0][0]} has {len(snapshot.rows)} rows, but the batch has {batch}")
         return snapshot
 
     def _all_of(self, snapshot: Snapshot, given: Sequence[Any]) -> bool:
-        return all(
+        return snapshot.manager is self.manager and all(
             type(past) is Present
             and (past.snapshot is snapshot or past.snapshot == snapshot)
             and (past.attention.layer, past.which) == (layer.layer, which)
@@ -180,6 +188,10 @@ class Kept:
         counts = lengths.past if lengths and len(lengths.past) == batch else [slots] * batch
         counts = [min(count, slots) for count in counts] if whole else counts
 
+        is_buffer = lengths is not None and lengths.width <= slots
+        if is_buffer:
+            given = [np.asarray(each) for each in given]
+        stale = tuple(self._stale(given, row, count) if is_buffer else () for row, count in enumerate(counts))
         rows = tuple(self.manager.new() for _ in range(batch))
         if any(counts):
             with self.manager.uneven_step(
@@ -189,7 +201,19 @@ class Kept:
                     k, v = (_tokens(name, layer, each, counts) for each in given[2 * index : 2 * index + 2])
                     no_queries = np.empty((0, self._appending.heads, layer.head_dim), np.float32)
                     step.run(layer.layer, self._appending, no_queries, k, v)
-        return Snapshot(self.manager, rows, slots)
+        return Snapshot(self.manager, rows, slots, stale)
+
+    def _stale(self, buffers: Sequence[Array], row: int, used: int) -> Stale:
+        if not any(each[row, :, used:].any() for each in buffers):
+            return ()
+        pairs = zip(self.pasts[::2], buffers[::2], buffers[1::2], strict=True)
+        return (BufferCopy({layer.layer: (k[row], v[row]) for (_, layer, _), k, v in pairs}),)
+
+
+def _holds(snapshot: Snapshot, lengths: Lengths | None) -> bool:
+    """Whether the past that `lengths` counts is in the cache, with none in a buffer's unused slots."""
+    pairs = zip(snapshot.rows, lengths.past if lengths else (), strict=False)
+    return all(past <= min(len(row), snapshot.length) for row, past in pairs)
 
 
 def _capacity(layer: Attention, feeds: Mapping[str, Any]) -> int:
@@ -209,7 +233,7 @@ def _tokens(name: str, layer: Attention, past: Any, counts: Sequence[int]) -> Ar
     for row, count in zip(array, counts, strict=True):
         held = count - (first_held(count, capacity, layer.window or 1) if capacity else 0)
         if held > row.shape[1]:
-            raise BadInput(f"the mask counts {count} past tokens, but {name} holds {row.shape[1]}")
+            raise WrongFeed(f"the mask counts {count} past tokens, but {name} holds {row.shape[1]}")
         end += count
         result[end - held : end] = row[:, :held].transpose(1, 0, 2)
     return result

@@ -14,6 +14,10 @@ _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _NUMBERS = ("float", "double", "bfloat16", "int", "uint", "bool")
 
 
+class WrongFeed(BadInput):
+    """The caller's mistake, which onnxruntime would refuse too or answer with nonsense."""
+
+
 class Feeds:
     def __init__(self, manifest: Manifest, overridable: set[str]) -> None:
         self._manifest = manifest
@@ -33,17 +37,24 @@ class Feeds:
             value = feeds[port.name]
             if type(value) is not Present or port.name not in self._pasts:
                 feeds[port.name] = _tensor(port, dtype, value)
+        return feeds
+
+    def as_assumed(self, checked: Mapping[str, Any]) -> dict[str, Any]:
+        """The feeds, if they are as fusing took them to be."""
+        feeds = dict(checked)
         self._require_agreement(feeds)
         for name in self._manifest.binary_inputs:
             if np.count_nonzero(feeds[name]) != np.count_nonzero(feeds[name] == 1):
-                raise BadInput(f"{name} must hold only 1, for a token, and 0, for padding")
+                of_text = name == ATTENTION_MASK and INPUT_IDS in feeds
+                error = WrongFeed if of_text else BadInput
+                raise error(f"{name} must hold only 1, for a token, and 0, for padding")
         return feeds
 
-    def explain(self, feeds: Mapping[str, Any], positions: Array | None) -> BadInput | None:
+    def explain(self, feeds: Mapping[str, Any], positions: Array | None) -> WrongFeed | None:
         """After onnxruntime has failed: the cause, if it is one of the usual two."""
         limit, ids = self._manifest.context_length, feeds.get(INPUT_IDS)
         if ids is not None and (vocabulary := self._manifest.vocabulary) and (ids >= vocabulary).any():
-            return BadInput(f"token id {ids.max()} is outside the model's vocabulary of {vocabulary}")
+            return WrongFeed(f"token id {ids.max()} is outside the model's vocabulary of {vocabulary}")
         positions = feeds.get(POSITION_IDS, positions)
         pasts = (feeds[each.past[0]] for each in self._manifest.attentions if each.past and each.present)
         needed = 0 if positions is None else int(positions.max(initial=0)) + 1
@@ -51,7 +62,7 @@ class Feeds:
             needed = np.shape(next(pasts, np.empty((0, 0, 0))))[2] + ids.shape[1]
         if limit is None or needed <= limit:
             return None
-        return BadInput(f"the context is full at {limit} tokens, and this step needs {needed}: feed fewer")
+        return WrongFeed(f"the context is full at {limit} tokens, and this step needs {needed}: feed fewer")
 
     def _require_names(self, given: Mapping[str, Any]) -> None:
         needed = (port.name for port in self._manifest.inputs if not port.type.startswith("optional"))
@@ -73,7 +84,7 @@ class Feeds:
             if (name, axis, size) == (POSITION_IDS, 0, 1):  # one row of positions serves a whole batch
                 feeds[name] = feeds[name].repeat(sizes[0], axis=0)
             elif name == ATTENTION_MASK and len(parts) == 2:
-                raise BadInput(
+                raise WrongFeed(
                     f"{name} has {size} columns, but must cover {sizes[0]} past and {sizes[1]} new tokens"
                 )
             else:
@@ -107,7 +118,7 @@ def _tensor(port: Port, dtype: np.dtype[Any], value: Any) -> Array:
         x = checks.array(port.name, value.numpy() if type(value).__name__ == "OrtValue" else value)
     if x.dtype != dtype:
         raise BadInput(f"{port.name} is {x.dtype}, but the model takes {dtype}: convert it with astype")
-    if port.shape is not None:
+    if port.shape:  # onnxruntime takes any shape for a scalar
         fixed = (want for size, want in zip(x.shape, port.shape, strict=False) if want != size)
         if x.ndim != len(port.shape) or any(type(want) is int and want >= 0 for want in fixed):
             raise BadInput(f"{port.name} has the shape {x.shape}, but the model takes {port.shape}")

@@ -1,9 +1,8 @@
 """The stand-in session's `present` outputs: handles to keys and values that stay in the cache."""
 
-import operator
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -11,6 +10,25 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from edgeattn.cache import CacheManager, KVCache
 from edgeattn.graph.manifest import Attention
 from edgeattn.op import Array
+
+
+class BufferCopy:
+    """One row of past buffers as they were fed. It reads as a KVCache does."""
+
+    def __init__(self, layers: Mapping[int, Sequence[Array]]) -> None:
+        """For each layer its keys and its values, (kv_heads, slots, dim)."""
+        self._layers = {at: [x.transpose(1, 0, 2).copy() for x in pair] for at, pair in layers.items()}
+        self._slots = max(len(keys) for keys, _ in self._layers.values())
+
+    def __len__(self) -> int:
+        return self._slots
+
+    def read(self, layer: int) -> Sequence[Array]:
+        return self._layers[layer]
+
+
+Stale: TypeAlias = tuple[KVCache | BufferCopy, ...]
+"""What a row of a buffer held before, oldest first. It shows in the slots that the row does not use."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +39,12 @@ class Snapshot:
     rows: tuple[KVCache, ...]
     length: int
     """Of the arrays that it stands for. A row that has more is cut there, and one with less ends in zeros."""
+    stale: tuple[Stale, ...]
+    """For each row, what takes the place of those zeros."""
+
+    def picked(self, rows: Array, length: int) -> "Snapshot":
+        caches, stale = tuple(self.rows[at] for at in rows), tuple(self.stale[at] for at in rows)
+        return Snapshot(self.manager, caches, length, stale)
 
 
 def first_held(tokens: int, capacity: int, window: int) -> int:
@@ -61,11 +85,12 @@ class Present(NDArrayOperatorsMixin):
         if copy is False:
             raise ValueError("a present lies in the cache's pages, so an array of it is always a copy")
         result = np.zeros(self.shape, self.dtype)
-        for out, cache in zip(result, self.snapshot.rows, strict=True):
-            tokens = cache.read(self.attention.layer)[self.which][: self.snapshot.length]
-            if self.capacity:
-                tokens = tokens[first_held(len(tokens), self.capacity, self.attention.window or 1) :]
-            out[:, : len(tokens)] = tokens.transpose(1, 0, 2)
+        for out, row, stale in zip(result, self.snapshot.rows, self.snapshot.stale, strict=True):
+            for cache in (*stale, row):
+                tokens = cache.read(self.attention.layer)[self.which][: self.snapshot.length]
+                if self.capacity:
+                    tokens = tokens[first_held(len(tokens), self.capacity, self.attention.window or 1) :]
+                out[:, : len(tokens)] = tokens.transpose(1, 0, 2)
         return result if dtype is None else result.astype(dtype, copy=False)
 
     def __getitem__(self, index: Any) -> Any:
@@ -73,10 +98,8 @@ class Present(NDArrayOperatorsMixin):
             case [rows, heads, slice(start=None | 0, step=None | 1) as tokens, dim] if _all(heads, dim):
                 cut = len(range(self.shape[2])[tokens])
                 whole = cut == self.shape[2]
-                if (whole or not self.capacity) and (picked := _picked(self.snapshot.rows, rows)) is not None:
-                    snapshot = replace(
-                        self.snapshot, rows=picked, length=self.snapshot.length if whole else cut
-                    )
+                if (whole or not self.capacity) and (picked := np.arange(len(self))[rows]).ndim == 1:
+                    snapshot = self.snapshot.picked(picked, self.snapshot.length if whole else cut)
                     return Present(snapshot, self.attention, self.which, self.capacity)
         return np.asarray(self)[index]
 
@@ -117,8 +140,3 @@ def _one_for_each_axis(index: Any) -> list[Any]:
 
 def _all(*parts: Any) -> bool:
     return all(isinstance(part, slice) and part == slice(None) for part in parts)
-
-
-def _picked(rows: Sequence[KVCache], part: Any) -> tuple[KVCache, ...] | None:
-    chosen = np.arange(len(rows))[part]
-    return tuple(rows[operator.index(row)] for row in chosen) if np.ndim(chosen) == 1 else None

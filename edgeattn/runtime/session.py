@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,8 +24,9 @@ from edgeattn.plugin.registry import registry
 from edgeattn.runtime.bridge import Bridge, Sizes
 from edgeattn.runtime.caches import Kept, Scratch
 from edgeattn.runtime.engine import Engine
-from edgeattn.runtime.feeds import Feeds
-from edgeattn.runtime.lengths import Lengths, read_lengths
+from edgeattn.runtime.fallback import Fallback
+from edgeattn.runtime.feeds import Feeds, WrongFeed
+from edgeattn.runtime.lengths import GRAPH_INPUTS, Lengths, read_lengths
 from edgeattn.runtime.loading import own_options
 from edgeattn.runtime.offload import Offloaded, Opener, Stepping, choose_for, offload, wanted
 from edgeattn.runtime.present import Present
@@ -35,6 +36,7 @@ _log = logging.getLogger("edgeattn")
 _OF_ONNXRUNTIME = (
     *("get_modelmeta", "get_overridable_initializers", "get_providers", "get_provider_options"),
     *("get_session_options", "get_profiling_start_time_ns", "end_profiling"),
+    *("disable_fallback", "enable_fallback"),
 )
 
 
@@ -74,8 +76,9 @@ class InferenceSession:
             raise BadInput(f"sess_options must be onnxruntime's SessionOptions, not {type(options).__name__}")
         held = None if kv is None else checks.kv_type(kv)
         threads = options.intra_op_num_threads or None if threads is None else threads
+        model = path_or_bytes if isinstance(path_or_bytes, bytes) else as_path(path_or_bytes)
         fused = fuse_model(
-            path_or_bytes if isinstance(path_or_bytes, bytes) else as_path(path_or_bytes),
+            model,
             lowers=wanted() and isinstance(choose(backend, threads, [], race=False).backend, Compiles),
         )
         self._manifest = manifest = fused.manifest
@@ -106,10 +109,16 @@ class InferenceSession:
         self._bridge = Bridge(manifest.attentions, specs, len(manifest.caches), asks_for_plans=True)
         self._caches = _caches(manifest, specs, choice, self._bridge)
         self._kept = [each for each in self._caches if isinstance(each, Kept)]
+        self._fallback = Fallback(model, manifest, lambda graph: opened(graph, choice.target.threads))
+        self._sinks: dict[int, tuple[float, ...]] = {
+            index: () for index, each in enumerate(manifest.attentions) if each.fed_sinks
+        }
+        self._specs, self._evicts = specs, any(each.evicts for each in manifest.attentions)
         overridable = {each.name for each in self._engine.session.get_overridable_initializers()}
         self._feeds = Feeds(manifest, overridable)
         self._passed = {each.name for each in manifest.inputs}.intersection(self._inputs) | overridable
         self._shaped = [name for name in self._inputs if name.startswith(SHAPE_OF)]
+        self._of_lengths = [name for name in GRAPH_INPUTS if name in self._inputs]
         self._outputs = dict.fromkeys(each.name for each in manifest.outputs)
         self._lock = threading.Lock()
         obstacle = found if isinstance(found, str) else None
@@ -127,13 +136,18 @@ class InferenceSession:
         """The outputs of these names, or all. A `present` is a handle, to feed back as the past."""
         if isinstance(output_names, str):
             raise BadInput(f"the outputs must be a list of names, or None: write [{output_names!r}]")
-        names = list(output_names or self._outputs)
+        names = list(output_names or (each.name for each in self._manifest.outputs))
         for name in names if output_names else ():
             if name not in self._outputs:
                 raise BadInput(f"the model has no output {name!r}: see session.get_outputs()")
         with memory_errors(), self._lock:
+            feeds = self._feeds.checked(input_feed)
             try:
-                results = self._run(names, self._feeds.checked(input_feed), run_options)
+                results = self._run(names, self._feeds.as_assumed(feeds), run_options)
+            except BadInput as refusal:
+                if isinstance(refusal, WrongFeed) or not self._manifest.attentions:
+                    raise
+                return self._fallback.run(names, feeds, run_options, refusal)
             finally:
                 for kept in self._kept:
                     kept.reset()
@@ -146,14 +160,15 @@ class InferenceSession:
         raise AttributeError(f"edgeattn.InferenceSession has no {name}{hint}")
 
     def _run(self, names: Sequence[str], feeds: dict[str, Any], run_options: Any) -> dict[str, Any]:
-        run = _Run(self._caches, feeds)
+        run = _Run(self._caches, feeds, self._evicts)
         inputs = {name: feeds[name] for name in self._passed if name in feeds}
         inputs.update({name: np.asarray(each) for name, each in inputs.items() if type(each) is Present})
         inputs.update({name: np.array(feeds[name[len(SHAPE_OF) :]].shape, np.int64) for name in self._shaped})
         if TICKET in self._inputs:
             inputs[TICKET] = self._bridge.ticket
-        if POSITIONS in self._inputs:
-            inputs[POSITIONS] = run.lengths(next(each for each in self._kept if each.cache.lengths)).positions
+        for name in self._of_lengths:
+            inputs[name] = run.lengths(next(x for x in self._kept if x.cache.lengths)).graph_input(name)
+        self._take_sinks(feeds)
         try:
             with run.steps:
                 if self._offloaded is None:
@@ -161,10 +176,23 @@ class InferenceSession:
                 else:
                     results = self._offloaded.run({**feeds, **inputs}, run.stepping, run_options)
         except BadInput as error:
+            if error.__cause__ is None:  # it is ours, and not onnxruntime's
+                raise
             raise self._feeds.explain(feeds, inputs.get(POSITIONS)) or error from error.__cause__
         for kept in self._kept:
             results.update(kept.presents(feeds))
         return results
+
+    def _take_sinks(self, feeds: Mapping[str, Any]) -> None:
+        for index, before in self._sinks.items():
+            attention = self._manifest.attentions[index]
+            sinks = tuple(feeds[str(attention.fed_sinks)].astype(np.float32).ravel().tolist())
+            if sinks != before or not sinks:
+                kept = self._caches[attention.cache]
+                assert isinstance(kept, Kept)
+                spec = replace(attention, sinks=sinks).spec(self._specs[index].kv)
+                self._bridge.change(index, spec, *kept.manager.pool(attention.layer))
+                self._sinks[index] = sinks
 
     def _run_engine(
         self, names: Sequence[str], inputs: dict[str, Any], run: "_Run", options: Any
@@ -181,6 +209,8 @@ class _Run:
 
     caches: Sequence[Scratch | Kept]
     feeds: Mapping[str, Any]
+    evicts: bool
+    """Whether any layer's past does."""
     steps: ExitStack = field(default_factory=ExitStack)
     _lengths: dict[Kept, Lengths] = field(default_factory=dict)
 
@@ -188,7 +218,8 @@ class _Run:
         if kept not in self._lengths:
             whole = (name for name, layer, _ in kept.pasts if not layer.evicts)
             shape = self.feeds[name].shape if (name := next(whole, None)) else (-1,) * 4
-            self._lengths[kept] = read_lengths(kept.cache, self.feeds, shape[2] if kept.pasts else None)
+            slots = shape[2] if kept.pasts else None
+            self._lengths[kept] = read_lengths(kept.cache, self.feeds, slots, evicts=self.evicts)
         return self._lengths[kept]
 
     def plan(self, attention: Attention, sizes: Sizes) -> None:

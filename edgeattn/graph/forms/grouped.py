@@ -6,18 +6,21 @@ ReduceSum(mask) - 1 ----------+
 cos table, sin table ---------+
 """
 
+from collections.abc import Sequence
+
+import numpy as np
 import onnx_ir as ir
 
 from edgeattn.graph import rope
 from edgeattn.graph.builder import Builder
-from edgeattn.graph.facts import Facts
+from edgeattn.graph.facts import Facts, Shape
+from edgeattn.graph.forms import seqlens
 from edgeattn.graph.layout import BY_TOKEN, View
-from edgeattn.graph.manifest import POSITIONS, Attention, Cache
+from edgeattn.graph.manifest import FIRST_PROMPT, POSITIONS, REAL_KEYS, Attention, Cache
 from edgeattn.graph.nodes import (
-    RESHAPES,
+    FLOATS,
     NoMatch,
     attribute,
-    behind,
     label,
     made_by,
     only_reader,
@@ -27,11 +30,12 @@ from edgeattn.graph.nodes import (
     used_output,
 )
 from edgeattn.graph.ports import input_behind, output_ahead
+from edgeattn.graph.schemas import is_on
 from edgeattn.graph.site import Scope, Site
-from edgeattn.graph.sizes import Size, divide, symbol, symbols_of
+from edgeattn.graph.sizes import Size, divide, product, symbol
 
 # The op's inputs.
-_LENGTHS, _COS, _SIN, _POSITIONS, _BIAS, _SINKS = 5, 7, 8, 9, 10, 11
+_LENGTHS, _TOTAL, _COS, _SIN, _POSITIONS, _BIAS, _SINKS = 5, 6, 7, 8, 9, 10, 11
 _Q_NORM, _K_NORM, _QUERY_LENGTHS = 14, 15, 16
 
 
@@ -43,6 +47,11 @@ def match(scope: Scope, node: ir.Node) -> Site:
         raise NoMatch("the graph quantises its own cache")
     if any(node.inputs[_QUERY_LENGTHS:]):
         raise NoMatch("it takes query_seqlens")
+    window, causal = attribute(node, "local_window_size", -1), attribute(node, "causal", 1) == 1
+    if window == 0:
+        raise NoMatch("its window of 0 hides every key")
+    if scope.generating and not causal:
+        raise NoMatch("it is not causal")
 
     q, k, v = required(node, 0), optional(node, 1), optional(node, 2)
     heads, kv_heads = attribute(node, "num_heads", 0), attribute(node, "kv_num_heads", 0)
@@ -52,7 +61,7 @@ def match(scope: Scope, node: ir.Node) -> Site:
         raise NoMatch("its head size is not fixed")
     if k is not None and facts.shape(k, 3)[1] != tokens:
         raise NoMatch("its keys may be more or fewer than its queries")
-    if optional(node, _Q_NORM):
+    if optional(node, _Q_NORM) or optional(node, _K_NORM):
         if k is None:
             ends = [heads * dim, (heads + kv_heads) * dim, width]
             q, k, v = (builder.slice(q, 2, start, end) for start, end in zip([0, *ends], ends, strict=False))
@@ -62,18 +71,22 @@ def match(scope: Scope, node: ir.Node) -> Site:
     def by_token(x: ir.Value, count: int) -> View:
         return View.of(facts, x, BY_TOKEN, (batch, tokens, count, dim))
 
-    angles, pairs, interleaved = None, 0, bool(attribute(node, "rotary_interleaved"))
-    if attribute(node, "do_rotary"):
-        positions = optional(node, _POSITIONS) or builder.input(POSITIONS, (batch, tokens))
+    angles, pairs, interleaved = None, 0, is_on(node, "rotary_interleaved")
+    if is_on(node, "do_rotary"):
+        positions = _positions(scope, optional(node, _POSITIONS), (batch, tokens))
         cos, sin = (_rows(builder, required(node, each), positions) for each in (_COS, _SIN))
         angles, pairs = (cos, sin), _fixed(facts.shape(cos, 3)[2])
     elif k is not None and (before := rope.shared(builder, by_token(q, heads), by_token(k, kv_heads))):
         q, k, turn = before[0].value, before[1].value, before[2]
         angles, pairs, interleaved = (turn.cos, turn.sin), turn.dim // 2, turn.interleaved
 
-    window = attribute(node, "local_window_size", -1)
     past, (presents, present) = _past(facts, node), _present(scope, node)
-    dtype = facts[input_behind(facts, optional(node, 3)) or q].dtype
+    sinks, fed_sinks = _sinks(scope, node, heads)
+    cache, mask = Cache("packed"), optional(node, _BIAS)
+    if not scope.generating:
+        cache = seqlens.cache(scope, required(node, _LENGTHS), required(node, _TOTAL), tokens)
+        if not cache.from_mask and tokens != 1:
+            mask = _without_padding(builder, mask, batch)
     attention = Attention(
         label(node),
         "GroupQueryAttention",
@@ -82,33 +95,22 @@ def match(scope: Scope, node: ir.Node) -> Site:
         dim,
         dim,
         attribute(node, "scale") or dim**-0.5,
-        dtype=dtype.numpy().name if dtype else "float32",
-        causal=bool(attribute(node, "causal", 1)),
+        dtype=_cache_type(facts, q, node, presents),
+        causal=causal,
         window=window if window > 0 else None,
-        softcap=attribute(node, "softcap") or None,
-        sinks=_sinks(facts, node, heads),
+        softcap=max(attribute(node, "softcap", 0), 0) or None,
+        sinks=sinks,
         rope_dim=2 * pairs,
         interleaved=interleaved,
         packed=k is None,
-        mask="tensor" if optional(node, _BIAS) else "none",
+        mask="tensor" if optional(node, _BIAS) else "padding" if mask else "none",
         past=past,
         present=present,
-        evicts=bool(attribute(node, "sliding_window_cache")),
+        evicts=is_on(node, "sliding_window_cache"),
+        fed_sinks=fed_sinks,
     )
-    cache = Cache("packed") if scope.generating else _lengths(scope, node, tokens)
-    return Site(
-        attention,
-        cache,
-        (batch, tokens),
-        node.outputs[0],
-        lambda out: out,
-        q,
-        k,
-        v,
-        optional(node, _BIAS),
-        angles,
-        presents,
-    )
+    result = node.outputs[0]
+    return Site(attention, cache, (batch, tokens), result, lambda out: out, q, k, v, mask, angles, presents)
 
 
 def _fixed(size: Size) -> int:
@@ -138,12 +140,52 @@ def _rows(builder: Builder, table: ir.Value, positions: ir.Value) -> ir.Value:
     return builder.op("Gather", table, positions)
 
 
-def _sinks(facts: Facts, node: ir.Node, heads: int) -> tuple[float, ...] | None:
-    if optional(node, _SINKS) is None:
-        return (0.0,) * heads if attribute(node, "smooth_softmax") == 1 else None
-    if (sinks := facts.array(node.inputs[_SINKS])) is None or sinks.shape != (heads,):
-        raise NoMatch("its head sinks are not a constant for each head")
-    return tuple(map(float, sinks))
+def _positions(scope: Scope, given: ir.Value | None, shape: Shape) -> ir.Value:
+    """In a first prompt, every row counts on from the first of `given`, and the others are not read."""
+    builder = scope.builder
+    if given is None:
+        return builder.input(POSITIONS, shape)
+    if scope.generating:
+        return given
+    flat = builder.reshape(given, (product(builder.facts.shape(given)),))
+    if builder.facts.shape(given) != shape:  # wider ones are read as if they were not
+        given = builder.reshape(builder.slice(flat, 0, 0, product(shape)), shape)
+    start = builder.op("Gather", flat, builder.constant(0))
+    counted = builder.op("Add", builder.input(POSITIONS, shape), start)
+    first_prompt = builder.cast(builder.input(FIRST_PROMPT, ()), ir.DataType.BOOL)
+    return builder.op("Where", first_prompt, counted, given)
+
+
+def _without_padding(builder: Builder, bias: ir.Value | None, batch: Size) -> ir.Value:
+    """A mask of `bias` that also hides the keys of a first prompt's padding."""
+    real = builder.input(REAL_KEYS, (batch, 1, 1, symbol(REAL_KEYS)))
+    builder.facts.new_size(real, 3, REAL_KEYS)
+    real = builder.cast(real, ir.DataType.BOOL)
+    if bias is None:
+        return real
+    hidden = builder.constant(-np.inf, np.float32)
+    return builder.op("Where", real, builder.cast(bias, ir.DataType.FLOAT), hidden)
+
+
+def _sinks(scope: Scope, node: ir.Node, heads: int) -> tuple[tuple[float, ...] | None, str | None]:
+    """`Attention.sinks` and `fed_sinks`."""
+    facts, given, zeros = scope.builder.facts, optional(node, _SINKS), (0.0,) * heads
+    if given is None:
+        return zeros if is_on(node, "smooth_softmax") else None, None
+    if not scope.generating and input_behind(facts, given) is given:
+        return zeros, given.name
+    if (sinks := facts.array(given)) is None or sinks.shape != (heads,):
+        raise NoMatch("its head sinks are neither an input nor a constant for each head")
+    return tuple(map(float, sinks)), None
+
+
+def _cache_type(facts: Facts, q: ir.Value, node: ir.Node, presents: Sequence[ir.Value]) -> str:
+    pasts = [each for index in (3, 4) if (each := input_behind(facts, optional(node, index)))]
+    dtypes = {facts[each].dtype or each.dtype for each in (*pasts, *presents)} - {None}
+    dtype, *others = dtypes or [facts[q].dtype]
+    if others or dtype not in FLOATS:
+        raise NoMatch("its past and present are not all of one float type")
+    return str(dtype.numpy().name)
 
 
 def _past(facts: Facts, node: ir.Node) -> tuple[str, str] | None:
@@ -164,28 +206,3 @@ def _present(scope: Scope, node: ir.Node) -> tuple[tuple[ir.Value, ...], tuple[s
     if len(outputs) != 2:
         raise NoMatch("its present is read inside the graph")
     return outputs, (scope.output_names[outputs[0]], scope.output_names[outputs[1]])
-
-
-def _lengths(scope: Scope, node: ir.Node, tokens: Size) -> Cache:
-    """The session plans the step before the graph runs, so it must find the lengths among the feeds."""
-    facts = scope.builder.facts
-    lengths = given = behind(required(node, _LENGTHS), "Cast", *RESHAPES)
-    less_one = made_by(lengths, "Sub")
-    if less_one and facts.number(less_one.inputs[1]) == 1:
-        count = made_by(behind(less_one.inputs[0], "Cast", *RESHAPES), "ReduceSum")
-        if count and facts.ints(count, 1, "axes") in ([1], [-1]):
-            lengths = count.inputs[0]
-            facts.shape(lengths, 2)
-    fed = input_behind(facts, lengths)
-    name = min(symbols_of(tokens), default="")
-    counted, axis = facts.origins[name] if tokens == symbol(name) else (None, 0)
-    if isinstance(tokens, int):
-        inputs = facts.source.model.graph.inputs
-        counted = next((each for each in inputs if (facts[each].shape or ())[1:2] == (tokens,)), None)
-        axis = 1
-    if fed is None or counted is None or input_behind(facts, counted) is None:
-        raise NoMatch("its lengths come neither from the model's mask nor from an input")
-    is_mask = lengths is not given
-    if is_mask:
-        scope.notes.binary_inputs.add(str(fed.name))
-    return Cache("packed", str(fed.name), is_mask, (str(counted.name), axis))

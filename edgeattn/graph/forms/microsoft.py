@@ -11,6 +11,7 @@ from edgeattn.graph import operands
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.forms import pieces
 from edgeattn.graph.nodes import MICROSOFT, NoMatch, attribute, optional, required, used_output
+from edgeattn.graph.schemas import is_on
 from edgeattn.graph.site import Scope, Site
 from edgeattn.graph.sizes import Size, divide
 
@@ -60,6 +61,8 @@ def match_projecting(scope: Scope, node: ir.Node) -> Site:
 
     outputs = {}
     if present := used_output(node, 1):
+        if widths[1] != widths[2]:
+            raise NoMatch("its present stacks keys and values of different sizes")
         halves = (builder.reshape(each, (1, *facts.shape(each))) for each in (k, v))
         outputs[builder.op("Concat", *halves, axis=0)] = present
     return _site(scope, node, (q, k, v), new[0], padding, added, outputs)
@@ -76,22 +79,34 @@ def _site(
 ) -> Site:
     builder, facts = scope.builder, scope.builder.facts
     (batch, _, queries, dim), keys = facts.shape(qkv[0], 4), facts.shape(qkv[1], 4)[2]
+    new = facts.shape(new_keys)[2]
+    biases: list[ir.Value] = []
     masks = [] if added is None else [pieces.four_axes(builder, added)]
     if padding is not None:
         fills = (
             builder.constant(each, np.float32) for each in (0, attribute(node, "mask_filter_value", -1e4))
         )
-        masks.append(builder.op("Where", _real_keys(builder, padding, batch, keys), *fills))
-    if attribute(node, "unidirectional"):
-        masks.append(
-            pieces.band(builder, queries, keys, builder.sizes([keys - facts.shape(new_keys)[2]]), None, 0)
-        )
+        filled = builder.op("Where", _real_keys(builder, padding, batch, keys), *fills)
+        # Where all keys are padding, onnxruntime averages them. In self-attention the query is padding too.
+        (masks if new == queries else biases).append(filled)
+    if is_on(node, "unidirectional"):
+        masks.append(_causal(builder, queries, keys, new))
     if not isinstance(dim, int):
         raise NoMatch("its head size is not fixed")
     q, k, v, result = pieces.views(builder, *qkv, node.outputs[0], 3)
     scale = attribute(node, "scale") or dim**-0.5
     form = node.op_type if node.op_type != "Attention" else f"{MICROSOFT}.Attention"
-    return operands.site(scope, operands.Operands(node, form, q, k, v, result, scale, None, masks, outputs))
+    found = operands.Operands(node, form, q, k, v, result, scale, None, masks, outputs, biases)
+    return operands.site(scope, found)
+
+
+def _causal(builder: Builder, queries: Size, keys: Size, new: Size) -> ir.Value:
+    """The first query stands at the first new key. onnxruntime hides no key from the last query."""
+    band = pieces.band(builder, queries, keys, builder.sizes([keys - new]), None, 0)
+    if new == queries:
+        return band
+    is_last = builder.op("Equal", builder.positions(queries), builder.sizes([queries - 1]))
+    return builder.op("Or", band, builder.reshape(is_last, (1, 1, queries, 1)))
 
 
 def _real_keys(builder: Builder, padding: ir.Value, batch: Size, keys: Size) -> ir.Value:

@@ -10,6 +10,7 @@ from edgeattn.graph import operands
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.forms import pieces
 from edgeattn.graph.nodes import NoMatch, attribute, optional, required, used_output
+from edgeattn.graph.schemas import is_on
 from edgeattn.graph.site import Scope, Site
 from edgeattn.graph.sizes import Size
 
@@ -28,31 +29,43 @@ def match(scope: Scope, node: ir.Node) -> Site:
     masks = []
     if mask := optional(node, 3):
         masks.append(_to_all_keys(builder, pieces.four_axes(builder, mask), keys))
-    first = builder.sizes([keys - facts.shape(new[0])[2]])
+    first = _first_query(builder, queries, keys, facts.shape(new[0])[2])
     if lengths := optional(node, 6):
         masks.append(pieces.before(builder, keys, lengths))
         first = builder.op("Sub", pieces.per_row(builder, lengths), builder.sizes([queries]))
     behind, ahead = (attribute(node, f"{side}_window_size", -1) for side in ("left", "right"))
-    ahead = 0 if attribute(node, "is_causal") else ahead
+    ahead = 0 if is_on(node, "is_causal") else ahead
     if max(behind, ahead) >= 0:
         reach = [None if each < 0 else each for each in (behind, ahead)]
         masks.append(pieces.band(builder, queries, keys, first, *reach))
 
     if used_output(node, 3):
-        if attribute(node, "qk_matmul_output_mode") == _MASKED_SCORES and attribute(node, "is_causal"):
+        if attribute(node, "qk_matmul_output_mode") == _MASKED_SCORES and is_on(node, "is_causal"):
             _mask_scores(scope, node, masks)
         raise NoMatch("its scores are also an output")
     if not isinstance(dim, int):
         raise NoMatch("its head size is not fixed")
+    scale, softcap = attribute(node, "scale", dim**-0.5), attribute(node, "softcap") or None
+    if scale <= 0 or (softcap or 0) < 0:
+        raise NoMatch("its scale or its softcap is not positive")
     q_view, k_view, v_view, result = pieces.views(
         builder, q, k, v, node.outputs[0], len(facts.shape(node.inputs[0]))
     )
-    scale, softcap = attribute(node, "scale", dim**-0.5), max(attribute(node, "softcap", 0), 0) or None
     outputs = {built: output for index, built in ((1, k), (2, v)) if (output := used_output(node, index))}
     found = operands.Operands(
         node, "Attention", q_view, k_view, v_view, result, scale, softcap, masks, outputs
     )
     return operands.site(scope, found)
+
+
+def _first_query(builder: Builder, queries: Size, keys: Size, new: Size) -> ir.Value:
+    """It stands at the first new key. Before opset 25, onnxruntime lets a lone query after a past see all."""
+    past = builder.sizes([keys - new])
+    if new in (queries, keys) or builder.facts.opset >= 25:
+        return past
+    alone = builder.op("Equal", builder.sizes([queries]), builder.constant(1))
+    sees_all = builder.op("And", alone, builder.op("Greater", past, builder.constant(0)))
+    return builder.op("Where", sees_all, builder.sizes([keys]), past)
 
 
 def _mask_scores(scope: Scope, node: ir.Node, masks: list[ir.Value]) -> None:
