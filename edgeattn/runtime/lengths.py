@@ -50,28 +50,27 @@ def read_lengths(cache: Cache, feeds: Mapping[str, Any], past_slots: int | None,
     """`past_slots` is the length of the past as it was fed, or None if the model takes none."""
     assert cache.lengths is not None and cache.tokens is not None and cache.total is not None
     given, tokens = feeds[cache.lengths], feeds[cache.tokens[0]].shape[cache.tokens[1]]
-    ends = (given != 0).sum(axis=1) if cache.from_mask else given.reshape(-1).astype(np.int64) + 1
-    if ends.min(initial=0) < 0:
-        raise WrongFeed(f"{cache.lengths} must hold the last position of each row, not {given.min()}")
-    longest = int(ends.max(initial=0))
+    ends = _counts(given) if cache.from_mask else [int(last) + 1 for last in given.flat]
+    shortest, longest = min(ends, default=0), max(ends, default=0)
+    if shortest < 0:
+        raise WrongFeed(f"{cache.lengths} must hold the last position of each row, not {shortest - 1}")
     total = _total(cache.total, feeds, longest)
     first_prompt, width = total == tokens, max(total, longest)
     if first_prompt and longest > tokens:
         raise BadInput(f"{cache.lengths} counts {longest} tokens in a first prompt of {tokens}")
 
     if cache.from_mask:
-        past, real = _by_columns(cache.lengths, given != 0, tokens, past_slots)
+        past, real = _by_columns(cache.lengths, given, tokens, past_slots)
         if first_prompt and any(past):
             raise BadInput(f"{cache.lengths} counts past tokens in a first prompt")
         if real.all():
             return Lengths(past, real, width, first_prompt)
         on_left = _has_left_padding(real)
-        op_takes_it = (tokens == 1 or len(ends) == 1) and ends.min() >= tokens
+        op_takes_it = (tokens == 1 or len(ends) == 1) and shortest >= tokens
         if first_prompt or on_left or not op_takes_it:
             return Lengths(past, real, width, first_prompt and not on_left)
 
-    new = np.minimum(ends, tokens)
-    past, real = (ends - new).tolist(), np.arange(tokens) < new[:, None]
+    past, real = [max(end - tokens, 0) for end in ends], np.arange(tokens) < np.array(ends)[:, None]
     if first_prompt and tokens > 1 and not evicts:  # onnxruntime computes and stores the padding too
         return Lengths(past, np.ones_like(real), width, first_prompt, real)
     return Lengths(past, real, width, first_prompt)
@@ -91,7 +90,11 @@ def _by_columns(name: str, mask: Array, tokens: int, past_slots: int | None) -> 
     if past_slots is not None and width != past_slots + tokens:
         # The past is a buffer of a fixed size, and the mask may be too: then it ends in columns of zeros.
         end = max(tokens, int(np.flatnonzero(mask.any(axis=0)).max(initial=-1)) + 1)
-    return [int(np.count_nonzero(row)) for row in mask[:, : end - tokens]], mask[:, end - tokens : end]
+    return _counts(mask[:, : end - tokens]), mask[:, end - tokens : end] != 0
+
+
+def _counts(mask: Array) -> list[int]:
+    return [int(np.count_nonzero(row)) for row in mask]
 
 
 def _has_left_padding(real: Array) -> bool:

@@ -77,6 +77,7 @@ class InferenceSession:
         held = None if kv is None else checks.kv_type(kv)
         threads = options.intra_op_num_threads or None if threads is None else threads
         model = path_or_bytes if isinstance(path_or_bytes, bytes) else as_path(path_or_bytes)
+        self._model_path = None if isinstance(model, bytes) else str(model)  # optimum reads onnxruntime's
         fused = fuse_model(
             model,
             lowers=wanted() and isinstance(choose(backend, threads, [], race=False).backend, Compiles),
