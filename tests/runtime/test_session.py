@@ -207,3 +207,16 @@ def test_one_row_of_positions_serves_a_batch():
     name = "optimum-llama"
     both = edgeattn.InferenceSession(exports.path(name)), exports.plain(name)
     assert_close(name, *(Loop(each, name, position_ids=np.arange(90)[None]).step(IDS) for each in both))
+
+
+def test_a_library_may_subclass_the_session_and_use_it_as_it_uses_onnxruntimes():
+    class Wrapped(edgeattn.InferenceSession):
+        def __init__(self, path):
+            super().__init__(path, None, [("CPUExecutionProvider", {})], None, disabled_optimizers=[])
+            self.disable_fallback()
+
+    name = "optimum-llama"
+    path = str(exports.path(name))
+    ours, theirs = Wrapped(path), onnxruntime.InferenceSession(path)
+    assert ours._model_path == theirs._model_path
+    assert_close(name, *(Loop(each, name).step(IDS) for each in (ours, theirs)))
