@@ -1,7 +1,9 @@
-"""Run a decoder's graph on plain onnxruntime."""
+"""Run a decoder's graph on plain onnxruntime, and its checkpoint on transformers."""
 
 import numpy as np
 import onnxruntime
+
+import support
 
 
 def plain_logits(graph, ids, slices=None):
@@ -23,3 +25,25 @@ def plain_logits(graph, ids, slices=None):
         past, seen = dict(zip(past, present, strict=True)), seen + count
         pieces.append(logits)
     return np.concatenate(pieces, axis=1)
+
+
+def transformers():
+    try:
+        import torch  # noqa: F401
+        import transformers
+    except ImportError:
+        support.missing("torch and transformers are not installed: they are the `compare` extra")
+    return transformers
+
+
+def torch_model(folder):
+    return transformers().AutoModelForCausalLM.from_pretrained(
+        folder, dtype="float32", attn_implementation="eager"
+    )
+
+
+def torch_logits(model, ids):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.from_numpy(ids)).logits.numpy()

@@ -13,7 +13,7 @@ from edgeattn_models.source import Source, locate
 
 __all__ = ["TEXT_FILES", "VERSION", "WEIGHTS", "Source", "convert", "locate", "read_json"]
 
-VERSION = 3
+VERSION = 4
 """Goes up whenever `convert` would write other bytes for the same checkpoint."""
 
 WEIGHTS = ("int8", "int4", "float16", "float32")

@@ -5,46 +5,23 @@ from pathlib import Path
 from typing import Any
 
 from edgeattn.errors import BadInput, Unsupported
+from edgeattn_models.context import scaled_context
+from edgeattn_models.families import FAMILIES, NULLABLE
 from edgeattn_models.formats import read_json
 from edgeattn_models.rope import Rope, read_rope
+from edgeattn_models.rope_parameters import FULL, SLIDING, has_rope_by_layer, rope_parameters
 from edgeattn_models.settings import Settings
+from edgeattn_models.unapplied import refuse_unsupported, unapplied, unapplied_in_rope, warn_of
 
-# What transformers assumes where config.json is silent. Gemma 3's larger models rely on most of it.
-_COMMON = {"rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "hidden_act": "silu", "tie_word_embeddings": False}
-_QWEN = _COMMON | {"max_position_embeddings": 32_768, "sliding_window": 4096, "max_window_layers": 28}
-_GEMMA = _COMMON | {
-    "head_dim": 256,
-    "hidden_activation": "gelu_pytorch_tanh",
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "query_pre_attn_scalar": 256,
-    "sliding_window": 4096,
-    "tie_word_embeddings": True,
+_LONGEST_CONTEXT = 1 << 24  # float32 counts positions exactly up to here
+_ACTIVATIONS = {
+    **dict.fromkeys(["silu", "swish"], "silu"),
+    **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
+    **dict.fromkeys(
+        ["gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate"],
+        "gelu_pytorch_tanh",
+    ),
 }
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": _COMMON | {"max_position_embeddings": 2048},
-    "mistral": _COMMON
-    | {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-    "gemma2": _GEMMA
-    | {
-        "attn_logit_softcapping": 50.0,
-        "final_logit_softcapping": 30.0,
-        "max_position_embeddings": 8192,
-        "sliding_window_pattern": 2,
-        "vocab_size": 256_000,
-    },
-    "gemma3_text": _GEMMA
-    | {
-        "max_position_embeddings": 131_072,
-        "rope_local_base_freq": 10_000.0,
-        "rope_theta": 1_000_000.0,
-        "sliding_window_pattern": 6,
-        "vocab_size": 262_208,
-    },
-}
-_ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh")
 
 
 @dataclass(frozen=True)
@@ -87,22 +64,53 @@ class Config:
 
 
 def read_config(folder: Path) -> Config:
-    path = folder / "config.json"
-    family, given = _architecture(read_json(path), path)
-    settings = Settings(_DEFAULTS[family] | given, path)
+    """Warns of the fields that it does not apply."""
+    whole = Settings(read_json(folder / "config.json"), folder / "config.json")
+    family, given, path = _family(whole), whole.values, whole.path
+    refuse_unsupported(given, path)
+    ignored = {}
+    if family == "gemma3":
+        ignored = unapplied(whole.values, ("text_config", "tie_word_embeddings"))
+        given = whole.section("text_config").values | {
+            "tie_word_embeddings": whole.flag("tie_word_embeddings", True)
+        }
+        refuse_unsupported(given, path)
+    defaults = FAMILIES[family]
+    own = {key: value for key, value in given.items() if value is not None or key in NULLABLE}
+    values = {key: own.get(key, default) for key, default in defaults.items()}
+    settings = Settings(values | {"model_type": family}, path)
+    config = _describe(family, settings)
+    ignored |= unapplied(given, defaults, _implied(config, given))
+    warn_of(ignored | unapplied_in_rope(settings.values, _layer_types(family, settings)), path)
+    return config
+
+
+def _family(config: Settings) -> str:
+    family = config.values.get("model_type")
+    if not family:
+        raise BadInput(
+            f"{config.path} has no model_type, which names the architecture: add it, or download it again"
+        )
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise Unsupported(
+            f"{config.path} has the architecture {family!r}, and edgeattn converts {', '.join(FAMILIES)}: "
+            "export the model to ONNX and name that file"
+        )
+    return family
+
+
+def _describe(family: str, settings: Settings) -> Config:
+    """`settings` has only the family's own fields, so a feature that the family lacks reads as off."""
     gemma = family.startswith("gemma")
     hidden, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
     kv_heads = settings.count("num_key_value_heads", heads)
     head_dim = settings.count("head_dim", hidden // heads, most=4096)
     if heads % kv_heads or head_dim % 2:
         raise BadInput(
-            f"{path} gives {heads} heads over {kv_heads} key heads of size {head_dim}: "
+            f"{settings.path} gives {heads} heads over {kv_heads} key heads of size {head_dim}: "
             "the heads must divide evenly and the size must be even"
         )
-    activation = settings.values["hidden_activation" if gemma else "hidden_act"]
-    if activation not in _ACTIVATIONS:
-        raise Unsupported(f"{path} names the activation {activation!r}: use one of {', '.join(_ACTIVATIONS)}")
-    attention_bias = family not in ("mistral", "qwen2") and settings.flag("attention_bias")
+    length = settings.count("max_position_embeddings", most=_LONGEST_CONTEXT)
     return Config(
         vocab=settings.count("vocab_size"),
         hidden=hidden,
@@ -110,73 +118,92 @@ def read_config(folder: Path) -> Config:
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        context=settings.count("max_position_embeddings", most=1 << 24),
+        context=_context(settings, length),
         layers=tuple(
             Layer(
-                window=settings.count("sliding_window") if slides else None,
-                rope=read_rope(_rope_settings(family, settings, slides), head_dim),
+                window=settings.count("sliding_window") if kind == SLIDING else None,
+                rope=read_rope(_rope_settings(settings, kind), head_dim, length),
             )
-            for slides in _sliding_layers(family, settings)
+            for kind in _layer_types(family, settings)
         ),
         epsilon=settings.number("rms_norm_eps"),
-        activation=activation,
-        scale=(settings.number("query_pre_attn_scalar") if gemma else head_dim) ** -0.5,
-        # Gemma 3's config has this field too, but its attention ignores it.
-        softcap=settings.optional("attn_logit_softcapping") if family == "gemma2" else None,
-        logit_softcap=settings.optional("final_logit_softcapping") if gemma else None,
+        activation=_activation(settings, "hidden_activation" if gemma else "hidden_act"),
+        scale=settings.number("query_pre_attn_scalar", head_dim) ** -0.5,
+        softcap=settings.optional("attn_logit_softcapping"),
+        logit_softcap=settings.optional("final_logit_softcapping"),
         tied=settings.flag("tie_word_embeddings"),
-        qkv_bias=attention_bias or family == "qwen2",
-        output_bias=attention_bias,
-        mlp_bias=family == "llama" and settings.flag("mlp_bias"),
-        qk_norm=family in ("qwen3", "gemma3_text"),
+        qkv_bias=settings.flag("attention_bias") or family == "qwen2",
+        output_bias=settings.flag("attention_bias"),
+        mlp_bias=settings.flag("mlp_bias"),
+        qk_norm=family in ("qwen3", "gemma3", "gemma3_text"),
         gemma=gemma,
     )
 
 
-def _architecture(config: dict[str, Any], path: Path) -> tuple[str, dict[str, Any]]:
-    """The family of a model that can be converted, and the settings of its text decoder."""
-    if config.get("quantization_config") or config.get("quantization"):
-        raise Unsupported(f"{path} describes weights that are already quantised: name the original model")
-    family = config.get("model_type")
-    if not family:
+def _context(settings: Settings, length: int) -> int:
+    if (context := scaled_context(settings.values, length)) > _LONGEST_CONTEXT:
         raise BadInput(
-            f"{path} has no model_type, which names the architecture: add it, or download it again"
+            f"{settings.path} scales RoPE to {context} tokens, and the limit is {_LONGEST_CONTEXT}: "
+            "lower its factor"
         )
-    if family == "gemma3" and isinstance(config.get("text_config"), dict):
-        family, config = "gemma3_text", config["text_config"]
-    if not isinstance(family, str) or family not in _DEFAULTS:
+    return context
+
+
+def _activation(settings: Settings, key: str) -> str:
+    name = settings.values[key]
+    if not isinstance(name, str) or name not in _ACTIVATIONS:
         raise Unsupported(
-            f"{path} has the architecture {family!r}, and edgeattn converts {', '.join(_DEFAULTS)}: "
+            f"{settings.path} has {key} = {name!r:.60}, and edgeattn converts SiLU and GELU: "
             "export the model to ONNX and name that file"
         )
-    if config.get("use_bidirectional_attention"):
-        raise Unsupported(f"{path} describes an encoder, which cannot generate text: name a causal model")
-    return family, config
+    return _ACTIVATIONS[name]
 
 
-def _sliding_layers(family: str, settings: Settings) -> list[bool]:
+def _layer_types(family: str, settings: Settings) -> list[str]:
     layers = range(settings.count("num_hidden_layers", most=4096))
-    unused = family.startswith("qwen") and not settings.flag("use_sliding_window")
-    if family == "llama" or unused or settings.values["sliding_window"] is None:
-        return [False for _ in layers]
-    if family == "mistral":
-        return [True for _ in layers]
-    if (kinds := settings.values.get("layer_types")) is not None:
-        known = ("full_attention", "sliding_attention")
-        if not isinstance(kinds, list) or len(kinds) != len(layers) or any(k not in known for k in kinds):
-            raise settings.error("layer_types", f"{' or '.join(known)} for each of {len(layers)} layers")
-        return [kind == "sliding_attention" for kind in kinds]
-    if family.startswith("qwen"):
-        return [layer >= settings.count("max_window_layers", least=0) for layer in layers]
-    return [(layer + 1) % settings.count("sliding_window_pattern") != 0 for layer in layers]
+    allowed = settings.flag("use_sliding_window", True)
+    if (given := settings.values.get("layer_types")) is not None:
+        kinds = [FULL if each == "attention" else each for each in given] if isinstance(given, list) else []
+        if len(kinds) != len(layers) or any(each not in (FULL, SLIDING) for each in kinds):
+            raise settings.error("layer_types", f"{FULL} or {SLIDING} for each of {len(layers)} layers")
+        if SLIDING in kinds and not allowed:
+            raise settings.error("use_sliding_window", f"true, or take {SLIDING} out of layer_types")
+        return kinds
+    if family.startswith("gemma"):
+        period = settings.count("sliding_window_pattern", 2)
+        return [SLIDING if (layer + 1) % period else FULL for layer in layers]
+    if not allowed or settings.values.get("sliding_window") is None:
+        return [FULL for _ in layers]
+    return [SLIDING if layer >= settings.count("max_window_layers", 0, least=0) else FULL for layer in layers]
 
 
-def _rope_settings(family: str, settings: Settings, slides: bool) -> Settings:
-    """transformers 5 writes `rope_parameters`; earlier versions wrote `rope_theta` and `rope_scaling`."""
-    parameters, scaling = settings.section("rope_parameters"), settings.section("rope_scaling")
-    values = settings.values
-    if family == "gemma3_text":
-        parameters = parameters.section("sliding_attention" if slides else "full_attention")
-        if slides:
-            values, scaling = values | {"rope_theta": values["rope_local_base_freq"]}, parameters
-    return Settings(values | parameters.values | scaling.values, settings.path)
+def _rope_settings(settings: Settings, layer_type: str) -> Settings:
+    scaling, parameters = settings.section("rope_scaling"), settings.section("rope_parameters")
+    values = rope_parameters(settings.values, layer_type)
+    if has_rope_by_layer(settings.values):
+        parameters.section(layer_type)
+        values["truncate"] = parameters.values.get("truncate")  # transformers looks only there
+    elif {FULL, SLIDING} & values.keys():
+        key = "rope_scaling" if scaling.values else "rope_parameters"
+        raise settings.error(key, "one set of parameters, which this architecture uses in every layer")
+    return Settings(values, settings.path)
+
+
+def _implied(config: Config, given: dict[str, Any]) -> dict[str, Any]:
+    """Fields that the family does not read, with the values that agree with what it does anyway."""
+    windows = [each.window for each in config.layers]
+    implied = {
+        "attention_bias": config.qkv_bias,
+        "hidden_act": config.activation,
+        "layer_types": [SLIDING if window else FULL for window in windows],
+        "sliding_window_pattern": 2 if config.gemma else None,
+        "sliding_window_size": windows[0],
+        "use_sliding_window": any(windows),
+    }
+    if not any(windows):
+        window = given.get("sliding_window")
+        is_idle = given.get("use_sliding_window") is False or (
+            type(window) is int and window >= config.context
+        )
+        implied |= {key: given.get(key) for key in ("sliding_window", "max_window_layers") if is_idle}
+    return implied

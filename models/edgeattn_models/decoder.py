@@ -15,6 +15,7 @@ from edgeattn_models.tensor import Tensor
 from edgeattn_models.writer import MICROSOFT, Stored, Writer
 
 _BATCH, _NEW, _PAST, _TOTAL = "batch_size", "sequence_length", "past_sequence_length", "total_sequence_length"
+_WIDTH = "mask/width"
 
 
 def build_decoder(config: Config, parameters: dict[str, Tensor], weights: str) -> Writer:
@@ -71,7 +72,7 @@ class _Decoder:
         count = graph.node("ReduceSum", [mask, graph.constant([1])], "mask/count", keepdims=0)
         last = graph.node("Sub", [count, graph.constant([1])], "mask/last")
         shape = graph.node("Shape", [mask], "mask/shape")
-        width = graph.node("Gather", [shape, graph.constant(1)], "mask/width")
+        width = graph.node("Gather", [shape, graph.constant(1)], _WIDTH)
         return [graph.node("Cast", [n], f"{n}/int32", to=TensorProto.INT32) for n in (last, width)]
 
     def attention(self, x: str, index: int, layer: Layer, lengths: list[str]) -> str:
@@ -111,15 +112,24 @@ class _Decoder:
 
     def rope_tables(self, rope: Rope) -> list[str]:
         if rope not in self.tables:
-            shape = (self.config.context, self.config.padded_head_dim // 2)
-            self.tables[rope] = [
-                self.graph.store(
-                    Stored(f"{wave.__name__}_cache.{len(self.tables)}", np.float32, shape),
-                    rope.table(wave, *shape),
+            graph, name, context = self.graph, f"cache.{len(self.tables)}", self.config.context
+            if rope.switch is None or rope.switch[0] >= context:
+                self.tables[rope] = self.store_tables(rope, name, context)
+            else:
+                length, long = rope.switch
+                self.tables[rope] = graph.choose(
+                    graph.node("Greater", [_WIDTH, graph.constant(length)], f"{name}/is_long"),
+                    self.store_tables(long, f"{name}.long", context),
+                    self.store_tables(rope, f"{name}.short", length),
                 )
-                for wave in (np.cos, np.sin)
-            ]
         return self.tables[rope]
+
+    def store_tables(self, rope: Rope, name: str, positions: int) -> list[str]:
+        shape = (positions, self.config.padded_head_dim // 2)
+        return [
+            self.graph.store(Stored(f"{wave.__name__}_{name}", np.float32, shape), rope.table(wave, *shape))
+            for wave in (np.cos, np.sin)
+        ]
 
     def mlp(self, x: str, name: str) -> str:
         config, graph = self.config, self.graph

@@ -10,12 +10,16 @@ from edgeattn.errors import Unsupported
 from edgeattn_models.settings import Settings
 from edgeattn_models.tensor import Floats
 
+_ORIGINAL = "original_max_position_embeddings"
+
 
 @dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]
     """Radians per token."""
-    amplitude: float
+    amplitude: float = 1.0
+    switch: "tuple[int, Rope] | None" = None
+    """A length, and the RoPE for all tokens of a longer sequence."""
 
     def table(self, wave: Callable[[Floats], Floats], positions: int, pairs: int) -> Iterator[Floats]:
         """`wave` (cos or sin) of every angle: (positions, pairs), in pieces. Added pairs stand still."""
@@ -26,61 +30,100 @@ class Rope:
             yield wave(angles) * np.float32(self.amplitude)
 
 
-def read_rope(settings: Settings, head_dim: int) -> Rope:
-    if settings.number("partial_rotary_factor", 1) != 1:
-        raise Unsupported(f"{settings.path} rotates only part of each head: export the model to ONNX instead")
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-    frequencies: Floats = np.float32(1) / (
-        settings.number("rope_theta") ** exponents.astype(np.float64)
-    ).astype(np.float32)
-    kind = settings.values.get("rope_type") or settings.values.get("type") or "default"
-    if kind in ("default", "dynamic"):  # dynamic scaling starts only beyond the model's context
-        return Rope(tuple(frequencies.tolist()), 1.0)
-    if kind == "linear":
-        kept, amplitude = np.zeros_like(frequencies), 1.0
-    elif kind == "llama3":
-        kept, amplitude = _llama3_kept(settings, frequencies), 1.0
-    elif kind == "yarn":
-        kept, amplitude = _yarn_kept(settings, head_dim), _yarn_amplitude(settings)
-    else:
+def read_rope(settings: Settings, head_dim: int, length: int) -> Rope:
+    """`settings` are RoPE's parameters, and `length` is the config's max_position_embeddings."""
+    kind = settings.values["rope_type"]
+    if not isinstance(kind, str) or kind not in _KINDS:
         raise Unsupported(
-            f"{settings.path} scales RoPE by {kind!r}, and edgeattn converts linear, dynamic, llama3 and "
-            "yarn: export the model to ONNX and name that file"
+            f"{settings.path} has the rope_type {kind!r:.60}, and edgeattn converts {', '.join(_KINDS)}: "
+            "export the model to ONNX and name that file"
         )
-    # Every scaling slows frequencies by `factor`. They differ in how much of each original they keep.
-    scaled = frequencies * kept + frequencies / settings.number("factor") * (1 - kept)
-    return Rope(tuple(scaled.tolist()), amplitude)
+    if kind != "proportional" and settings.number("partial_rotary_factor", 1) != 1:
+        raise Unsupported(
+            f"{settings.path} has a partial_rotary_factor, so it rotates only part of each head: "
+            "export the model to ONNX instead"
+        )
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    periods = (settings.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
+    return _KINDS[kind][0](settings, np.float32(1) / periods, length)
 
 
-def _original_context(settings: Settings) -> int:
-    return settings.count("original_max_position_embeddings", settings.count("max_position_embeddings"))
+def applied_parameters(kind: str) -> tuple[str, ...]:
+    return ("rope_type", "rope_theta", "partial_rotary_factor", _ORIGINAL, *_KINDS[kind][1].split())
 
 
-def _llama3_kept(settings: Settings, frequencies: Floats) -> Floats:
-    turns = frequencies * (_original_context(settings) / math.tau)
-    return _ramp(turns, settings.number("low_freq_factor"), settings.number("high_freq_factor"))
+def _default(settings: Settings, frequencies: Floats, length: int) -> Rope:
+    return Rope(tuple(frequencies.tolist()))
 
 
-def _yarn_kept(settings: Settings, head_dim: int) -> Floats:
-    def pair_that_makes(turns: float) -> float:
-        return head_dim / 2 * math.log(_original_context(settings) / (turns * math.tau), theta)
+def _linear(settings: Settings, frequencies: Floats, length: int) -> Rope:
+    return Rope(_slowed(frequencies, settings.number("factor"), kept=0))
 
-    theta = settings.number("rope_theta")
+
+def _proportional(settings: Settings, frequencies: Floats, length: int) -> Rope:
+    if (share := settings.number("partial_rotary_factor", 1)) > 1:
+        raise settings.error("partial_rotary_factor", "at most 1")
+    turning = frequencies[: int(share * len(frequencies))]
+    return Rope(_slowed(turning, settings.number("factor", 1), kept=0))
+
+
+def _llama3(settings: Settings, frequencies: Floats, length: int) -> Rope:
+    turns = frequencies * (settings.count(_ORIGINAL, length) / math.tau)
+    low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    kept = _ramp(turns, low, high) if low < high else (turns > low).astype(np.float32)
+    return Rope(_slowed(frequencies, settings.number("factor"), kept))
+
+
+def _yarn(settings: Settings, frequencies: Floats, length: int) -> Rope:
+    def pair_that_makes(key: str, turns: float) -> float:
+        return pairs * math.log(original / ((settings.optional(key) or turns) * math.tau), theta)
+
+    pairs, original, theta = (
+        len(frequencies),
+        settings.count(_ORIGINAL, length),
+        settings.number("rope_theta"),
+    )
     if theta <= 1:
         raise settings.error("rope_theta", "a number above 1")
-    first = pair_that_makes(settings.number("beta_fast", 32))
-    last = pair_that_makes(settings.number("beta_slow", 1))
+    first, last = pair_that_makes("beta_fast", 32), pair_that_makes("beta_slow", 1)
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    return 1 - _ramp(np.arange(head_dim // 2, dtype=np.float32), max(first, 0), min(last, head_dim - 1))
+    kept = 1 - _ramp(np.arange(pairs, dtype=np.float32), max(first, 0), min(last, 2 * pairs - 1))
 
-
-def _yarn_amplitude(settings: Settings) -> float:
-    growth = 0.1 * math.log(max(settings.number("factor"), 1))
+    factor = settings.number("factor", length / original)
+    growth = 0.1 * math.log(max(factor, 1))
     over, under = settings.optional("mscale"), settings.optional("mscale_all_dim")
     usual = (1 + growth * over) / (1 + growth * under) if over and under else 1 + growth
-    return settings.number("attention_factor", usual)
+    return Rope(_slowed(frequencies, factor, kept), settings.number("attention_factor", usual))
+
+
+def _longrope(settings: Settings, frequencies: Floats, length: int) -> Rope:
+    original = settings.count(_ORIGINAL, length, least=2)
+    usual = math.sqrt(1 + math.log(max(settings.number("factor", length / original), 1), original))
+    amplitude = settings.number("attention_factor", usual)
+    short, long = (
+        _slowed(frequencies, np.array(settings.numbers(key, len(frequencies)), np.float32), kept=0)
+        for key in ("short_factor", "long_factor")
+    )
+    return Rope(short, amplitude, (original, Rope(long, amplitude)))
+
+
+def _slowed(frequencies: Floats, factor: float | Floats, kept: float | Floats) -> tuple[float, ...]:
+    """Every scaling slows frequencies by a factor. They differ in how much of each original they keep."""
+    return tuple((frequencies * kept + frequencies / factor * (1 - kept)).tolist())
 
 
 def _ramp(values: Floats, low: float, high: float) -> Floats:
     return np.clip((values - low) / (high - low or 1e-3), 0, 1).astype(np.float32)
+
+
+# Each rope_type, with the parameters that are its own.
+_KINDS: dict[str, tuple[Callable[[Settings, Floats, int], Rope], str]] = {
+    "default": (_default, ""),
+    "dynamic": (_default, "factor"),  # which starts to scale only beyond the context
+    "linear": (_linear, "factor"),
+    "llama3": (_llama3, "factor low_freq_factor high_freq_factor"),
+    "longrope": (_longrope, "factor attention_factor short_factor long_factor"),
+    "proportional": (_proportional, "factor"),
+    "yarn": (_yarn, "factor attention_factor beta_fast beta_slow mscale mscale_all_dim truncate"),
+}

@@ -1,11 +1,12 @@
 """Values from a config file, checked as they are read."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from edgeattn.errors import BadInput
+
+_LARGEST = 3e38  # what float32 holds
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,15 @@ class Settings:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if not _is_positive(value):
             raise self.error(key, "a positive number")
         return float(value)
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        values = self._get(key, None)
+        if not isinstance(values, list) or len(values) != count or not all(map(_is_positive, values)):
+            raise self.error(key, f"a list of {count} positive numbers")
+        return values
 
     def optional(self, key: str) -> float | None:
         return self.number(key) if self.values.get(key) else None
@@ -49,3 +56,7 @@ class Settings:
     def _get(self, key: str, default: Any) -> Any:
         value = self.values.get(key)
         return default if value is None else value
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < _LARGEST

@@ -42,6 +42,7 @@ class Writer:
         )
         self._graph = self._model.graph
         self._constants: set[str] = set()
+        self._branches: dict[str, onnx.GraphProto] = {}  # of the tensors that an If holds
         self._views: dict[Stored, Stored] = {}
         self._pending: list[tuple[Sequence[Stored], Iterable[Sequence[Array]]]] = []
 
@@ -78,6 +79,17 @@ class Writer:
         """A second initializer over `tensor`'s bytes in the file."""
         self._views[Stored(name, tensor.dtype, shape)] = tensor
         return name
+
+    def choose(self, condition: str, if_true: Sequence[str], if_false: Sequence[str]) -> list[str]:
+        """An If between two lists of stored float32 tensors, which nothing else may read."""
+        outputs = [f"{name}/chosen" for name in if_true]
+        self.node("If", [condition], *outputs)
+        for key, names in (("then_branch", if_true), ("else_branch", if_false)):
+            results = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names]
+            attributes = self._graph.node[-1].attribute
+            attributes.append(helper.make_attribute(key, helper.make_graph([], key, [], results)))
+            self._branches |= dict.fromkeys(names, attributes[-1].g)
+        return outputs
 
     def save(self, path: Path, progress: Callable[[int, int], None] | None) -> Path:
         data = path.with_name(f"{path.name}.data")
@@ -118,7 +130,7 @@ class Writer:
                         progress(done, total)
 
     def _declare(self, tensor: Stored, location: str, offset: int) -> None:
-        proto = self._graph.initializer.add(
+        proto = self._branches.get(tensor.name, self._graph).initializer.add(
             name=tensor.name,
             data_type=_element_type(tensor.dtype),
             dims=tensor.shape,

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import support
 from checkpoints import FAMILIES, write_checkpoint
-from decoding import plain_logits
+from decoding import plain_logits, torch_logits, torch_model
 
 IDS = np.random.default_rng(0).integers(3, 256, (1, 48))
 SLICES = [5, 1, 1, 1, 1, 1, 20, 1, 17]  # decoding and prefilling both cross a window of 8
@@ -24,6 +24,10 @@ CASES = {family: (family, {}) for family in FAMILIES} | {
     "llama-head-of-24": ("llama", {"head_dim": 24}),
     "llama-bfloat16-shards": ("llama", {"dtype": "bfloat16", "shards": 3, "rms_norm_eps": 1e-2}),
     "mistral-no-window": ("mistral", {"sliding_window": None, "head_dim": 32, "dtype": "float16"}),
+    "mistral-layer-types": (
+        "mistral",
+        {"head_dim": 16, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
     "qwen2-unused-window": ("qwen2", {"sliding_window": 8, "max_window_layers": 0}),
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
     "qwen3-head-of-6": ("qwen3", {"head_dim": 6, "attention_bias": True, "rms_norm_eps": 0.1}),
@@ -41,27 +45,11 @@ CASES = {family: (family, {}) for family in FAMILIES} | {
 }
 
 
-def load(folder):
-    try:
-        import torch
-        from transformers import AutoModelForCausalLM
-    except ImportError:
-        support.missing("torch and transformers are not installed: they are the `compare` extra")
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-
-
-def torch_logits(model, ids):
-    import torch
-
-    with torch.no_grad():
-        return model(torch.from_numpy(ids)).logits.numpy()
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_a_checkpoint_matches_in_the_old_and_the_new_config_spelling(case, tmp_path, converted):
     family, settings = CASES[case]
     old = write_checkpoint(tmp_path / "old", family, **settings)
-    model = load(old)
+    model = torch_model(old)
     model.save_pretrained(tmp_path / "new")
     expected = torch_logits(model, IDS)
     assert expected.std() > 1
@@ -73,20 +61,20 @@ def test_a_head_that_differs_from_its_tied_embedding_is_kept(tmp_path, converted
     folder = write_checkpoint(tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
-    expected = torch_logits(load(folder), IDS)
+    expected = torch_logits(torch_model(folder), IDS)
     np.testing.assert_allclose(plain_logits(converted(folder), IDS), expected, atol=1e-3, rtol=0)
 
 
 def test_a_batch_matches(tmp_path, converted):
     folder, ids = write_checkpoint(tmp_path / "model", "gemma3_text"), IDS.reshape(3, 16)
-    expected = torch_logits(load(folder), ids)
+    expected = torch_logits(torch_model(folder), ids)
     np.testing.assert_allclose(plain_logits(converted(folder), ids, [15, 1]), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
 def test_the_text_decoder_of_a_multimodal_gemma_matches(prefix, tmp_path, converted):
     folder = write_checkpoint(tmp_path / "model", "gemma3_text")
-    expected = torch_logits(load(folder), IDS)
+    expected = torch_logits(torch_model(folder), IDS)
     text = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
     tensors = {
@@ -98,7 +86,7 @@ def test_the_text_decoder_of_a_multimodal_gemma_matches(prefix, tmp_path, conver
 
 def test_smollm2_matches(converted):
     folder = support.smollm2()
-    model = load(folder)
+    model = torch_model(folder)
     from transformers import AutoTokenizer
 
     text = (
