@@ -68,7 +68,7 @@ def sampling(name):
 def overhead(name):
     """All that a token costs outside onnxruntime's `run`, with the caches that its weights leave cold."""
     with edgeattn.load(name) as model:
-        session, calls = model._engine.runner.decoder._hosted.engine.session, []
+        session, calls = model._scheduler.failover.decoder._hosted.engine.session, []
 
         def timed(*arguments, run=session.run):
             begun = time.perf_counter()
@@ -123,7 +123,7 @@ def batch(name, rows=8, tokens=32):
             new, past = logits[:, -1:].argmax(axis=-1), dict(zip(pasts, presents, strict=True))
 
     with edgeattn.load(name) as model:
-        head_dim = model._engine.runner.decoder.manifest.attentions[0].head_dim
+        head_dim = model._scheduler.failover.decoder.manifest.attentions[0].head_dim
         settings = {"raw": True, "max_tokens": tokens, "temperature": 0}
         answers = [model.generate(each, **settings) for each in prompts]
         assert all("".join(each) and len(each.tokens) == tokens for each in answers), "an answer ends early"
@@ -185,8 +185,8 @@ def slide(name, total=20_000, window=2000, turn=100):
         for at in range(0, total, turn):
             begun = time.perf_counter()
             losses[at] = loss(conversation, at)
-            seconds[conversation._slot.computed - computed > turn].append(time.perf_counter() - begun)
-            computed = conversation._slot.computed
+            seconds[conversation._sequence.computed - computed > turn].append(time.perf_counter() - begun)
+            computed = conversation._sequence.computed
             memory[at + turn] = resident_mib()
         held = model.cache_nbytes
     scored = range(window + 2 * turn, total, 7 * turn)  # out of step with the slides

@@ -26,7 +26,7 @@ def token(arguments, ids: list[int]) -> None:
     counts, seconds = choose(arguments.backend, None, []).backend.counts, []
     with edgeattn.load(arguments.model, backend=arguments.backend, weights="int4") as model:
         assert model.report.on_device, model.report.obstacle
-        decoder = model._engine.runner.decoder
+        decoder = model._scheduler.failover.decoder
         decoder.forward([(cache := decoder.manager.new(), ids[:_DECODED])])
         for each in ids[_DECODED : 2 * _DECODED]:
             before, start = Counter(counts), time.thread_time()

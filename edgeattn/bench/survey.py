@@ -13,12 +13,12 @@ from edgeattn.bench.contenders import edgeattn_lap, onnxruntime_lap
 from edgeattn.bench.lap import Course, Lap, apart
 from edgeattn.bench.profile import Profile, profile
 from edgeattn.bench.results import Result, in_turns
+from edgeattn.decode import Progress
 from edgeattn.errors import BadInput
 from edgeattn.op import checks
 from edgeattn.plugin.choice import choose
 from edgeattn.plugin.registry import backends as installed
 from edgeattn.plugin.registry import registry
-from edgeattn.text.engine import Progress
 from edgeattn.text.folder import TextFiles
 from edgeattn.text.origin import find
 from edgeattn.text.original import Original

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping
+from contextlib import closing
 from itertools import dropwhile
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
+from edgeattn.decode.prefix_cache import CachedSequence
+from edgeattn.decode.scheduler import Scheduler
 from edgeattn.errors import BadInput
 from edgeattn.op import Array, checks
 from edgeattn.text.answer import Answer, Stream
 from edgeattn.text.chat import message, refuse_media
-from edgeattn.text.engine import Engine
+from edgeattn.text.generating import stream
 from edgeattn.text.history import History, joined
 from edgeattn.text.prompts import Prompts
 from edgeattn.text.saving import Saver
-from edgeattn.text.slots import Slot, drop
 from edgeattn.text.template import Message
-from edgeattn.text.writer import write
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -28,10 +29,12 @@ if TYPE_CHECKING:
 class Conversation:
     """Made by `Model.conversation` or `Model.resume`. A call that fails leaves it as it was."""
 
-    def __init__(self, engine: Engine, prompts: Prompts, saver: Saver, history: History, slot: Slot) -> None:
-        self._engine, self._prompts, self._saver = engine, prompts, saver
-        self._history, self._slot = history, slot
-        slot.head = prompts.head(history.messages)
+    def __init__(
+        self, scheduler: Scheduler, prompts: Prompts, saver: Saver, history: History, sequence: CachedSequence
+    ) -> None:
+        self._scheduler, self._prompts, self._saver = scheduler, prompts, saver
+        self._history, self._sequence = history, sequence
+        sequence.head = prompts.head(history.messages)
 
     def __len__(self) -> int:
         """In tokens."""
@@ -73,33 +76,31 @@ class Conversation:
         new = checks.integers("token_ids", token_ids, ["tokens"])
         if not len(new):
             raise BadInput("token_ids is empty: feed at least one token")
-        size = self._engine.runner.decoder.vocab_size
+        size = self._scheduler.failover.decoder.vocab_size
         for token in new.tolist():
             if not 0 <= token < size:
                 raise BadInput(f"token_ids holds {token}, but the model's tokens are 0 to {size - 1}")
         after = self._history.fed(new)
-        if all_logits:
-            logits = self._engine.logits(self._slot, after.tokens, len(new))
-        else:
-            logits = self._engine.next_logits(self._slot, self._history.tokens, after.tokens)
+        rows = len(new) if all_logits else 1
+        logits = self._scheduler.logits(self._sequence, after.tokens, self._history.tokens, rows)
         self._history = after
-        return logits
+        return logits.reshape(rows, size) if all_logits else logits
 
     def undo(self) -> None:
         """Take back the last `send` or `feed`."""
         if not self._history.turns:
             raise BadInput("there is nothing to undo: the conversation is empty")
         self._history = self._history.undone()
-        self._engine.rewind(self._slot, self._history.tokens)
+        self._scheduler.rewind(self._sequence, self._history.tokens)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write it with its cache, for `Model.resume`. If that fails, an earlier file stays as it was."""
-        self._saver.save(path, self._history, self._slot)
+        self._saver.save(path, self._history, self._sequence)
 
     def close(self) -> None:
         """Free its cache. If it is used again, the cache is rebuilt."""
-        with self._engine.lock:
-            drop(self._slot)
+        with self._scheduler.lock:
+            self._sequence.drop()
 
     def _ask(self, history: History, asked: Message, options: Mapping[str, Any]) -> Stream:
         answer = self._prompts.answer(self._prompt(history, asked), options)
@@ -141,13 +142,14 @@ class Conversation:
 
         try:
             require_unchanged()
-            for piece in write(self._engine, self._slot, answer):
-                keep()
-                yield piece
-                require_unchanged()
+            with closing(stream(self._scheduler, self._sequence, answer)) as pieces:
+                for piece in pieces:
+                    keep()
+                    yield piece
+                    require_unchanged()
             keep()
         except Exception:
             if self._history is ours:
                 self._history = before
-                self._engine.rewind(self._slot, before.tokens)
+                self._scheduler.rewind(self._sequence, before.tokens)
             raise

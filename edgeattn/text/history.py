@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from edgeattn.decode.prefix_cache import NO_TOKENS, common_prefix
 from edgeattn.op import Array
-from edgeattn.text.slots import NO_TOKENS, common_prefix
 from edgeattn.text.template import Message
 
 

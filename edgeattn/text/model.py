@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 
 import edgeattn_models
 from edgeattn.cache.budget import checked_allocator, parse_bytes
+from edgeattn.decode import Progress
+from edgeattn.decode.failover import Failover
+from edgeattn.decode.scheduler import Scheduler
 from edgeattn.errors import BadInput
 from edgeattn.op import checks
 from edgeattn.plugin import Allocator
@@ -15,16 +18,14 @@ from edgeattn.plugin.choice import choose
 from edgeattn.runtime.report import Report
 from edgeattn.text.answer import Stream
 from edgeattn.text.conversation import Conversation
-from edgeattn.text.engine import Engine, Progress
 from edgeattn.text.folder import TextFiles
+from edgeattn.text.generating import finish_all, stream
 from edgeattn.text.history import History
 from edgeattn.text.origin import find
 from edgeattn.text.prompts import Prompts
 from edgeattn.text.reading import checked_text
-from edgeattn.text.runner import Runner
 from edgeattn.text.saving import Saver
 from edgeattn.text.template import Message
-from edgeattn.text.writer import write_alone, write_together
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -68,33 +69,40 @@ def load(
         files = TextFiles(origin.folder)
     files.read_ahead()
     fused = origin.read(progress)
-    runner = Runner(
-        fused, backend, allocator, kv=kv, threads=threads, budget=budget, prefill_size=prefill_size
+    failover = Failover(
+        fused.fused,
+        backend,
+        allocator,
+        fused.weights.unchanged,
+        kv=kv,
+        threads=threads,
+        budget=budget,
+        prefill_size=prefill_size,
     )
-    context = min(filter(None, (runner.decoder.context_length, files.context_length)), default=None)
-    engine = Engine(runner, context, budget, slides, progress)
-    return Model(engine, Prompts(files, engine), Saver(engine, files, fused.identity))
+    context = min(filter(None, (failover.decoder.context_length, files.context_length)), default=None)
+    scheduler = Scheduler(failover, context=context, budget=budget, slides=slides, progress=progress)
+    return Model(scheduler, Prompts(files, scheduler), Saver(scheduler, files, fused.identity))
 
 
 class Model:
-    """Made by `edgeattn.load`. Its answers and conversations share one cache manager."""
+    """Made by `edgeattn.load`. Its answers and conversations share one scheduler."""
 
-    def __init__(self, engine: Engine, prompts: Prompts, saver: Saver) -> None:
-        self._engine, self._prompts, self._saver = engine, prompts, saver
+    def __init__(self, scheduler: Scheduler, prompts: Prompts, saver: Saver) -> None:
+        self._scheduler, self._prompts, self._saver = scheduler, prompts, saver
 
     @property
     def report(self) -> Report:
         """What was fused, and where it runs."""
-        return self._engine.runner.decoder.report
+        return self._scheduler.failover.decoder.report
 
     @property
     def context_length(self) -> int | None:
-        return self._engine.context
+        return self._scheduler.capacity.context
 
     @property
     def cache_nbytes(self) -> int:
         """What the cache's pages take."""
-        return self._engine.runner.decoder.manager.nbytes
+        return self._scheduler.failover.decoder.manager.nbytes
 
     def generate(
         self, prompt: str | Sequence[Message], *, raw: bool = False, **options: Unpack[Options]
@@ -104,7 +112,8 @@ class Model:
         With `raw`, or if the model has no chat template, a string is continued as it stands.
         """
         answer, head = self._prompts.open(prompt, raw, options)
-        return Stream(write_alone(self._engine, answer, head), answer)
+        sequence = self._scheduler.prefixes.new(head)
+        return Stream(stream(self._scheduler, sequence, answer, retire=True), answer)
 
     def generate_batch(
         self, prompts: Iterable[str | Sequence[Message]], *, raw: bool = False, **options: Unpack[Options]
@@ -118,14 +127,13 @@ class Model:
                 answers.append(self._prompts.open(prompt, raw, options))
             except BadInput as error:
                 raise BadInput(f"prompt {number}: {error}") from None
-        with self._engine.lock:
-            write_together(self._engine, answers)
+        finish_all(self._scheduler, answers)
         return [answer.text for answer, _ in answers]
 
     def conversation(self, *, system: str | None = None) -> Conversation:
         system = None if system is None else checked_text("the system prompt", system)
         return Conversation(
-            self._engine, self._prompts, self._saver, History(system), self._engine.slots.new()
+            self._scheduler, self._prompts, self._saver, History(system), self._scheduler.prefixes.new()
         )
 
     def resume(self, path: str | os.PathLike[str], *, any_model: bool = False) -> Conversation:
@@ -133,16 +141,15 @@ class Model:
 
         One that another model saved is refused, or with `any_model` goes on from its messages.
         """
-        history, slot = self._saver.resume(path, any_model=any_model)
-        return Conversation(self._engine, self._prompts, self._saver, history, slot)
+        history, sequence = self._saver.resume(path, any_model=any_model)
+        return Conversation(self._scheduler, self._prompts, self._saver, history, sequence)
 
     def trim(self) -> None:
         """Drop the prefixes that are kept for reuse, and give back the memory that no conversation holds."""
-        with self._engine.lock:
-            self._engine.tidy()
+        self._scheduler.trim()
 
     def close(self) -> None:
-        self._engine.close()
+        self._scheduler.close()
 
     def __enter__(self) -> Model:
         return self

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Protocol
 
 import edgeattn_models
+from edgeattn.decode import Progress
 from edgeattn.snapshot import Snapshot
-from edgeattn.text.engine import Progress
 from edgeattn.text.identity import FusedModel
 from edgeattn.text.original import Original
 from edgeattn.text.prepared import Prepared, prepared_folder

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import edgeattn_models
 from edgeattn import graph
+from edgeattn.decode import Progress
 from edgeattn.errors import BadInput
 from edgeattn.graph.fused import Fused
 from edgeattn.snapshot import Snapshot, changed_while_read
 from edgeattn.text import digests
 from edgeattn.text.conversions import cached
 from edgeattn.text.digests import KnownFiles
-from edgeattn.text.engine import Progress
 from edgeattn.text.identity import FusedModel, Identity
 from edgeattn_models import TEXT_FILES, Source, read_json
 

@@ -15,6 +15,7 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path
 
+from edgeattn.decode import Progress
 from edgeattn.errors import BadInput, Unsupported
 from edgeattn.files import as_path
 from edgeattn.graph.fused import GRAPH_FILE, MANIFEST_FILE, Fused
@@ -23,7 +24,6 @@ from edgeattn.plugin import stash
 from edgeattn.snapshot import Snapshot
 from edgeattn.text import digests
 from edgeattn.text.digests import KnownFiles
-from edgeattn.text.engine import Progress
 from edgeattn.text.identity import FusedModel, Identity
 from edgeattn_models import WEIGHTS, read_json
 from edgeattn_models.layout import inside

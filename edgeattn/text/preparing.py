@@ -10,10 +10,10 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from edgeattn.decode import Progress
 from edgeattn.errors import BadInput, Error
 from edgeattn.files import locked
 from edgeattn.text import digests
-from edgeattn.text.engine import Progress
 from edgeattn.text.folder import TextFiles
 from edgeattn.text.identity import FusedModel
 from edgeattn.text.origin import Origin

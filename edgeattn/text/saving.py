@@ -9,19 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from edgeattn.decode.prefix_cache import NO_TOKENS, CachedSequence
+from edgeattn.decode.scheduler import Scheduler
+from edgeattn.decode.slide import LEAST_LIMIT
 from edgeattn.errors import BadInput, DeviceLost, Unsupported
 from edgeattn.files import as_path
 from edgeattn.op import Array
 from edgeattn.text import digests
-from edgeattn.text.engine import Engine
 from edgeattn.text.folder import TextFiles
 from edgeattn.text.history import History, joined
 from edgeattn.text.identity import Identity
 from edgeattn.text.saved import Record, read_record
-from edgeattn.text.slide import LEAST_LIMIT
-from edgeattn.text.slots import NO_TOKENS, Held, Slot, drop
 
 if TYPE_CHECKING:
+    from edgeattn.cache import KVCache
     from edgeattn.cache.archive import Saved
 
 _log = logging.getLogger("edgeattn")
@@ -29,46 +30,52 @@ _LEAST_COSINE = 0.9  # 4-bit weights against float ones give 0.99, and unrelated
 
 
 class Saver:
-    def __init__(self, engine: Engine, files: TextFiles, identity: Identity) -> None:
-        self._engine, self._files, self._identity = engine, files, identity
+    def __init__(self, scheduler: Scheduler, files: TextFiles, identity: Identity) -> None:
+        self._scheduler, self._files, self._identity = scheduler, files, identity
 
-    def save(self, path: Any, history: History, slot: Slot) -> None:
-        path, engine = as_path(path), self._engine
+    def save(self, path: Any, history: History, sequence: CachedSequence) -> None:
+        path, scheduler = as_path(path), self._scheduler
         vocabulary = self._vocabulary(history)
 
-        def write(held: Held | None) -> None:
-            cache, tokens = held or (engine.runner.decoder.manager.new(), NO_TOKENS)
-            record = Record(self._identity, vocabulary, history, tokens[: len(cache)], slot.limit)
+        def write(cache: KVCache | None) -> None:
+            cache = cache or scheduler.failover.decoder.manager.new()
+            record = Record(
+                self._identity, vocabulary, history, sequence.tokens[: len(cache)], sequence.limit
+            )
             cache.save(path, notes={"conversation": record.as_json()})
 
-        with engine.lock:
-            engine.rewind(slot, history.tokens)
+        with scheduler.lock:
+            scheduler.rewind(sequence, history.tokens)
             try:
-                write(slot.held)
+                write(sequence.cache)
             except (DeviceLost, MemoryError):  # the tokens alone are the conversation
                 write(None)
 
-    def resume(self, path: Any, *, any_model: bool) -> tuple[History, Slot]:
-        path, engine = as_path(path), self._engine
-        slot = engine.slots.new()
-        with engine.lock:
-            record, difference = self._read(path, slot)
+    def resume(self, path: Any, *, any_model: bool) -> tuple[History, CachedSequence]:
+        path, scheduler = as_path(path), self._scheduler
+        sequence = scheduler.prefixes.new()
+        with scheduler.lock:
+            record, difference = self._read(path, sequence)
             if difference:
-                drop(slot)
+                sequence.drop()
         history, limit = record.history, record.limit
         if not difference:
-            if engine.slides and limit and LEAST_LIMIT <= limit <= (engine.context or limit):
-                slot.limit = limit
-            return history, slot
+            if (
+                scheduler.capacity.slides
+                and limit
+                and LEAST_LIMIT <= limit <= (scheduler.capacity.context or limit)
+            ):
+                sequence.limit = limit
+            return history, sequence
         refusal = f"{path} is from another model, with {difference}: resume it with the one that saved it"
         if history.turns and not _has_messages(history):
             raise BadInput(refusal)
         if not any_model:
             raise BadInput(f"{refusal}, or set any_model to go on from its messages", about="any_model")
-        return self._retold(history, path), slot
+        return self._retold(history, path), sequence
 
-    def _read(self, path: Path, slot: Slot) -> tuple[Record, str | None]:
-        """What the file holds, and how its model differs from this one. Keys that fit go into `slot`."""
+    def _read(self, path: Path, sequence: CachedSequence) -> tuple[Record, str | None]:
+        """What the file holds, and how its model differs from this one. Keys that fit go into `sequence`."""
         from edgeattn.cache import archive
 
         with archive.opened(path) as file:
@@ -80,13 +87,13 @@ class Saver:
                 return record, difference
             if not in_doubt:
                 if theirs.computation and theirs.computation == ours.computation:
-                    self._load_cache(file, slot, record.cached)
+                    self._load_cache(file, sequence, record.cached)
                 return record, None
             try:
                 values = self._first_values(file)
             except BadInput:
                 return record, "other layers"
-        if values is not None and not self._computes(values, slot, record.cached):
+        if values is not None and not self._computes(values, sequence, record.cached):
             return record, "other weights"
         _log.warning(f"{path} was saved with another config or other weights: it goes on from its tokens")
         return record, None
@@ -97,7 +104,7 @@ class Saver:
         if theirs.content and ours.content and theirs.content != ours.content:
             return "other weights"
         tokens = np.concatenate([_all_tokens(history), record.cached])
-        if tokens.max(initial=0) >= self._engine.runner.decoder.vocab_size:
+        if tokens.max(initial=0) >= self._scheduler.failover.decoder.vocab_size:
             if not in_doubt:
                 raise BadInput(f"{path} is damaged: a token is not in the vocabulary")
             return "another vocabulary"
@@ -126,36 +133,36 @@ class Saver:
 
     def _first_values(self, file: Saved) -> Array | None:
         """Those of the file's first layer, if there is room to read them."""
-        with suppress(MemoryError, DeviceLost), self._engine.runner.decoder.manager.read(file) as cache:
+        with suppress(MemoryError, DeviceLost), self._scheduler.failover.decoder.manager.read(file) as cache:
             return cache.read(0)[1]
         return None
 
-    def _computes(self, values: Array, slot: Slot, tokens: Array) -> bool:
+    def _computes(self, values: Array, sequence: CachedSequence, tokens: Array) -> bool:
         """Whether this model gives these first-layer values too, which hardly depend on its config.
 
         The cache that this fills is the one that the next turn needs.
         """
-        engine = self._engine
-        if len(values) and len(tokens) <= (engine.context or len(tokens)):
+        scheduler = self._scheduler
+        if len(values) and len(tokens) <= (scheduler.capacity.context or len(tokens)):
             with suppress(MemoryError):
-                engine.logits(slot, tokens)
-                if slot.held and len(slot.held.cache) == len(tokens):
-                    ours = slot.held.cache.read(0)[1]
+                scheduler.logits(sequence, tokens)
+                if sequence.cache and len(sequence.cache) == len(tokens):
+                    ours = sequence.cache.read(0)[1]
                     norms = np.linalg.norm(ours) * np.linalg.norm(values)
                     return ours.shape == values.shape and bool(np.vdot(ours, values) >= _LEAST_COSINE * norms)
         return True
 
-    def _load_cache(self, file: Saved, slot: Slot, tokens: Array) -> None:
+    def _load_cache(self, file: Saved, sequence: CachedSequence, tokens: Array) -> None:
         """Where there is no room for it now, the next turn rebuilds it or says what is missing."""
         for _ in range(2):
             try:
-                cache = self._engine.runner.decoder.manager.read(file)
+                cache = self._scheduler.failover.decoder.manager.read(file)
             except (MemoryError, DeviceLost):
-                self._engine.tidy()
+                self._scheduler.trim()
                 continue
             if len(cache) != len(tokens):
                 raise BadInput(f"{file.path} is damaged: it lists {len(tokens)} tokens for {len(cache)} keys")
-            slot.held = Held(cache, tokens)
+            sequence.hold(cache, tokens)
             return
 
     def _retold(self, saved: History, path: Path) -> History:

@@ -113,11 +113,11 @@ def test_a_fault_at_any_line_leaves_the_conversation_whole(load, folder, fault):
     conversation.undo()
 
     def traced(act):
-        """Send, and call `act` with each line that the text package reaches and its count of visits."""
+        """Send, and call `act` with each line that is reached in text or decode, and its count of visits."""
         visits = Counter()
 
         def trace(frame, event, _):
-            if not frame.f_globals.get("__name__", "").startswith("edgeattn.text"):
+            if not frame.f_globals.get("__name__", "").startswith(("edgeattn.text", "edgeattn.decode")):
                 return None
             place = frame.f_code.co_filename, frame.f_lineno
             # No signal arrives while a `with` lets go of its lock.

@@ -12,7 +12,8 @@ import edgeattn
 import edgeattn_models
 from chatmodels import write_chat_model
 from edgeattn import graph, snapshot
-from edgeattn.text import digests, runner
+from edgeattn.decode import failover
+from edgeattn.text import digests
 from editing import LARGE, flip_a_bit, overwrite
 from support import export
 
@@ -124,13 +125,13 @@ def test_a_model_that_changes_on_the_way_in_is_refused_and_leaves_no_trace(
 
 
 def test_weights_that_change_while_the_backend_opens_them_are_refused(load, cache, monkeypatch):
-    decoder = runner.Decoder
+    decoder = failover.Decoder
 
     def late(*arguments, **options):
         flip_a_bit(next(cache.glob("*/model.onnx.data")))
         return decoder(*arguments, **options)
 
-    monkeypatch.setattr(runner, "Decoder", late)
+    monkeypatch.setattr(failover, "Decoder", late)
     with pytest.raises(ValueError, match=r"model\.onnx\.data changed while"):
         load()
 

@@ -77,7 +77,7 @@ def test_a_child_forked_while_another_thread_has_its_turn_can_use_the_model(load
     inside, forked = threading.Event(), threading.Event()
 
     def work():
-        with model._engine.lock:
+        with model._scheduler.lock:
             inside.set()
             forked.wait()
 

@@ -2,22 +2,22 @@
 
 import logging
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 from edgeattn.errors import BadInput, DeviceLost, Error, Unsupported
+from edgeattn.graph.fused import Fused
 from edgeattn.plugin import Allocator, Block, Place
 from edgeattn.plugin.choice import Choice
 from edgeattn.plugin.interface import Accelerates
 from edgeattn.plugin.registry import registry
 from edgeattn.runtime.decoder import Decoder
 from edgeattn.runtime.offload import choose_for
-from edgeattn.text.identity import FusedModel
 
 _log = logging.getLogger("edgeattn")
 
 
-class _Watched:
+class _DeviceWatcher:
     """Notes whether a backend keeps its pages on a device."""
 
     def __init__(self, allocator: Allocator) -> None:
@@ -30,13 +30,21 @@ class _Watched:
         return self._allocator.allocate(nbytes, place)
 
 
-class Runner:
-    def __init__(self, model: FusedModel, backend: str, allocator: Allocator, **options: Any) -> None:
-        self._model, self._options = model, options
+class Failover:
+    def __init__(
+        self,
+        fused: Fused,
+        backend: str,
+        allocator: Allocator,
+        unchanged: Callable[[], AbstractContextManager[object]] = nullcontext,
+        **options: Any,
+    ) -> None:
+        """`unchanged` guards each reading of the weights' files. `options` are the decoder's."""
+        self._fused, self._unchanged, self._options = fused, unchanged, options
         self._auto = backend.strip().lower() == "auto"
         self._allocator = allocator
         self._left: set[str] = set()
-        self._watched = _Watched(self._allocator)
+        self._watched = _DeviceWatcher(self._allocator)
         self._decoder: Decoder | None = None
         try:
             self._decoder = self._open(backend, self._watched)
@@ -83,7 +91,7 @@ class Runner:
                 choice = self._next(left)
             except Unsupported:
                 return False
-            watched = _Watched(self._allocator)
+            watched = _DeviceWatcher(self._allocator)
             try:
                 new = self._open(choice.name, watched)
                 break
@@ -98,12 +106,12 @@ class Runner:
         return True
 
     def _next(self, left: Collection[str]) -> Choice:
-        return choose_for(self._model.fused, "auto", self._options["threads"], [], left)
+        return choose_for(self._fused, "auto", self._options.get("threads"), [], left)
 
     def _open(self, backend: str, allocator: Allocator) -> Decoder:
         with ExitStack() as on_failure:
-            with self._model.weights.unchanged():
-                decoder = Decoder(self._model.fused, backend=backend, allocator=allocator, **self._options)
+            with self._unchanged():
+                decoder = Decoder(self._fused, backend=backend, allocator=allocator, **self._options)
                 on_failure.callback(decoder.close)
             on_failure.pop_all()
         return decoder

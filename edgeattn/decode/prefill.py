@@ -1,0 +1,101 @@
+"""Chunked prefill: which tokens of which prompts a step reads."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgeattn.cache import CacheManager, KVCache
+from edgeattn.decode.capacity import Capacity
+from edgeattn.decode.prefix_cache import WORTH_SHARING, PrefixCache, common_prefix
+from edgeattn.decode.request import DecodeRequest, Prefill
+from edgeattn.errors import memory_errors
+from edgeattn.op import Array
+
+
+@dataclass
+class PromptChunk:
+    """A request's part in a step: `window[start : start + size]`."""
+
+    request: DecodeRequest
+    prefill: Prefill
+    cache: KVCache
+    window: Array
+    """The tokens that the model is to see. The cache holds those before `start`."""
+    start: int
+    first_wanted: int
+    """The first of them whose logits are wanted."""
+    size: int = 0
+
+    @property
+    def tokens(self) -> Array:
+        return self.window[self.start : self.start + self.size]
+
+    @property
+    def most(self) -> int:
+        """The size that it could use. Where every token's logits are computed, all should be wanted."""
+        stops_short = self.request.rows > 1 and self.start < self.first_wanted
+        end = self.first_wanted if stops_short else len(self.window)
+        return min(end - self.start, self.prefill.chunk_size)
+
+    @property
+    def needs_all_logits(self) -> bool:
+        return self.request.rows > 1 and self.start == self.first_wanted
+
+    def take(self, logits: Array) -> bool:
+        """Keep what is wanted of its rows of a step's logits. Returns whether the request has all now."""
+        request, prefill = self.request, self.prefill
+        request.sequence.computed += self.size
+        prefill.computed += self.size
+        if request.rows == 1:
+            request.logits = logits[-1]
+            return self.start + self.size == len(self.window)
+        if self.needs_all_logits:
+            if not prefill.rows_done:
+                with memory_errors():
+                    request.logits = np.empty((request.rows, logits.shape[1]), np.float32)
+            request.logits[prefill.rows_done : prefill.rows_done + self.size] = logits
+            prefill.rows_done += self.size
+        return prefill.rows_done == request.rows
+
+
+def plan_chunks(
+    requests: list[DecodeRequest], room: int, prefixes: PrefixCache, capacity: Capacity, manager: CacheManager
+) -> list[PromptChunk]:
+    """Share `room` tokens among requests, which come oldest first.
+
+    The oldest gets half, so that it cannot starve. The rest goes to the shortest first, so that a question
+    does not wait for a document. One that lacks a single token gets it, as if it were decoding.
+    """
+    chunks: list[PromptChunk] = []
+    for request in requests:
+        chunk = _next_chunk(request, prefixes, capacity, manager)
+        if not any(_can_wait_for(chunk, older, prefixes) for older in chunks):
+            chunks.append(chunk)
+    if oldest := next((each for each in chunks if each.most > 1), None):
+        oldest.size = min(oldest.most, (room + 1) // 2)
+        room -= oldest.size
+    for chunk in sorted(chunks, key=lambda each: each.most):
+        more = 1 if chunk.most == 1 else min(chunk.most - chunk.size, max(room, 0))
+        chunk.size += more
+        chunk.prefill.last_chunk = chunk.size
+        room -= more
+    return [each for each in chunks if each.size]
+
+
+def _next_chunk(
+    request: DecodeRequest, prefixes: PrefixCache, capacity: Capacity, manager: CacheManager
+) -> PromptChunk:
+    sequence, prefill = request.sequence, request.prefill
+    position = len(request.tokens) - request.rows + (prefill.rows_done if prefill else 0)
+    window, skipped = capacity.window(sequence, request.tokens, position)
+    cache = prefixes.align(sequence, window, position - skipped, manager)
+    if prefill is None:
+        prefill = request.prefill = Prefill(sequence.limit, reused=skipped + len(cache))
+    return PromptChunk(request, prefill, cache, window, len(cache), position - skipped)
+
+
+def _can_wait_for(chunk: PromptChunk, older: PromptChunk, prefixes: PrefixCache) -> bool:
+    """Whether the older one is about to compute tokens whose pages this one could then share."""
+    shared = min(common_prefix(chunk.window, older.window), chunk.first_wanted)
+    worth_it = shared - max(chunk.start, older.start) >= WORTH_SHARING
+    return worth_it and prefixes.same_angles(len(chunk.window), len(older.window))

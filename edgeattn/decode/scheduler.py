@@ -1,0 +1,285 @@
+"""Continuous batching. Each step gives a token to every request that is decoding, and reads some prompts.
+
+    request = DecodeRequest(scheduler.prefixes.new())
+    scheduler.add(request, tokens)         # from any thread, also during a step
+    for each in scheduler.step(): ...      # or `wait([request])`, which steps until it is served
+    scheduler.add(request, longer_tokens)  # for each further token; the request keeps its age
+    scheduler.cancel(request)              # always, at its end
+
+The scheduler has no thread of its own. Whoever waits runs the step, for everyone.
+"""
+
+import os
+import time
+import weakref
+from collections.abc import Collection
+from contextlib import suppress
+from threading import get_ident
+
+from edgeattn import forks
+from edgeattn.cache import KVCache
+from edgeattn.decode import Progress
+from edgeattn.decode.capacity import Capacity
+from edgeattn.decode.failover import Failover
+from edgeattn.decode.prefill import PromptChunk, plan_chunks
+from edgeattn.decode.prefix_cache import CachedSequence, PrefixCache
+from edgeattn.decode.request import DecodeRequest
+from edgeattn.errors import BadInput, DeviceLost, Error
+from edgeattn.op import Array
+from edgeattn.op.spec import MAX_TOKENS
+
+MAX_BATCH = 32
+_SMALL_CHUNK = 128
+_LONGEST_PAUSE = 0.005  # seconds
+
+_schedulers: "weakref.WeakSet[Scheduler]" = weakref.WeakSet()
+
+
+class Scheduler:
+    def __init__(
+        self,
+        failover: Failover,
+        *,
+        context: int | None,
+        budget: int | None = None,
+        slides: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        self.failover = failover
+        self.capacity = Capacity(context, budget, slides, lambda n: failover.decoder.manager.nbytes_for(n))
+        self.prefixes = PrefixCache(failover.decoder.rope_switch)
+        self.lock = forks.lock()
+        """Held during a step, and by whoever else touches a cache."""
+        self._progress = progress
+        self._requests: dict[CachedSequence, DecodeRequest] = {}
+        """Oldest first. A sequence is in one request at a time."""
+        self._batch_size = MAX_BATCH
+        """Lowered when memory is short, and raised as requests end."""
+        self._awaited_threads: set[int] = set()
+        """Those that the last step served, and which will probably want another token in a moment."""
+        self._awaited_until = 0.0
+        _schedulers.add(self)
+
+    def add(self, request: DecodeRequest, tokens: Array, after: Array | None = None, rows: int = 1) -> None:
+        """Ask for the logits that follow each of the last `rows` tokens. It never waits for a step.
+
+        `after` is the array that the sequence was last given, if `tokens` start with it: that saves
+        comparing them. Neither may be written to afterwards.
+        """
+        if len(tokens) > self.capacity.tokens:
+            self.capacity.require(len(tokens))
+        request.tokens, request.after, request.rows = tokens, after if rows == 1 else None, rows
+        request.prefill, request.thread = None, get_ident()
+        request.pending = True
+        self._requests[request.sequence] = request
+
+    def step(self) -> list[DecodeRequest]:
+        """Run the model once, if a request is pending. Returns those that now have their `result`."""
+        with self.lock:
+            return self._step()
+
+    def wait(self, requests: Collection[DecodeRequest]) -> None:
+        """Step until one of these has its `result`, unless another thread's step brings it first.
+
+        Threads that took turns would never share a step. So after one, the others get a moment to ask for
+        their next token, and the last to do so runs the step at once.
+        """
+        self._awaited_threads.discard(get_ident())
+        while True:
+            with self.lock:
+                for request in requests:
+                    if not request.pending:
+                        return
+                    if self._requests.get(request.sequence) is not request:
+                        raise BadInput("two calls are using one conversation: give each thread its own")
+                if not self._awaited_threads or (pause := self._awaited_until - time.perf_counter()) <= 0:
+                    self._step()
+                    continue
+            time.sleep(pause)
+
+    def cancel(self, request: DecodeRequest, *, retire: bool = False) -> None:
+        """End a request, served or not. With `retire` its sequence ends too, and is kept only for reuse."""
+        with self.lock:
+            if request.pending:
+                request.give_up(Error("the request was cancelled"))
+            if self._requests.get(request.sequence) is request:
+                del self._requests[request.sequence]
+                self._batch_size = min(self._batch_size + 1, MAX_BATCH) if self._requests else MAX_BATCH
+            if retire:
+                self.prefixes.retire(request.sequence)
+
+    def logits(
+        self, sequence: CachedSequence, tokens: Array, after: Array | None = None, rows: int = 1
+    ) -> Array:
+        """A whole request that wants logits once."""
+        request = DecodeRequest(sequence)
+        try:
+            self.add(request, tokens, after, rows)
+            self.wait((request,))
+            return request.result()
+        finally:
+            self.cancel(request)
+
+    def rewind(self, sequence: CachedSequence, tokens: Array) -> None:
+        """Let go of the pages that these tokens do not need, so that other sequences can have them.
+
+        What stays is what a sequence of just the cache's length would have, so it can be saved as it is.
+        """
+        with self.lock:
+            if sequence.cache:
+                window = self.capacity.window(sequence, tokens, len(tokens) - 1).tokens
+                cache = self.prefixes.align(sequence, window, len(window), self.failover.decoder.manager)
+                if not self.prefixes.same_angles(len(cache), len(window)):
+                    sequence.drop()
+
+    def trim(self) -> None:
+        """Free all that no one holds."""
+        with self.lock:
+            self.prefixes.drop_retired()
+            with suppress(MemoryError, DeviceLost):  # a device needs room even to shrink
+                self.failover.decoder.manager.trim()
+
+    def close(self) -> None:
+        with self.lock:
+            self.prefixes.drop_all()
+            self.failover.close()
+
+    def _step(self) -> list[DecodeRequest]:
+        running = []
+        for request in self._requests.copy().values():  # another thread may be adding one
+            if request.pending:
+                running.append(request)
+        return self._run(running[: self._batch_size])
+
+    def _run(self, running: list[DecodeRequest]) -> list[DecodeRequest]:
+        """One step, whatever it takes. The remedies are in the order of docs/full.md."""
+        trimmed = False
+        while running:
+            try:
+                return self._forward(running)
+            except Exception as error:
+                running = [each for each in running if each.pending]
+                if isinstance(error, MemoryError) and running:
+                    if not trimmed:
+                        self.trim()
+                    elif not (self._preempt(running) or self._make_room(running[0], error)):
+                        return self._out_of_memory(running[0], error)
+                    trimmed = not trimmed
+                elif not (isinstance(error, DeviceLost) and self._fail_over(error)):
+                    if len(running) == 1:
+                        running[0].give_up(error)
+                        return running
+                    # Alone, each shows whether the error is its own.
+                    return [served for each in running for served in self._run([each])]
+        return []
+
+    def _forward(self, running: list[DecodeRequest]) -> list[DecodeRequest]:
+        decoder, capacity = self.failover.decoder, self.capacity
+        batch: list[tuple[KVCache, list[int] | Array]] = []
+        served, prompts = [], []
+        for request in running:
+            sequence, tokens = request.sequence, request.tokens
+            cache, before = sequence.cache, len(tokens) - 1
+            if (
+                sequence.tokens is request.after
+                and cache is not None
+                and len(cache) == before < (sequence.limit or capacity.tokens)
+                and before != decoder.rope_switch
+            ):
+                sequence.tokens = tokens
+                batch.append((cache, [tokens.item(before)]))
+                served.append(request)
+            else:
+                prompts.append(request)
+
+        chunks, lengths, all_logits = [], None, False
+        if prompts:
+            room = max(decoder.prefill_size - len(batch), (decoder.prefill_size + 1) // 2)
+            chunks = plan_chunks(prompts, room, self.prefixes, capacity, decoder.manager)
+            batch += [(each.cache, each.tokens) for each in chunks]
+            lengths = [len(each.tokens) for each in served] + [len(each.window) for each in chunks]
+            all_logits = any(each.needs_all_logits for each in chunks)
+
+        begun = time.perf_counter()
+        logits = decoder.forward(batch, lengths=lengths, all_logits=all_logits)
+
+        for row, request in enumerate(served):
+            request.logits = logits[row]
+            request.sequence.computed += 1
+        if chunks:
+            served += self._take(chunks, logits[len(served) :], all_logits)
+        if len(self._requests) > 1:
+            now = time.perf_counter()
+            self._awaited_threads = {each.thread for each in served}
+            self._awaited_until = now + min((now - begun) / 2, _LONGEST_PAUSE)
+        for request in served:
+            if capacity.slides and request.pending:
+                capacity.count_dropped(request.sequence, len(request.tokens))
+            request.pending = False
+        return served
+
+    def _take(self, chunks: list[PromptChunk], logits: Array, all_logits: bool) -> list[DecodeRequest]:
+        """Hand the prompts their rows. Returns the requests that are through."""
+        served = []
+        for chunk in chunks:
+            rows = chunk.size if all_logits else 1
+            try:
+                complete = chunk.take(logits[:rows])
+                done = chunk.prefill.computed
+                total = done + len(chunk.window) - chunk.start - chunk.size
+                if self._progress and total > _SMALL_CHUNK:
+                    self._progress("Reading the prompt", done, total)
+            except Exception as error:
+                chunk.request.give_up(error)
+                complete = True
+            if complete:
+                served.append(chunk.request)
+            logits = logits[rows:]
+        return served
+
+    def _preempt(self, running: list[DecodeRequest]) -> bool:
+        """The youngest gives up its cache and waits, but one request always runs."""
+        for request in reversed(self._requests.copy().values()):
+            if request in running[1:]:
+                running.remove(request)
+                self._batch_size = len(running)
+            elif request in running or request.sequence.cache is None:
+                continue
+            request.sequence.drop()
+            return True
+        return False
+
+    def _make_room(self, request: DecodeRequest, error: MemoryError) -> bool:
+        """For a request that is alone: a smaller chunk, another backend, or a slide."""
+        if not (prefill := request.prefill):
+            return False
+        if prefill.last_chunk > 1:
+            prefill.chunk_size = min(prefill.last_chunk // 2, _SMALL_CHUNK)
+            return True
+        prefill.chunk_size, sequence = MAX_TOKENS, request.sequence
+        return self._fail_over(error) or self.capacity.shorten(sequence, len(sequence.cached_tokens))
+
+    def _fail_over(self, error: Exception) -> bool:
+        return self.failover.move(error, self.prefixes.drop_all)
+
+    def _out_of_memory(self, request: DecodeRequest, cause: MemoryError) -> list[DecodeRequest]:
+        """Fail the request, and free what it has taken since it was added."""
+        error = self.capacity.exhausted(len(request.tokens), len(request.sequence.cached_tokens), cause)
+        if request.prefill:
+            self.rewind(request.sequence, request.tokens[: request.prefill.reused])
+        self.trim()
+        request.give_up(error)
+        return [request]
+
+
+def _cancel_other_threads() -> None:
+    """A forked child has only the thread that forked, so no one would ever end the others' requests."""
+    for scheduler in _schedulers:
+        for request in scheduler._requests.copy().values():
+            if request.thread != get_ident():
+                scheduler.cancel(request)
+                request.sequence.drop()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_cancel_other_threads)
