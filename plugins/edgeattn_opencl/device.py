@@ -11,11 +11,12 @@ import numpy as np
 
 from edgeattn.errors import Unsupported
 from edgeattn.files import installed_file
-from edgeattn.gpu.device import Command, Copy, Description, Transfer, Variant
+from edgeattn.gpu.device import ARGS_BYTES, Command, Copy, Description, Transfer, Variant
 from edgeattn.op import Array
 from edgeattn_opencl.api import checked, cl
 
 _BYTE = np.dtype(np.uint8)
+_ARGS = np.dtype((np.void, ARGS_BYTES))
 
 
 class OpenClDevice:
@@ -52,8 +53,11 @@ class OpenClDevice:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
                 program.build(options)
-            info = cl.kernel_work_group_info.WORK_GROUP_SIZE
-            most: Any = cl.Kernel(program, "run").get_work_group_info(info, self._device)
+            # One for all dispatches: pyopencl generates a module for each Kernel, and never frees it.
+            handle = cl.Kernel(program, "run")
+            # With their types known, setting the buffers and the struct takes a tenth of the time.
+            handle.set_scalar_arg_dtypes([*[None] * (handle.num_args - 1), _ARGS])
+            most: Any = handle.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
         except cl.Error as error:
             log = " ".join(str(error).split())
             raise Unsupported(
@@ -63,7 +67,7 @@ class OpenClDevice:
             raise Unsupported(
                 f"{self.description.name} runs {variant.name} with {most} threads a group at most"
             )
-        return Kernel(variant, program, defined["THREADS"], self.gives_binaries)
+        return Kernel(variant, program, handle, defined["THREADS"], self.gives_binaries)
 
     def record(self, commands: Sequence[Command], *, timed: bool) -> "Recording":
         with checked("binding a kernel"):
@@ -99,6 +103,7 @@ class Buffer:
 class Kernel(NamedTuple):
     variant: Variant
     program: cl.Program
+    handle: cl.Kernel
     threads: int
     gives_binary: bool
 
@@ -110,7 +115,7 @@ class Kernel(NamedTuple):
 
 
 class Recording:
-    """OpenCL has no command buffers, but enqueueing a kernel that is already bound takes microseconds."""
+    """OpenCL has no command buffers, but it binds and enqueues a kernel in microseconds."""
 
     def __init__(self, queue: cl.CommandQueue, enqueues: list[Callable[[], cl.Event]], timed: bool) -> None:
         self._queue = queue
@@ -140,14 +145,11 @@ def _bind(queue: cl.CommandQueue, command: Command) -> Callable[[], cl.Event]:
         source, target = cast(Buffer, command.source).handle, cast(Buffer, command.target).handle
         where = {"src_offset": command.source_offset, "dst_offset": command.target_offset}
         return functools.partial(cl.enqueue_copy, queue, target, source, byte_count=command.nbytes, **where)
-    built = cast(Kernel, command.kernel)
-    kernel = cl.Kernel(built.program, "run")
-    for index, buffer in enumerate(command.buffers):
-        kernel.set_arg(index, cast(Buffer, buffer).handle)
-    kernel.set_arg(len(command.buffers), command.args)
+    kernel = cast(Kernel, command.kernel)
+    buffers = (cast(Buffer, buffer).handle for buffer in command.buffers)
     x, y, z = command.groups
-    sizes = (x * built.threads, y, z), (built.threads, 1, 1)
-    return functools.partial(cl.enqueue_nd_range_kernel, queue, kernel, *sizes)
+    sizes = (x * kernel.threads, y, z), (kernel.threads, 1, 1)
+    return functools.partial(kernel.handle, queue, *sizes, *buffers, command.args)
 
 
 def source(variant: Variant) -> bytes:

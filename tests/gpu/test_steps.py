@@ -149,9 +149,9 @@ def test_the_ledger_is_what_the_driver_holds_and_closing_frees_it(backend, monke
 def _failing_enqueue(monkeypatch):
     import pyopencl as cl
 
-    enqueue = cl.enqueue_nd_range_kernel
+    enqueue = cl.Kernel.__call__
     monkeypatch.setattr(
-        cl, "enqueue_nd_range_kernel", lambda queue, kernel, *_: enqueue(queue, kernel, (3,), (2,))
+        cl.Kernel, "__call__", lambda kernel, queue, _, __, *args: enqueue(kernel, queue, (3,), (2,), *args)
     )
 
 
