@@ -6,6 +6,7 @@ from hypothesis import settings
 # Before NumPy loads. References multiply small matrices, and BLAS's idle threads would spin on a core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # tests import onnxruntime before edgeattn does
+os.environ.setdefault("EDGEATTN_MAX_THREADS", "16")  # so that a small machine also tests many threads
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -1,7 +1,10 @@
 """Run a function in a forked child."""
 
 import multiprocessing
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
@@ -37,3 +40,23 @@ def in_child(work):
     if error is not None:
         raise error
     return result
+
+
+@contextmanager
+def paused_thread(work):
+    """Another thread runs `work(pause)`, and stays in its first `pause()` for the block. Gives its Future."""
+    reached, released = threading.Event(), threading.Event()
+
+    def pause():
+        if not reached.is_set():
+            reached.set()
+            released.wait()
+
+    with ThreadPoolExecutor(1) as threads:
+        future = threads.submit(work, pause)
+        try:
+            assert reached.wait(PATIENCE)
+            yield future
+        finally:
+            released.set()
+    future.result()

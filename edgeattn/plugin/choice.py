@@ -9,7 +9,7 @@ from importlib import metadata
 from edgeattn.errors import BadInput, Error, Unsupported
 from edgeattn.op import Array, AttentionSpec, checks
 from edgeattn.plugin import stash
-from edgeattn.plugin.cores import MAX_THREADS, performance_cores
+from edgeattn.plugin.cores import MAX_THREADS, performance_cores, thread_limit
 from edgeattn.plugin.interface import Accelerates, Backend, Target
 from edgeattn.plugin.race import turn_seconds
 from edgeattn.plugin.registry import Registry, registry
@@ -50,7 +50,10 @@ def choose(
     """
     if not isinstance(backend, str):
         raise BadInput(f"backend must be a name such as 'cpu', not {backend!r}")
-    threads = performance_cores() if threads is None else checks.count("threads", threads, most=MAX_THREADS)
+    if threads is None:
+        threads = performance_cores()
+    else:
+        threads = min(checks.count("threads", threads, most=MAX_THREADS), thread_limit())
     known, name = registry(), backend.strip().lower()
     if name != "auto":
         return _named(known, name, threads, specs)
