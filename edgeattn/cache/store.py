@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
+from edgeattn import forks
 from edgeattn.cache.shelf import EMPTY, Shelf, Table
 from edgeattn.errors import BadInput, DeviceLost, Error, OutOfMemory, memory_errors
 from edgeattn.op import Rope, checks
@@ -39,14 +40,15 @@ class Store:
         self.choice = choice
         self.layout = layout
         self.max_tokens = max_tokens
-        self.lock = threading.RLock()
+        self.lock = forks.lock()
         self.sequences: dict[int, Tables] = {}
         """By a cache's key. One `update` commits a whole step, so no interrupt can split it."""
         self.dropped: list[int] = []
         """Keys of collected caches. The collector may strike mid-change, so they leave before the next."""
         self.shelves: list[Shelf] = []
         self._keys = itertools.count()
-        self._changing = self._committed = False
+        self._changer: threading.Thread | None = None
+        self._committed = False
         self.interrupted = False
         """An exception that is not ours, and so may have struck at any line, has ended a change."""
 
@@ -94,11 +96,11 @@ class Store:
                 self.sequences.pop(self.dropped.pop(), None)
             sizes = [shelf.size for shelf in self.shelves]
             try:
-                self._changing, self._committed = True, False
+                self._changer, self._committed = threading.current_thread(), False
                 yield
-                self._changing = False  # not in a `finally`, which an interrupt could cut short
+                self._changer = None  # not in a `finally`, which an interrupt could cut short
             except BaseException as error:
-                self._changing = False
+                self._changer = None
                 self.interrupted |= not isinstance(error, Error)
                 with memory_errors():
                     if not self._committed:
@@ -142,8 +144,12 @@ class Store:
             raise BadInput("this cache manager is closed")
 
     def _require_idle(self) -> None:
-        if self._changing:
+        if self._changer is None:
+            return
+        if self._changer is threading.current_thread():
             raise BadInput("a step is open on this manager: leave its `with` block first")
+        # The lock was free, so this is a forked child, and the change was one of the parent's other threads'.
+        self._changer, self.interrupted = None, True
 
 
 def _close(shelves: list[Shelf]) -> None:

@@ -1,13 +1,15 @@
 """The Backend of every GPU API. Making one touches no driver, and imports little."""
 
 import functools
-import threading
+import logging
+import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from edgeattn import forks
 from edgeattn.errors import Unsupported
-from edgeattn.gpu.device import Description, load_driver
+from edgeattn.gpu.device import FORKED, Description, Driver, load_driver
 from edgeattn.op import AttentionSpec
 from edgeattn.plugin import INTERFACE, Allocator, Availability, DeviceInfo, PageLayout, Pool, Target, stash
 from edgeattn.plugin.memory import format_bytes
@@ -19,9 +21,13 @@ if TYPE_CHECKING:
     from edgeattn.op.weights import Files
     from edgeattn.plugin.compiling import Executable
 
+_log = logging.getLogger("edgeattn")
+
 
 class GpuBackend:
     interface = INTERFACE
+    _driver_process: int | None = None
+    """The one that first called any driver. A vendor's drivers for two APIs may share their state."""
 
     def __init__(self, name: str, driver: str, priority: int | None) -> None:
         """`driver` names a module that is a Driver. It is imported when a device is first wanted."""
@@ -32,18 +38,21 @@ class GpuBackend:
         self._driver = driver
         self._gpus: dict[int, Gpu] = {}
         self._selectors: dict[int, Selector] = {}
-        self._lock = threading.RLock()
+        self._lock = forks.lock()
 
     @property
     def dispatches(self) -> int:
         return self.counts["dispatches"]
 
     def hardware(self) -> str:
+        if self._hardware and self._driver_process not in (None, os.getpid()):
+            _warn_of_fork(self.name)
+            return ""
         return self._hardware
 
     def probe(self) -> Availability:
         try:
-            found = load_driver(self._driver).describe()
+            found = self._usable_driver().describe()
         except Unsupported as error:
             return Availability(reason=str(error))
         return Availability(tuple(self._judge(index, each) for index, each in enumerate(found)))
@@ -86,9 +95,19 @@ class GpuBackend:
         from edgeattn.gpu.gpu import Gpu
 
         with self._lock:
+            driver = self._usable_driver()
             if index not in self._gpus or self._gpus[index].failed:
-                self._gpus[index] = Gpu(load_driver(self._driver), index, self.counts)
+                self._gpus[index] = Gpu(driver, index, self.counts)
             return self._gpus[index]
+
+    def _usable_driver(self) -> Driver:
+        if self._driver_process not in (None, os.getpid()):
+            raise Unsupported(FORKED)
+        driver = load_driver(self._driver)
+        if self._driver_process is None:
+            GpuBackend._driver_process = os.getpid()
+            forks.in_every_child(forks.skip_inherited_exit_handlers)
+        return driver
 
     @functools.cached_property
     def _hardware(self) -> str:
@@ -124,3 +143,8 @@ class GpuBackend:
             "self-test": verdict,
         }
         return DeviceInfo(description.name, description.software, problem, details)
+
+
+@functools.cache
+def _warn_of_fork(backend: str) -> None:
+    _log.warning("backend %s is left out, because %s", backend, FORKED)

@@ -14,6 +14,10 @@ ARGS_BYTES = 128
 """The most that a dispatch passes by value."""
 MAX_GROUPS = 2**15
 """Along one axis of a grid. Vulkan promises twice that."""
+FORKED = (
+    "this process was forked after its parent had used a GPU driver, and drivers do not survive a fork: "
+    'use the cpu backend here, or start the process with multiprocessing\'s "spawn"'
+)
 
 
 @dataclass(frozen=True)

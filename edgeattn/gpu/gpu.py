@@ -1,13 +1,24 @@
 """An open device, shared by every pool of a process: its kernels, its lock, and counts of what it did."""
 
-import threading
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TypeVar
 
+from edgeattn import forks
 from edgeattn.errors import DeviceLost, Unsupported
-from edgeattn.gpu.device import Command, Dispatch, Driver, Kernel, Recording, Transfer, Variant
+from edgeattn.gpu.device import (
+    FORKED,
+    Buffer,
+    Command,
+    Dispatch,
+    Driver,
+    Kernel,
+    Recording,
+    Transfer,
+    Variant,
+)
 from edgeattn.plugin import stash
 
 T = TypeVar("T")
@@ -18,22 +29,42 @@ class Gpu:
         self.device = driver.open_device(index)
         self.description = self.device.description
         self._driver = driver
-        self._lock = threading.RLock()
+        self._lock = forks.lock()
+        self._process = os.getpid()
         self.counts: Counter[str] = Counter() if counts is None else counts
         """Of builds, allocations, recordings, submits, dispatches, reads, and bytes sent and read."""
         self.failed = False
         self.times: dict[str, float] | None = None
         self._kernels: dict[Variant, Kernel] = {}
+        forks.leak_in_children(self, (self.device, self._kernels))
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child, which must not call the parent's driver, even to free things."""
+        return os.getpid() != self._process
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Around every use of the device: other threads wait, and whichever call finds it lost is noted."""
+        if self.inherited:
+            raise DeviceLost(FORKED)
         with self._lock:
             try:
                 yield
             except DeviceLost:
                 self.failed = True
                 raise
+
+    def closing(self) -> AbstractContextManager[object]:
+        """`in_use` for code that only frees, and so may run in a forked child."""
+        return nullcontext() if self.inherited else self.in_use()
+
+    def free(self, resource: Buffer | Recording) -> None:
+        if self.inherited:
+            forks.leak(resource)
+        else:
+            with self.in_use():
+                resource.free()
 
     def kernel(self, variant: Variant) -> Kernel:
         with self.in_use():
@@ -90,6 +121,7 @@ class Submit:
         self._commands = commands
         self._dispatches = sum(isinstance(command, Dispatch) for command in commands)
         self._recordings: dict[bool, Recording] = {}
+        forks.leak_in_children(self, self._recordings)
 
     def run(self, writes: Sequence[Transfer] = (), reads: Sequence[Transfer] = ()) -> None:
         gpu, times = self._gpu, self._gpu.times
@@ -109,6 +141,5 @@ class Submit:
                     times[command.kernel.variant.name if isinstance(command, Dispatch) else "copy"] += took
 
     def free(self) -> None:
-        with self._gpu.in_use():
-            while self._recordings:
-                self._recordings.popitem()[1].free()
+        while self._recordings:
+            self._gpu.free(self._recordings.popitem()[1])

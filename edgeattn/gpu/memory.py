@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from edgeattn import forks
 from edgeattn.errors import OutOfMemory, Unsupported
 from edgeattn.gpu.device import Buffer, Copy
 from edgeattn.gpu.gpu import Gpu
@@ -22,6 +23,7 @@ class Memory:
         self.buffer_bytes = min(gpu.description.buffer_bytes, _MOST_BYTES)
         self._allocator = allocator
         self._held: dict[Buffer, Block] = {}
+        forks.leak_in_children(self, self._held)
 
     def allocate(self, nbytes: int, *, mappable: bool = False) -> Buffer:
         """On a device with unified memory, every buffer is mappable."""
@@ -54,8 +56,7 @@ class Memory:
     def free(self, buffer: Buffer) -> None:
         block = self._held.pop(buffer)
         try:
-            with self.gpu.in_use():
-                buffer.free()
+            self.gpu.free(buffer)
         finally:
             self._allocator.free(block)
 

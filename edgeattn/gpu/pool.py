@@ -42,7 +42,7 @@ class GpuPool:
             self._pages.resize(pages)
 
     def close(self) -> None:
-        with self._gpu.in_use():
+        with self._gpu.closing():
             self._release()
             self._memory.close()
 

@@ -2,12 +2,12 @@
 
 import ctypes
 import mmap
-import threading
 import weakref
 from contextlib import suppress
 
 import numpy as np
 
+from edgeattn import forks
 from edgeattn.op import Array
 from edgeattn.op.rounding import round_up
 
@@ -29,7 +29,7 @@ class Mapper:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._handed_out = 0
         self._region: mmap.mmap | None = None
         self._end = 0

@@ -1,12 +1,12 @@
 """Which backends exist. Each plugin loads on its own, so a broken one costs one line and nothing more."""
 
 import re
-import threading
 from dataclasses import dataclass
 from importlib import metadata
 
 import pluggy
 
+from edgeattn import forks
 from edgeattn.errors import BadInput
 from edgeattn.plugin import hooks
 from edgeattn.plugin.interface import INTERFACE, Availability, Backend, DeviceInfo
@@ -26,6 +26,7 @@ class Registry:
         self.backends: dict[str, Backend] = {}
         self.broken: list[BackendInfo] = []
         self._probed: dict[str, BackendInfo] = {}
+        forks.in_every_child(self._probed.clear)  # a parent's GPU is not its child's
         self._plugins = pluggy.PluginManager("edgeattn")
         self._plugins.add_hookspecs(hooks)
 
@@ -79,7 +80,7 @@ class Registry:
 
 
 _registry: Registry | None = None
-_loading = threading.RLock()
+_loading = forks.lock()
 
 
 def registry() -> Registry:

@@ -1,27 +1,36 @@
 """Open a fused graph in onnxruntime, which needs the bridge and the weights' folder among its options."""
 
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from edgeattn import forks
 from edgeattn.errors import BadInput
 from edgeattn.graph.fused import Fused
 from edgeattn.graph.manifest import Manifest
+from edgeattn.plugin.cores import thread_limit
 from edgeattn.runtime.bridge import choose_kernels, library_path
 
 FATAL = 4  # onnxruntime logs each error that it also raises
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_SPIN = "session.intra_op.spin_duration_us"
 _REGISTERED = "edgeattn.registered"
 # An ONNX model whose only input, x, is its output.
 _PORT = b"\n\x01x\x12\x04\n\x02\x08\x01"
 _EMPTY_MODEL = b"\x08\x08B\x02\x10\x12:\x19\x12\x01gZ\t" + _PORT + b"b\t" + _PORT
-_lock = threading.Lock()
+_lock = forks.lock()
 
 # Without this, importing onnxruntime stores an identifier and starts a thread that reports to its maker.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+
+def onnxruntime_session(*arguments: Any, **named: Any) -> Any:
+    """onnxruntime's own InferenceSession, even if a program has put ours under that name."""
+    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
+    return InferenceSession(*arguments, **named)
 
 
 def own_options() -> Any:
@@ -36,14 +45,15 @@ def own_options() -> Any:
 def open_session(
     fused: Fused, options: Any, threads: int, *, borrowed: bool = False, **arguments: Any
 ) -> Any:
-    """`borrowed` options are the user's, and must stay fit for other models. Raises onnxruntime's errors."""
+    """`options` stay fit for another session. `borrowed` ones are the user's. Raises onnxruntime's errors."""
     _require_weights(fused.manifest)
     arguments = {"providers": ["CPUExecutionProvider"], "enable_fallback": False, **arguments}
+    threads = min(threads, thread_limit())
     with _lock:
         if not borrowed:
-            return _open(fused, options, threads, arguments)
+            return _open(fused, _spinning_briefly(_copy(options)), threads, arguments)
         with suppress(Exception):
-            return _open(fused, _copy(options), threads, arguments)
+            return _open(fused, _spinning_briefly(_copy(options)), threads, arguments)
         # The copy lacks the user's own custom ops. onnxruntime logs a warning for the entry that is put back.
         before = _entry(options, _WEIGHTS_FOLDER)
         try:
@@ -68,21 +78,31 @@ def _open(fused: Fused, options: Any, threads: int, arguments: dict[str, Any]) -
         execution_mode=onnxruntime.ExecutionMode.ORT_SEQUENTIAL,  # a pool serves one node at a time
         log_severity_level=FATAL if options.log_severity_level < 0 else options.log_severity_level,
     ):
-        return onnxruntime.InferenceSession(fused.graph, options, **arguments)
+        return onnxruntime_session(fused.graph, options, **arguments)
 
 
 def _copy(options: Any) -> Any:
     """SessionOptions can be neither copied nor listed, but a session gives a copy of those that it got."""
-    import onnxruntime
-
-    idle = {"enable_profiling": False, "optimized_model_filepath": "", "log_severity_level": FATAL}
+    idle = {
+        "enable_profiling": False,
+        "optimized_model_filepath": "",
+        "log_severity_level": FATAL,
+        "intra_op_num_threads": options.intra_op_num_threads or 1,  # 0 starts a thread for every core
+    }
     with _changed(options, **idle):
-        copy = onnxruntime.InferenceSession(
+        copy = onnxruntime_session(
             _EMPTY_MODEL, options, providers=["CPUExecutionProvider"]
         ).get_session_options()
     for name in idle:
         setattr(copy, name, getattr(options, name))
     return copy
+
+
+def _spinning_briefly(options: Any) -> Any:
+    """Idle threads otherwise spin for milliseconds, using up their share of cores that others also want."""
+    if not _entry(options, _SPIN) and not _entry(options, "session.intra_op.allow_spinning"):
+        options.add_session_config_entry(_SPIN, "200")  # longer than the gap between two nodes
+    return options
 
 
 @contextmanager

@@ -96,7 +96,7 @@ class GpuExecutable:
             raise
 
     def close(self) -> None:
-        with self._gpu.in_use():
+        with self._gpu.closing():
             self._scratch.release()
             self._memory.close()
 
