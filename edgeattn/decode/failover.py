@@ -73,6 +73,12 @@ class Failover:
             old.close()
         return True
 
+    def open_another(self) -> Decoder:
+        """The same model on a second backend that is no GPU, for the caller to compare with and close."""
+        gpus = [name for name, each in registry().backends.items() if isinstance(each, Accelerates)]
+        own = self.decoder.manager.backend.partition(":")[0]
+        return self._open(self._next([own, *gpus]).name, self._allocator)
+
     def close(self) -> None:
         decoder, self._decoder = self._decoder, None
         if decoder:

@@ -4,10 +4,12 @@ import time
 from collections import deque
 from collections.abc import Generator, Sequence
 
+from edgeattn.decode.blame import blame
 from edgeattn.decode.prefix_cache import CachedSequence
 from edgeattn.decode.request import DecodeRequest
 from edgeattn.decode.scheduler import MAX_BATCH, Scheduler
 from edgeattn.text.answer import Answer
+from edgeattn.text.sampling import NotFinite
 
 
 def stream(
@@ -20,7 +22,7 @@ def stream(
             since, computed, tokens = time.perf_counter(), sequence.computed, answer.tokens
             scheduler.add(request, tokens, before)
             scheduler.wait((request,))
-            piece, before = answer.add(request.result()), tokens
+            piece, before = _add(scheduler, request, answer), tokens
             answer.timed(since, sequence.computed - computed)
             stats.dropped_tokens = sequence.dropped
             if piece:
@@ -46,7 +48,7 @@ def finish_all(scheduler: Scheduler, answers: Sequence[tuple[Answer, int]]) -> N
             for request, answer in list(running.items()):
                 if request.pending:
                     continue
-                answer.add(request.result())
+                _add(scheduler, request, answer)
                 if answer.stats.finish is None:
                     scheduler.add(request, answer.tokens, request.tokens)
                 else:
@@ -57,3 +59,11 @@ def finish_all(scheduler: Scheduler, answers: Sequence[tuple[Answer, int]]) -> N
             with scheduler.lock:
                 scheduler.cancel(request)
                 request.sequence.drop()
+
+
+def _add(scheduler: Scheduler, request: DecodeRequest, answer: Answer) -> str:
+    logits = request.result()
+    try:
+        return answer.add(logits)
+    except NotFinite:
+        raise blame(scheduler, request, logits.max()) from None

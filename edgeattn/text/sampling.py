@@ -21,6 +21,10 @@ from edgeattn.text.processors import LogitsProcessor
 _LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-6, 1e30
 
 
+class NotFinite(Error):
+    """`decode.blame` finds out whose fault it is."""
+
+
 class _State(Structure):
     _fields_ = (
         ("temperature", c_double),
@@ -48,9 +52,7 @@ class Sampler:
         if token < 0 and np.isfinite(logits.max()):
             raise Error("the model's generation config leaves no token that may come next: ban fewer in it")
         if token < 0:
-            raise Error(
-                f"the model's logits hold {logits.max()}: check its weights, or try float32 weights and cache"
-            )
+            raise NotFinite(f"the logits hold {logits.max()}")
         if self._process is not None:
             self._process.add(token)
         return token
