@@ -1,13 +1,16 @@
 """What a smaller cache costs a real model: its predictions and its recall, beside a float32 cache's.
 
 python benchmarks/accuracy.py [divergence] [recall] [--model NAME] [--tokens N] [--text FILE] [--backend NAME]
+                              [--outliers] [--offsets]
 """
 
 import argparse
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+from outliers import write_with_outliers
 from prose import divergence as compared
 from prose import encode, log_softmax, long_prose, prose
 from timing import print_header, print_row, print_setting
@@ -101,8 +104,12 @@ def main() -> None:
     parser.add_argument("--kv", nargs="+", default=["int8", "float16"])
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--outliers", action="store_true", help="scale three rotary pairs of every key")
+    parser.add_argument("--offsets", action="store_true", help="add 200 to a slow channel of every key")
     arguments = parser.parse_args()
-    folder = locate(arguments.model, progress=True).folder
+    folder, scratch = locate(arguments.model, progress=True).folder, tempfile.TemporaryDirectory()
+    if arguments.outliers or arguments.offsets:
+        folder = write_with_outliers(folder, Path(scratch.name), arguments.outliers, arguments.offsets)
     # float32 weights, because matrix products that round their activations add divergence of their own.
     options = {"backend": arguments.backend, "threads": arguments.threads, "weights": "float32"}
 
@@ -110,7 +117,7 @@ def main() -> None:
     for part in arguments.parts or parts:
         with ExitStack() as stack:
             models = {
-                kv: stack.enter_context(edgeattn.load(arguments.model, kv=kv, **options))
+                kv: stack.enter_context(edgeattn.load(folder, kv=kv, **options))
                 for kv in ("float32", *arguments.kv)
             }
             parts[part](models, folder, arguments)

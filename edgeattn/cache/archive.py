@@ -16,7 +16,7 @@ from edgeattn.errors import BadInput, Error
 from edgeattn.files import as_path, writing_file
 from edgeattn.op import Array
 
-FORMAT, VERSION = "edgeattn cache", 1
+FORMAT, VERSION = "edgeattn cache", 2
 _HEADER = "header"
 
 

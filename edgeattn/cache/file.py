@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from edgeattn.cache import archive
-from edgeattn.cache.repack import repack
-from edgeattn.cache.shelf import Shelf, Table
+from edgeattn.cache.conversion import StoredLayer, converted
+from edgeattn.cache.opening import MOST_TOKENS, no_tokens
+from edgeattn.cache.shelf import Shelf, Smoothing, Table
 from edgeattn.cache.store import Store, Tables
 from edgeattn.errors import BadInput
 from edgeattn.op import KV_TYPES, Array
@@ -17,6 +18,8 @@ from edgeattn.op.rounding import ceil_div
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import PageLayout
 from edgeattn.plugin.plan import PAGE_SIZES
+
+_SMOOTHING = ("factors", "opening")  # the members that hold a layer's part of each field of Smoothing
 
 
 def save(store: Store, tables: Tables, path: Any, notes: Mapping[str, Any] | None) -> None:
@@ -29,6 +32,10 @@ def save(store: Store, tables: Tables, path: Any, notes: Mapping[str, Any] | Non
             _clear_unused(pages, table.length % store.layout.page_size)
             archive.write_array(file, f"layer{number}", pages)
             layers.append({"start": table.start, "first": table.first, "crc32": archive.checksum(pages)})
+            for name, arrays in zip(_SMOOTHING, table.smoothing, strict=True):
+                if (array := arrays.get(layer.number)) is not None:
+                    archive.write_array(file, f"{name}{number}", array.astype("<f4"))
+                    layers[-1][name] = archive.checksum(array)
         header = {
             "model": _model(store),
             "kv": store.layout.kv,
@@ -69,16 +76,36 @@ def _load_shelf(store: Store, index: int, saved: archive.Saved) -> Table:
     # Our first page may start before theirs. The slots between are filler that nothing reads.
     our_start = start // shelf.layout.page_size * shelf.layout.page_size
     pages = shelf.take(ceil_div(length - our_start, shelf.layout.page_size))
+    factors, openings = {}, {}
     for number, layer in layers:
-        records = saved.array(f"layer{number}", theirs.record, shape)
-        if archive.checksum(records) != header["layers"][number]["crc32"]:
-            raise ValueError(f"layer {number} fails its checksum")
-        if theirs != shelf.layout:
-            records = repack(records, np.arange(our_start - start, length - start).clip(0), shelf.layout)
+        stored = StoredLayer(
+            _checked(saved, number, "layer", theirs.record, shape), *_saved_smoothing(saved, number, theirs)
+        )
+        records, own, opening = converted(stored, shelf, layer, range(start, length), our_start)
         shelf.pool.write(layer.number, pages, records)
-    table = Table(length, our_start, pages, first)
+        factors[layer.number], openings[layer.number] = own, opening
+    smoothing = Smoothing(*({n: x for n, x in each.items() if x is not None} for each in (factors, openings)))
+    table = Table(length, our_start, pages, first, smoothing) if length else shelf.empty
     shelf.mark_written(table, our_start)
     return table
+
+
+def _checked(saved: archive.Saved, layer: int, name: str, dtype: Any, shape: tuple[int, ...]) -> Array:
+    array = saved.array(f"{name}{layer}", np.dtype(dtype), shape)
+    if archive.checksum(array) != saved.header["layers"][layer]["crc32" if name == "layer" else name]:
+        raise ValueError(f"layer {layer} fails its checksum")
+    return array
+
+
+def _saved_smoothing(saved: archive.Saved, layer: int, layout: PageLayout) -> list[Array | None]:
+    entry, tokens = saved.header["layers"][layer], saved.header["tokens"]
+    if "opening" in entry and tokens >= MOST_TOKENS:
+        raise ValueError(f"layer {layer} has an opening of {tokens} tokens")
+    shapes = ((layout.kv_heads, layout.head_dim), (tokens, *no_tokens(layout).shape[1:]))
+    return [
+        _checked(saved, layer, name, "<f4", shape) if name in entry else None
+        for name, shape in zip(_SMOOTHING, shapes, strict=True)
+    ]
 
 
 def _saved_shape(

@@ -66,10 +66,11 @@ def _rewritten(store: Store, index: int, table: Table, kept: Array, unmoved: int
     fresh = shelf.take(ceil_div(len(places), page_size))
     for layer in store.layers:
         if layer.shelf == index:
-            rotation = None if layer.rope is None else layer.rope.at(places - sources)
+            rotation = layer.rotation(places - sources)
             old = shelf.pool.read(layer.number, table.pages[from_pages])
             shelf.pool.write(layer.number, fresh, repack(old, picks, shelf.layout, rotation))
     first = max(start, held)
-    result = Table(length, start, np.concatenate([shared if rewrite > start else fresh[:0], fresh]), first)
+    pages = np.concatenate([shared if rewrite > start else fresh[:0], fresh])
+    result = Table(length, start, pages, first, table.smoothing.of_tokens(kept))
     shelf.mark_written(result, rewrite)
     return result

@@ -38,7 +38,8 @@ class KVCache:
             k, v = records.decode(shelf.pool.read(where.number, table.pages))
             first = max(shelf.first_kept(table.length), table.first)
         tokens = slice(first - table.start, table.length - table.start)
-        return k[tokens], v[tokens]
+        factors = table.smoothing.factors.get(where.number)
+        return k[tokens] if factors is None else k[tokens] * factors, v[tokens]
 
     def truncate(self, length: int) -> None:
         """Keep the first `length` tokens."""

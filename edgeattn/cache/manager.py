@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from edgeattn.cache.budget import Budget, checked_allocator, parse_bytes
 from edgeattn.cache.kvcache import KVCache
+from edgeattn.cache.opening import no_tokens
+from edgeattn.cache.shelf import Smoothing
 from edgeattn.cache.step import Request, Step, stepping
 from edgeattn.cache.store import Store
 from edgeattn.errors import BadInput
@@ -70,9 +72,8 @@ class CacheManager:
         sizes = (layout.kv_heads, layout.kv_heads, layout.head_dim, layout.value_dim)
         specs = [checks.spec(*sizes, kv=layout.kv, causal=True, window=each) for each in set(all_windows)]
         self._budget = Budget(checked_allocator(allocator), limit)
-        self._store = Store(
-            choose(backend, threads, specs), layout, all_windows, ropes, self._budget, max_tokens
-        )
+        choice, smoothing = choose(backend, threads, specs), self._smoothing(layout)
+        self._store = Store(choice, layout, all_windows, ropes, smoothing, self._budget, max_tokens)
         try:
             self._reserve(capacity_hint)
         except BaseException:
@@ -133,6 +134,11 @@ class CacheManager:
             cache = self.new()
             self._store.commit({cache._key: file.load(self._store, saved)})
             return cache
+
+    def _smoothing(self, layout: PageLayout) -> Smoothing:
+        """Of a new sequence. With no model to measure, each sequence learns its own."""
+        learning = range(layout.layers if layout.kv == "int8" else 0)
+        return Smoothing({}, dict.fromkeys(learning, no_tokens(layout)))
 
     def _requests(self, tokens: Iterable[tuple[KVCache, int, int]]) -> list[Request]:
         requests = []

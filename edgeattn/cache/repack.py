@@ -10,23 +10,32 @@ _KEY_FIELDS = ("keys", "key_scales", "key_weights")
 _VALUE_FIELDS = ("values", "value_scales")
 
 
-def repack(source: Array, picks: Array, layout: PageLayout, rotation: Rotation | None = None) -> Array:
+def repack(
+    source: Array,
+    picks: Array,
+    layout: PageLayout,
+    rotation: Rotation | None = None,
+    gain: Array | None = None,
+) -> Array:
     """Records (pages, kv_heads) in `layout`, holding the tokens `picks` of `source`, with unused slots zero.
 
-    `rotation` has a row for each pick, and turns its key. An int8 key keeps its bytes if it is not turned
-    and comes from the same page as the first token of its new page, whose offset that page then takes.
+    `rotation` has a row for each pick, and turns its key. `gain` (kv_heads, head_dim) multiplies every key.
+    An int8 key keeps its bytes if neither changes it, and it comes from the same page as the first token of
+    its new page, whose offset that page then takes.
     """
     k, v = (x[picks] for x in records.decode(source))
-    turned: Array = np.zeros(len(picks), bool)
+    changed: Array = np.zeros(len(picks), bool)
     if rotation is not None:
-        k, turned = rotation.apply(k), np.abs(rotation.sin).max(axis=1) > 0
+        k, changed = rotation.apply(k), np.abs(rotation.sin).max(axis=1) > 0
+    if gain is not None:
+        k, changed = k * gain, np.ones(len(picks), bool)
     from_page, from_slot = np.divmod(picks, source["keys"].shape[2])
     both_int8 = layout.kv == "int8" and source["keys"].dtype == np.int8
 
     pages = np.zeros((ceil_div(len(picks), layout.page_size), layout.kv_heads), layout.record)
     for index, page in enumerate(pages):
         tokens = np.arange(index * layout.page_size, min((index + 1) * layout.page_size, len(picks)))
-        alike = (from_page[tokens] == from_page[tokens[0]]) & ~turned[tokens] & both_int8
+        alike = (from_page[tokens] == from_page[tokens[0]]) & ~changed[tokens] & both_int8
         copied, rounded = np.split(tokens, [int(np.cumprod(alike).sum())])
         if len(copied):
             page["key_offset"] = source["key_offset"][from_page[tokens[0]]]

@@ -2,29 +2,39 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from edgeattn.cache.kvcache import KVCache
 from edgeattn.cache.manager import CacheManager
+from edgeattn.cache.shelf import Smoothing
 from edgeattn.cache.step import Step, stepping
+from edgeattn.op import Array, AttentionSpec
 from edgeattn.op.rounding import ceil_div
-from edgeattn.plugin import Allocator, Pool, SequencePlan, StepPlan
+from edgeattn.plugin import Allocator, PageLayout, Pool, SequencePlan, StepPlan
 
 T = TypeVar("T")
 
 
 class RuntimeStep(Step):
     run = Step._run
+    """For queries and keys that are smoothed already."""
+
+    def append(self, layer: int, spec: AttentionSpec, k: Array, v: Array) -> None:
+        """Keys that are not smoothed yet, and their values, where no result is wanted."""
+        q = np.zeros((self._drafts[0].plan.queries, spec.heads, spec.head_dim), np.float32)
+        self._run_smoothed(layer, spec, q, k, v)
 
     @property
     def plans(self) -> Sequence[StepPlan]:
         """What each of the manager's `pools` must enter."""
-        return self._plans
+        return [draft.plan for draft in self._drafts]
 
     def place(self, layer: int) -> tuple[Pool, int, StepPlan]:
         """The pool that holds `layer`, the layer's number there, and the pool's plan."""
         where = self._store.layers[layer]
-        return self._store.shelves[where.shelf].pool, where.number, self._plans[where.shelf]
+        return self._store.shelves[where.shelf].pool, where.number, self._drafts[where.shelf].plan
 
     def ran_natively(self) -> None:
         """Every layer has been run through its binding."""
@@ -34,6 +44,14 @@ class RuntimeStep(Step):
 class RuntimeManager(CacheManager):
     read = CacheManager._read
     """`load`, from a file that is already open."""
+
+    def __init__(self, *, factors: Sequence[Array | None] = (), **options: Any) -> None:
+        """`factors` smooth each layer's keys. They are the model's, so no sequence learns its own."""
+        self._factors = {layer: each for layer, each in enumerate(factors) if each is not None}
+        super().__init__(**options)
+
+    def _smoothing(self, layout: PageLayout) -> Smoothing:
+        return Smoothing(self._factors, {})
 
     @property
     def allocator(self) -> Allocator:

@@ -5,7 +5,7 @@ once made, and a step writes only to slots that no table covers. So a step that 
 has nothing to undo, and a sequence that is dropped has nothing to release.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,18 @@ from edgeattn.op.rounding import ceil_div, round_up
 from edgeattn.plugin import PageLayout, Pool
 
 
+class Smoothing(NamedTuple):
+    """How a sequence's int8 keys are smoothed. Both are by the layer's number in its shelf."""
+
+    factors: Mapping[int, Array]
+    """(kv_heads, head_dim), by which the pages' keys were divided. Only for layers that have outliers."""
+    openings: Mapping[int, Array]
+    """For layers whose factors are not known yet: all of their tokens, as `opening.py` describes."""
+
+    def of_tokens(self, picked: slice | Array) -> "Smoothing":
+        return self._replace(openings={number: each[picked] for number, each in self.openings.items()})
+
+
 class Table(NamedTuple):
     """Token t, from `start` to `length - 1`, lies in page `pages[(t - start) // page_size]`."""
 
@@ -24,16 +36,23 @@ class Table(NamedTuple):
     pages: Array
     first: int
     """The earliest token that is truly held: `start`, or later where a page begins with filler."""
+    smoothing: Smoothing
 
 
-EMPTY = Table(0, 0, np.empty(0, np.int32), 0)
+NO_PAGES: Array = np.empty(0, np.int32)
 
 
 class Shelf:
     def __init__(
-        self, pool: Pool, layout: PageLayout, window: int | None, tables: Callable[[], Iterable[Table]]
+        self,
+        pool: Pool,
+        layout: PageLayout,
+        window: int | None,
+        smoothing: Smoothing,
+        tables: Callable[[], Iterable[Table]],
     ) -> None:
-        """`tables` gives the table of every sequence that lives."""
+        """`smoothing` is a new sequence's. `tables` gives the table of every sequence that lives."""
+        self.empty = Table(0, 0, NO_PAGES, 0, smoothing)
         self.pool = pool
         self.layout = layout
         self.window = window
@@ -56,30 +75,32 @@ class Shelf:
         free = self.take(total)
 
         extended = []
-        for (length, start, pages, first), count, copy, new in parts:
+        for (length, start, pages, first, smoothing), count, copy, new in parts:
             if new.stop > new.start:
                 if copy:
                     self.pool.copy(pages.item(-1), free.item(new.start))
                 pages = np.concatenate([pages[:-1] if copy else pages, free[new]])
-            extended.append(Table(length + count, start, pages, first))
+            extended.append(Table(length + count, start, pages, first, smoothing))
             if count:
                 self.mark_written(extended[-1], length)
         return extended
 
     def extend_in_page(self, table: Table) -> Table | None:
         """`extend` by one token, if that takes no page: its slot comes right after the last one written."""
-        length, start, pages, first = table
+        length, start, pages, first, smoothing = table
         slot = length % self.layout.page_size
         if not slot or self._written[page := pages.item(-1)] != slot:
             return None
         self._written[page] = slot + 1
-        return Table(length + 1, start, pages, first)
+        return Table(length + 1, start, pages, first, smoothing)
 
-    def take(self, count: int) -> Array:
-        """Pages that no table lists, the lowest first. The pool grows if it must."""
+    def take(self, count: int, drafts: Iterable[Table] = ()) -> Array:
+        """Pages that neither a table nor a draft lists, the lowest first. The pool grows if it must."""
         if not count:
-            return EMPTY.pages
+            return NO_PAGES
         used = self._used()
+        for draft in drafts:
+            used[draft.pages] = True
         self.reserve(int(used.sum()) + count)
         free = np.concatenate([np.flatnonzero(~used), np.arange(len(used), self.size)])
         return free[:count].astype(np.int32)
@@ -131,15 +152,15 @@ class Shelf:
         if dropped <= 0:
             return table
         start = table.start + dropped * self.layout.page_size
-        return Table(table.length, start, table.pages[dropped:], max(start, table.first))
+        return table._replace(start=start, pages=table.pages[dropped:], first=max(start, table.first))
 
     def truncated(self, table: Table, length: int) -> Table:
         if length == 0:
-            return EMPTY
+            return self.empty
         if table.first > self.first_needed(length):
             raise self.dropped_error(table, f"go back to {length} tokens")
         pages = table.pages[: ceil_div(length - table.start, self.layout.page_size)]
-        return Table(length, table.start, pages, table.first)
+        return table._replace(length=length, pages=pages, smoothing=table.smoothing.of_tokens(slice(length)))
 
     def dropped_error(self, table: Table, wish: str) -> BadInput:
         return BadInput(
@@ -161,7 +182,7 @@ class Shelf:
     def _covered(self, page: int, token: int) -> bool:
         """Whether some table has `token` in `page`. Tables that share a page have it at the same place."""
         page_size = self.layout.page_size
-        for length, start, pages, _ in self._tables():
+        for length, start, pages, *_ in self._tables():
             if start <= token < length and pages.item((token - start) // page_size) == page:
                 return True
         return False

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from edgeattn.cache.shelf import Shelf
+from edgeattn.cache.draft import Draft
+from edgeattn.cache.opening import Opening
 from edgeattn.cache.store import Layer, Store
 from edgeattn.errors import BadInput
 from edgeattn.op import Array, AttentionSpec, Rope, Rotation, checks
-from edgeattn.plugin import PageLayout, SequencePlan, StepPlan
+from edgeattn.op.smoothing import smoothed
+from edgeattn.plugin import PageLayout
 
 S = TypeVar("S", bound="Step")
 _AXES = ("tokens", "heads", "dim")
@@ -30,9 +32,10 @@ class Request(NamedTuple):
 class Step:
     """What `with manager.step(...)` gives."""
 
-    def __init__(self, store: Store, plans: Sequence[StepPlan]) -> None:
+    def __init__(self, store: Store, drafts: Sequence[Draft]) -> None:
         self._store = store
-        self._plans = plans
+        self._drafts = drafts
+        self._smooths = any(any(table.smoothing) for draft in drafts for table in draft.before)
         self._waiting = set(range(len(store.layers)))
         self._rotations: dict[int, Rotation] = {}
         self._passed: dict[object, AttentionSpec] = {}
@@ -41,7 +44,8 @@ class Step:
     @cached_property
     def positions(self) -> Array:
         """int64 (tokens,): where each new token stands in its sequence."""
-        ranges = [np.arange(each.length - each.appended, each.length) for each in self._plans[0].sequences]
+        sequences = self._drafts[0].plan.sequences
+        ranges = [np.arange(each.length - each.appended, each.length) for each in sequences]
         return np.concatenate([np.empty(0, np.int64), *ranges])
 
     def attend(
@@ -75,25 +79,49 @@ class Step:
             spec = self._check(where, q, k, v, options)
         elif (spec := self._passed.get(call)) is None:
             spec = self._passed[call] = self._check(where, q, k, v, options)
+        run = self._run_smoothed if self._smooths else self._run
         if q.itemsize == k.itemsize == v.itemsize == 4:
-            return self._run(layer, spec, q, k, v)
+            return run(layer, spec, q, k, v)
         wide = (x.astype(np.float32, copy=False) for x in (q, k, v))
-        return self._run(layer, spec, *wide).astype(checks.output_type(q), copy=False)
+        return run(layer, spec, *wide).astype(checks.output_type(q), copy=False)
+
+    def _run_smoothed(self, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
+        """`_run`, with each sequence's own factors."""
+        self._require_open()
+        self._waiting.add(layer)
+        where = self._store.layers[layer]
+        draft, openings, parts = self._drafts[where.shelf], [], []
+        for index, (sequence, rows, new) in enumerate(draft.plan.rows()):
+            if sequence.appended and where.number in draft.before[index].smoothing.openings:
+                openings.append((rows, Opening(draft, index, where, spec, q[rows], k[new], v[new])))
+            parts.append((q[rows], k[new], draft.tables[index].smoothing.factors.get(where.number)))
+        if len(parts) == 1:
+            q, k = smoothed(*parts[0])
+        elif any(factors is not None for _, _, factors in parts):
+            q, k = map(np.concatenate, zip(*(smoothed(*part) for part in parts), strict=True))
+        out = self._run(layer, spec, q, k, v)
+        for rows, opening in openings:
+            out = np.require(out, requirements="W")
+            opening.mend(out[rows])
+        return out
 
     def _run(self, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
-        """`attend`, on float32 arrays and a spec that are already checked."""
-        if not self._open:
-            raise BadInput("this step is over: attend inside its `with` block")
+        """`attend`, on float32 arrays and a spec that are already checked and smoothed."""
+        self._require_open()
         where = self._store.layers[layer]
-        plan = self._plans[where.shelf]
+        plan = self._drafts[where.shelf].plan
         self._waiting.add(layer)
         out = self._store.shelves[where.shelf].pool.attend(plan, where.number, spec, q, k, v)
         out = self._store.choice.check_result(out, plan.queries, spec)
         self._waiting.discard(layer)
         return out
 
+    def _require_open(self) -> None:
+        if not self._open:
+            raise BadInput("this step is over: attend inside its `with` block")
+
     def _check(self, where: Layer, q: Array, k: Array, v: Array, options: tuple[Any, ...]) -> AttentionSpec:
-        layout, plan = self._store.layout, self._plans[0]
+        layout, plan = self._store.layout, self._drafts[0].plan
         _require_shape("q", q, (plan.queries, q.shape[1], layout.head_dim))
         _require_shape("k", k, (plan.appended, layout.kv_heads, layout.head_dim))
         _require_shape("v", v, (plan.appended, layout.kv_heads, layout.value_dim))
@@ -126,33 +154,23 @@ def stepping(store: Store, requests: Sequence[Request], kind: type[S]) -> Iterat
                     f"the cache holds {tables[0].length} tokens, and {request.appended} more would pass "
                     f"max_tokens={store.max_tokens}"
                 )
-        by_shelf = [
-            shelf.extend(
-                [(tables[index], each.appended) for each, tables in zip(requests, before, strict=True)]
-            )
+        counts = [(each.queries, each.appended) for each in requests]
+        drafts = [
+            Draft(shelf, [tables[index] for tables in before], counts)
             for index, shelf in enumerate(store.shelves)
         ]
-        plans = [
-            StepPlan(
-                tuple(
-                    SequencePlan(request.queries, request.appended, *table[:3])
-                    for request, table in zip(requests, tables, strict=True)
-                )
-            )
-            for tables in by_shelf
-        ]
-        step = kind(store, plans)
+        step = kind(store, drafts)
         try:
             yield step
         finally:
             step._open = False
-        if step._waiting and plans[0].appended:
+        if step._waiting and drafts[0].plan.appended:
             layers = ", ".join(map(str, sorted(step._waiting)))
             raise BadInput(f"the step was dropped, because it ended with no attend for layer {layers}")
         store.commit(
             {
-                request.key: tuple(map(Shelf.behind_window_dropped, store.shelves, tables))
-                for request, *tables in zip(requests, *by_shelf, strict=True)
+                request.key: tuple(draft.shelf.behind_window_dropped(draft.tables[index]) for draft in drafts)
+                for index, request in enumerate(requests)
                 if request.key in store.sequences
             }
         )

@@ -3,15 +3,15 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from edgeattn import forks
-from edgeattn.cache.shelf import EMPTY, Shelf, Table
+from edgeattn.cache.shelf import Shelf, Smoothing, Table
 from edgeattn.errors import BadInput, DeviceLost, Error, OutOfMemory, memory_errors
-from edgeattn.op import Rope, checks
+from edgeattn.op import Array, Rope, Rotation, checks
 from edgeattn.plugin import Allocator, PageLayout
 from edgeattn.plugin.choice import Choice
 
@@ -26,6 +26,13 @@ class Layer(NamedTuple):
     window: int | None
     rope: Rope | None
 
+    def rotation(self, positions: Array) -> Rotation | None:
+        return None if self.rope is None else self.rope.at(positions)
+
+    def turned(self, x: Array, positions: Array) -> Array:
+        """x (tokens, heads, dim) after RoPE, if the layer has any."""
+        return x if self.rope is None else self.rope.at(positions).apply(x)
+
 
 class Store:
     def __init__(
@@ -34,9 +41,11 @@ class Store:
         layout: PageLayout,
         windows: Sequence[int | None],
         ropes: Sequence[Rope | None],
+        smoothing: Smoothing,
         allocator: Allocator,
         max_tokens: int,
     ) -> None:
+        """`smoothing` is a new sequence's, by the layer's number in the model."""
         self.choice = choice
         self.layout = layout
         self.max_tokens = max_tokens
@@ -57,16 +66,17 @@ class Store:
             Layer(distinct.index(window), windows[:layer].count(window), window, rope)
             for layer, (window, rope) in enumerate(zip(windows, ropes, strict=True))
         ]
-        self.empty: Tables = (EMPTY,) * len(distinct)
         weakref.finalize(self, _close, self.shelves).atexit = False
         try:
             for index, window in enumerate(distinct):
                 part = replace(layout, layers=windows.count(window))
                 pool = choice.backend.pool(part, allocator, choice.target)
-                self.shelves.append(Shelf(pool, part, window, _column(self.sequences, index)))
+                own = Smoothing(*(self._of_shelf(index, each) for each in smoothing))
+                self.shelves.append(Shelf(pool, part, window, own, _column(self.sequences, index)))
         except BaseException:
             _close(self.shelves)
             raise
+        self.empty: Tables = tuple(shelf.empty for shelf in self.shelves)
 
     def layer(self, index: int) -> Layer:
         if type(index) is not int or not 0 <= index < len(self.layers):
@@ -138,6 +148,9 @@ class Store:
             self._require_idle()
             self.sequences.clear()
             _close(self.shelves)
+
+    def _of_shelf(self, shelf: int, arrays: Mapping[int, Array]) -> dict[int, Array]:
+        return {self.layers[at].number: each for at, each in arrays.items() if self.layers[at].shelf == shelf}
 
     def _require_open(self) -> None:
         if not self.shelves:

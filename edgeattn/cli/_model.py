@@ -23,6 +23,7 @@ options = _options.together(
     click.option("--max-tokens", type=int, metavar="N", help="End an answer after this many tokens."),
     click.option("--temperature", type=float, metavar="T", help="0 takes the likeliest token."),
     click.option("--top-k", type=int, metavar="K", help="Sample from the K likeliest tokens."),
+    click.option("--min-p", type=float, metavar="P", help="Leave out tokens under P times the top chance."),
     click.option("--top-p", type=float, metavar="P", help="Sample from the likeliest that add up to P."),
     click.option("--repetition-penalty", type=float, metavar="R", help="Above 1, repeats get less likely."),
     click.option("--seed", type=int, metavar="N", help="Make sampling repeatable."),

@@ -32,9 +32,9 @@ def command(
     backend = choose(backend, threads, []).name
     names, faults = [each.name for each in OPERATIONS], []
     with ProgressBar() as bar:
-        folder = None if model is None else find(model, weights, progress=True).fused(bar)
+        fused = None if model is None else find(model, weights, progress=True).read(bar).fused
         try:
-            for fault in testing.stress(backend, kv=kv, threads=threads, model=folder):
+            for fault in testing.stress(backend, kv=kv, threads=threads, model=fused):
                 faults.append(fault)
                 bar("Injecting faults", names.index(fault.operation), len(names))
         except testing.Failure as failure:

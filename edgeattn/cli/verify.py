@@ -24,7 +24,8 @@ _LIMIT = click.FloatRange(min=0)
 def command(model: str, weights: str | None, as_json: bool, **settings: Any) -> None:
     """Compare MODEL under edgeattn with plain onnxruntime, and exit with 1 if they differ.
 
-    Without --kv the cache has the model's precision. Without a limit, one that suits it is chosen.
+    Without --kv a language model gets the int8 cache that `run` gives it, and any other its own precision.
+    Without a limit, one that suits the cache is chosen.
     """
     from edgeattn.runtime.verification import verify
     from edgeattn.text.folder import TextFiles
@@ -35,8 +36,9 @@ def command(model: str, weights: str | None, as_json: bool, **settings: Any) -> 
     if not isinstance(origin, Original):
         raise BadInput(f"{model} is prepared, and plain onnxruntime cannot run that: name its original")
     with ProgressBar() as bar:
-        path, _ = origin.onnx(bar)
-    verdict = verify(path, TextFiles(origin.folder).config, **settings)
+        path, files = origin.onnx(bar)
+    with origin.snapshot.unchanged(), files.unchanged():
+        verdict = verify(path, TextFiles(origin.folder).config, **settings)
     if as_json:
         say_json(asdict(verdict))
     else:

@@ -188,6 +188,11 @@ class Manifest:
     rounds_activations: bool = False
     """Whether the graph quantises activations, which magnifies any small difference before that."""
     generation: Generation | None = None
+    smoothing: tuple[str, ...] | None = None
+    """For each attention, then each unfused layer: the log2 of its factors, as int8 in hex. "" for none.
+
+    None until the model is calibrated.
+    """
     obstacle: str | None = "it was not lowered"
     """Why there is no program, with which a device could run the whole model. None if there is one."""
     version: int = VERSION

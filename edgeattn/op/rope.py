@@ -19,11 +19,17 @@ class Rotation:
     interleaved: bool = False
     """Pair i is channels (2i, 2i + 1), and otherwise (i, i + pairs)."""
 
+    @property
+    def channels(self) -> tuple[slice, slice]:
+        """The first of each pair, and the second."""
+        pairs = self.cos.shape[1]
+        if self.interleaved:
+            return slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+        return slice(0, pairs), slice(pairs, 2 * pairs)
+
     def apply(self, x: Array) -> Array:
         """Turn x (tokens, heads, dim)."""
-        pairs = self.cos.shape[1]
-        first = slice(0, 2 * pairs, 2) if self.interleaved else slice(0, pairs)
-        second = slice(1, 2 * pairs, 2) if self.interleaved else slice(pairs, 2 * pairs)
+        first, second = self.channels
         cos, sin = self.cos[:, None], self.sin[:, None]
         turned = x.copy()
         turned[..., first] = x[..., first] * cos - x[..., second] * sin

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 Array: TypeAlias = NDArray[Any]
 KV: TypeAlias = Literal["int8", "float16", "float32"]
 KV_TYPES: tuple[KV, ...] = get_args(KV)
+DEFAULT_KV: KV = "int8"
 
 MAX_DIM = 512  # a 16-bit query times an 8-bit key, 512 times over, still fits an int32
 MAX_TOKENS = 2**30

@@ -149,8 +149,8 @@ class Matrix:
 class Constants:
     """Collects what a program needs beyond the model's files. Equal arrays are kept once."""
 
-    def __init__(self) -> None:
-        self.data = bytearray()
+    def __init__(self, data: bytes = b"") -> None:
+        self.data = bytearray(data + bytes(-len(data) % 4))
         self._known: dict[tuple[object, ...], Stored] = {}
 
     def add(self, array: Array) -> Stored:

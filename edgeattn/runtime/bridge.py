@@ -18,6 +18,7 @@ from edgeattn.errors import BadInput, OutOfMemory, Unsupported
 from edgeattn.files import installed_file
 from edgeattn.graph.manifest import Attention
 from edgeattn.op import Array, AttentionSpec, Rotation
+from edgeattn.op.smoothing import packed_gain
 from edgeattn.plugin import Pool, native
 from edgeattn.plugin.cores import forced_isa
 
@@ -47,6 +48,7 @@ class _Node(Structure):
         ("planned", POINTER(Planned)),
         *((name, c_int64) for name in ("heads", "kv_heads", "head_dim", "value_dim")),
         *((name, c_int64) for name in ("pairs", "interleaved", "packed")),
+        ("smoothing", c_void_p),
     )
 
 
@@ -64,6 +66,8 @@ class _Session(Structure):
         ("running", c_int64),
         ("failure", c_char_p),
         ("failed_node", c_int64),
+        ("smoothed", c_void_p),
+        ("smoothed_floats", c_int64),
     )
 
 
@@ -89,7 +93,7 @@ def library_path() -> Path:
 def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(library_path()))
     loaded.ea_open.argtypes, loaded.ea_open.restype = (POINTER(_Session), c_int64), c_bool
-    loaded.ea_close.argtypes, loaded.ea_close.restype = (c_int64,), None
+    loaded.ea_close.argtypes, loaded.ea_close.restype = (POINTER(_Session), c_int64), None
     loaded.ea_choose_kernels.argtypes, loaded.ea_choose_kernels.restype = (c_char_p, c_int64, c_bool), None
     loaded.ea_has_kernels.argtypes, loaded.ea_has_kernels.restype = (c_char_p,), c_bool
     loaded.ea_saved_bytes.restype = c_int64
@@ -116,8 +120,12 @@ class Bridge:
         caches: int,
         *,
         asks_for_plans: bool,
+        factors: Sequence[Array | None] = (),
     ) -> None:
-        """With `asks_for_plans`, each run has a PlanningHost. Without, a node of other sizes is refused."""
+        """With `asks_for_plans`, each run has a PlanningHost. Without, a node of other sizes is refused.
+
+        `factors` smooth each node's queries and keys, before a binding or the Host sees them.
+        """
         self.planned = [Planned(-1) for _ in range(caches)]
         self._nodes = (_Node * len(attentions))()
         for node, each in zip(self._nodes, attentions, strict=True):
@@ -128,6 +136,13 @@ class Bridge:
             node.value_dim, node.packed = each.value_dim, each.packed
             node.pairs, node.interleaved = each.rope_dim // 2, each.interleaved
         self._bindings: dict[int, native.Binding] = {}
+
+        self._gains = [
+            None if own is None else packed_gain(own, each.heads, each.value_dim)
+            for each, own in zip(attentions, factors, strict=False)
+        ]
+        for node, gain in zip(self._nodes, self._gains, strict=False):
+            node.smoothing = None if gain is None else native.address(gain)
         self._calls = calls = _Callbacks(attentions, specs, self.planned)
         self._session = calls.session
         if not asks_for_plans:
@@ -139,7 +154,7 @@ class Bridge:
         if ticket is None:
             raise Unsupported("thousands of edgeattn sessions are open at once: close some")
         self.ticket = np.array(ticket, np.int64)
-        weakref.finalize(self, library().ea_close, ticket)
+        weakref.finalize(self, library().ea_close, self._session, ticket).atexit = False
 
     def bind(self, index: int, pool: Pool, layer: int) -> bool:
         """Let a node call `pool` directly, if it is native."""

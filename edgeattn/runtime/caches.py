@@ -199,8 +199,7 @@ class Kept:
             ) as step:
                 for index, (name, layer, _) in enumerate(self.pasts[::2]):
                     k, v = (_tokens(name, layer, each, counts) for each in given[2 * index : 2 * index + 2])
-                    no_queries = np.empty((0, self._appending.heads, layer.head_dim), np.float32)
-                    step.run(layer.layer, self._appending, no_queries, k, v)
+                    step.append(layer.layer, self._appending, k, v)
         return Snapshot(self.manager, rows, slots, stale)
 
     def _stale(self, buffers: Sequence[Array], row: int, used: int) -> Stale:

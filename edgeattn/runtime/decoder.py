@@ -15,6 +15,7 @@ from edgeattn.graph import format1
 from edgeattn.graph import manifest as names
 from edgeattn.graph.fused import Fused
 from edgeattn.graph.manifest import Attention
+from edgeattn.graph.smoothing import stored_factors
 from edgeattn.op import Array, checks
 from edgeattn.plugin import Allocator
 from edgeattn.plugin.mapping import trim_heap
@@ -95,6 +96,7 @@ class Decoder:
             threads=choice.target.threads,
             budget=budget,
             allocator=allocator,
+            factors=stored_factors(manifest, specs),
         )
         self._hosted: Hosted | None = None
         self._decode: DecodeStep | None = None
@@ -216,11 +218,11 @@ class Decoder:
             return logits[0].astype(np.float32, copy=False)  # type: ignore[no-any-return]
 
     def _keep(self, step: RuntimeStep, presents: Sequence[Array]) -> None:
-        """Append the new tokens of the unfused layers. The step has queries, which the keys stand in for."""
+        """Append the new tokens of the unfused layers."""
         count = len(step.positions)
         new = [each[0, :, -count:].transpose(1, 0, 2).astype(np.float32) for each in presents]
         for index, (k, v) in enumerate(zip(new[::2], new[1::2], strict=True), self.report.fused):
-            step.run(index, self._specs[index], k, k, v)
+            step.append(index, self._specs[index], k, v)
 
     def _feeds(self, step: RuntimeStep, pieces: Sequence[_Piece], all_logits: bool) -> dict[str, Array]:
         rows, end = [], 0

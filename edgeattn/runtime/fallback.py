@@ -14,6 +14,7 @@ from edgeattn.graph.fused import Fused
 from edgeattn.graph.manifest import Manifest
 from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.present import Present
+from edgeattn.snapshot import Snapshot
 
 _log = logging.getLogger("edgeattn")
 
@@ -21,12 +22,16 @@ _log = logging.getLogger("edgeattn")
 class Fallback:
     """It holds the weights a second time, so it is opened by the first run that it can serve."""
 
-    def __init__(self, model: Path | bytes, manifest: Manifest, opener: Callable[[Fused], Engine]) -> None:
-        self._model = model if isinstance(model, bytes) else model.absolute()
-        self._manifest, self._opener = manifest, opener
-        self._files = [Path(manifest.weights_folder, name) for name in manifest.weights]
-        self._files += [self._model] if isinstance(self._model, Path) else []
-        self._stamps = self._stamped()
+    def __init__(
+        self,
+        model: Path | bytes,
+        manifest: Manifest,
+        files: Sequence[Snapshot],
+        opener: Callable[[Fused], Engine],
+    ) -> None:
+        """`files` are the model's, as the session found them."""
+        self._model = model
+        self._manifest, self._files, self._opener = manifest, files, opener
         self._engine: Engine | None = None
 
     def run(self, names: Sequence[str], feeds: Mapping[str, Any], options: Any, why: BadInput) -> list[Any]:
@@ -46,9 +51,7 @@ class Fallback:
 
         with source.refusing(self._model):
             graph = source.load(self._model).serialize()
-        if self._stamped() != self._stamps:
-            raise BadInput(f"{self._model!s} has changed since the session was made")
-        return self._opener(Fused(graph, replace(self._manifest, attentions=(), caches=())))
-
-    def _stamped(self) -> list[tuple[int, ...]]:
-        return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in map(Path.stat, self._files)]
+        engine = self._opener(Fused(graph, replace(self._manifest, attentions=(), caches=())))
+        for each in self._files:
+            each.require_unchanged()
+        return engine

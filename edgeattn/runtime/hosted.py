@@ -9,6 +9,7 @@ from edgeattn.cache import RuntimeManager, RuntimeStep
 from edgeattn.graph import manifest as names
 from edgeattn.graph.fused import Fused
 from edgeattn.graph.manifest import Attention
+from edgeattn.graph.smoothing import stored_factors
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.plugin import StepPlan
 from edgeattn.plugin.native import NativePool
@@ -35,7 +36,8 @@ class Hosted:
             options.enable_profiling, options.profile_file_prefix = True, str(trace)
         self.engine = Engine(fused, options, threads)
         self._outputs = [generation.logits, *(name for each in generation.unfused for name in each.present)]
-        self._bridge = bridge = Bridge(attentions, specs, 1, asks_for_plans=False)
+        factors = stored_factors(fused.manifest, specs)
+        self._bridge = bridge = Bridge(attentions, specs, 1, asks_for_plans=False, factors=factors)
         self._ticket = {names.TICKET: bridge.ticket} if names.TICKET in self.engine.inputs else {}
         bound = [bridge.bind(layer, *manager.pool(layer)) for layer in range(len(attentions))]
         self.native = all(bound)

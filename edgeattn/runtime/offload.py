@@ -14,9 +14,10 @@ from edgeattn.cache import RuntimeManager
 from edgeattn.errors import BadInput, Unsupported
 from edgeattn.graph.fused import Fused
 from edgeattn.graph.manifest import Attention
+from edgeattn.graph.smoothing import smoothed_program, stored_factors
 from edgeattn.op import Array, AttentionSpec, Rotation, checks
 from edgeattn.op.program import Attend, Gather, Input, Routine
-from edgeattn.op.weights import Files, Stored
+from edgeattn.op.weights import Constants, Files, Stored
 from edgeattn.plugin import Allocator, Pool, StepPlan
 from edgeattn.plugin.choice import Choice, choose
 from edgeattn.plugin.compiling import Attending, Compiles
@@ -97,7 +98,9 @@ class Offloaded:
         program, manifest = fused.lowered.program(), fused.manifest
         if not program.routines:
             raise BadInput("the model's program is empty: prepare the model again")
-        files = Files(Path(manifest.weights_folder), fused.lowered.constants, manifest.weights)
+        constants = Constants(fused.lowered.constants)
+        program = smoothed_program(program, constants, specs, stored_factors(manifest, specs))
+        files = Files(Path(manifest.weights_folder), constants.data, manifest.weights)
         self._routines = [_Routine(each, fused, files, specs, opener) for each in program.routines]
         self.engine = self._routines[0].engine
         """A part for the host, which has the model's metadata."""

@@ -19,8 +19,7 @@ class Probe:
     def __init__(self, session: Any, manifest: Manifest, config: Mapping[str, Any], tokens: int) -> None:
         self._session, self._manifest = session, manifest
         self._ids = np.empty((1, 0), np.int64)
-        rng = np.random.default_rng(0)
-        self._feeds = {port.name: _made_up(port, manifest, config, tokens, rng) for port in manifest.inputs}
+        self._feeds = made_up_feeds(manifest, config, tokens)
         self.has_past = any(name.startswith("past") for name in self._feeds)
 
     def step(self, ids: Array | None) -> dict[str, Array]:
@@ -51,6 +50,12 @@ class Probe:
         )
 
 
+def made_up_feeds(manifest: Manifest, config: Mapping[str, Any], tokens: int) -> dict[str, Array]:
+    """For one row of that many tokens, with no past."""
+    rng = np.random.default_rng(0)
+    return {port.name: _made_up(port, manifest, config, tokens, rng) for port in manifest.inputs}
+
+
 def _made_up(port: Port, manifest: Manifest, config: Mapping[str, Any], tokens: int, rng: Any) -> Array:
     dtype = numpy_type(port.type)
     if dtype is None or port.shape is None:
@@ -63,7 +68,7 @@ def _made_up(port: Port, manifest: Manifest, config: Mapping[str, Any], tokens: 
     if "mask" in port.name:
         return np.full(shape, dtype.kind in "iu" or port.name == ATTENTION_MASK, dtype)
     if port.name.endswith(INPUT_IDS):
-        return rng.integers(_LOW_IDS, size=shape).astype(dtype)  # type: ignore[no-any-return]
+        return rng.integers(manifest.vocabulary or _LOW_IDS, size=shape).astype(dtype)  # type: ignore[no-any-return]
     if port.name == POSITION_IDS:
         return np.broadcast_to(np.arange(shape[-1], dtype=dtype), shape).copy()
     return np.zeros(shape, dtype) if dtype.kind in "iub" else rng.standard_normal(shape).astype(dtype)

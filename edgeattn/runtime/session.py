@@ -4,8 +4,9 @@ import logging
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from edgeattn.files import as_path
 from edgeattn.graph import fuse_model
 from edgeattn.graph.fused import Fused
 from edgeattn.graph.manifest import POSITIONS, SHAPE_OF, TICKET, Attention, Manifest
+from edgeattn.graph.smoothing import stored_factors
 from edgeattn.op import KV, Array, AttentionSpec, checks
 from edgeattn.plugin import HostAllocator
 from edgeattn.plugin.choice import Choice, choose
@@ -23,6 +25,7 @@ from edgeattn.plugin.compiling import Compiles
 from edgeattn.plugin.registry import registry
 from edgeattn.runtime.bridge import Bridge, Sizes
 from edgeattn.runtime.caches import Kept, Scratch
+from edgeattn.runtime.calibration import calibrated
 from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.fallback import Fallback
 from edgeattn.runtime.feeds import Feeds, WrongFeed
@@ -31,6 +34,7 @@ from edgeattn.runtime.loading import own_options
 from edgeattn.runtime.offload import Offloaded, Opener, Stepping, choose_for, offload, wanted
 from edgeattn.runtime.present import Present
 from edgeattn.runtime.report import Report
+from edgeattn.snapshot import Snapshot
 
 _log = logging.getLogger("edgeattn")
 _OF_ONNXRUNTIME = (
@@ -76,12 +80,17 @@ class InferenceSession:
             raise BadInput(f"sess_options must be onnxruntime's SessionOptions, not {type(options).__name__}")
         held = None if kv is None else checks.kv_type(kv)
         threads = options.intra_op_num_threads or None if threads is None else threads
-        model = path_or_bytes if isinstance(path_or_bytes, bytes) else as_path(path_or_bytes)
+        model = path_or_bytes if isinstance(path_or_bytes, bytes) else as_path(path_or_bytes).absolute()
         self._model_path = None if isinstance(model, bytes) else str(model)  # optimum reads onnxruntime's
+        snapshot = Snapshot([] if isinstance(model, bytes) else [model])
         fused = fuse_model(
             model,
             lowers=wanted() and isinstance(choose(backend, threads, [], race=False).backend, Compiles),
         )
+        weights = Snapshot(Path(fused.manifest.weights_folder, name) for name in fused.manifest.weights)
+        if held == "int8":
+            with suppress(BadInput, Unsupported):  # not every graph runs on made-up feeds
+                fused = calibrated(fused)
         self._manifest = manifest = fused.manifest
         if strict and manifest.left:
             first = manifest.left[0]
@@ -107,10 +116,17 @@ class InferenceSession:
         else:
             self._engine = opened(fused, choice.target.threads)
             self._inputs = self._engine.inputs
-        self._bridge = Bridge(manifest.attentions, specs, len(manifest.caches), asks_for_plans=True)
+        snapshot.require_unchanged()
+        weights.require_unchanged()
+        factors = stored_factors(manifest, specs)
+        self._bridge = Bridge(
+            manifest.attentions, specs, len(manifest.caches), asks_for_plans=True, factors=factors
+        )
         self._caches = _caches(manifest, specs, choice, self._bridge)
         self._kept = [each for each in self._caches if isinstance(each, Kept)]
-        self._fallback = Fallback(model, manifest, lambda graph: opened(graph, choice.target.threads))
+        self._fallback = Fallback(
+            model, manifest, (snapshot, weights), lambda graph: opened(graph, choice.target.threads)
+        )
         self._sinks: dict[int, tuple[float, ...]] = {
             index: () for index, each in enumerate(manifest.attentions) if each.fed_sinks
         }
@@ -265,6 +281,7 @@ def _caches(
     manifest: Manifest, specs: Sequence[AttentionSpec], choice: Choice, bridge: Bridge
 ) -> list[Scratch | Kept]:
     caches: list[Scratch | Kept] = []
+    factors = stored_factors(manifest, specs)
     managers: dict[tuple[object, ...], RuntimeManager] = {}
     for number, (cache, planned) in enumerate(zip(manifest.caches, bridge.planned, strict=True)):
         members = {index: each for index, each in enumerate(manifest.attentions) if each.cache == number}
@@ -285,6 +302,7 @@ def _caches(
                 kv=spec.kv,
                 backend=choice.name,
                 threads=choice.target.threads,
+                factors=[factors[index] for index in sorted(members, key=lambda at: members[at].layer)],
             )
         caches.append(Kept(cache, list(members.values()), spec, managers[key], planned))
         for index, each in members.items():

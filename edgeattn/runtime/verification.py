@@ -10,6 +10,7 @@ import numpy as np
 from edgeattn.errors import BadInput, Error, Unsupported
 from edgeattn.graph.manifest import INPUT_IDS, Manifest
 from edgeattn.op import Array, checks
+from edgeattn.op.spec import DEFAULT_KV
 from edgeattn.runtime.engine import translated
 from edgeattn.runtime.probes import Probe
 from edgeattn.runtime.session import InferenceSession, own_precision
@@ -54,7 +55,10 @@ def verify(
     max_error: float | None = None,
     max_kl: float | None = None,
 ) -> Verdict:
-    """`tokens` is the length of the prompt. The limits that are not given follow the model's precision."""
+    """`tokens` is the length of the prompt. The limits that are not given follow the precision.
+
+    With no `kv`, a text decoder gets the cache that `load` would give it, and any other model its own.
+    """
     tokens = checks.count("tokens", tokens, most=2**20)
     session = InferenceSession(path, backend=backend, kv=kv, threads=threads)
     manifest = session._manifest
@@ -62,6 +66,9 @@ def verify(
     causal = any(each.causal for each in manifest.attentions)
     generates = ids and (causal or any(port.name.startswith("past") for port in manifest.inputs))
     generates &= any(port.name == _LOGITS for port in manifest.outputs)
+    if kv is None and generates and not any("encoder" in port.name for port in manifest.inputs):
+        del session  # with its copy of the weights
+        session, kv = InferenceSession(path, backend=backend, kv=DEFAULT_KV, threads=threads), DEFAULT_KV
     needed = tokens + (DECODE_STEPS + SECOND_TURN) * generates
     if ids and manifest.context_length is not None and needed > manifest.context_length:
         raise BadInput(f"the context is full at {manifest.context_length} tokens: verify with fewer")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from edgeattn.cache import CacheManager, KVCache
+from edgeattn.graph.fused import Fused
 from edgeattn.op import Array
 from edgeattn.testing.allocators import FailingAllocator
 
@@ -22,7 +23,7 @@ class Life:
 
     manager: CacheManager
 
-    def __init__(self, backend: str, kv: str, threads: int | None, model: Path | None, file: Path) -> None:
+    def __init__(self, backend: str, kv: str, threads: int | None, model: Fused | None, file: Path) -> None:
         self.allocator = FailingAllocator()
         self.caches: dict[str, KVCache] = {}
         self.has_a_model = model is not None
@@ -37,10 +38,9 @@ class Life:
             sizes: dict[str, Any] = {"layers": self._layers, "kv_heads": _KV_HEADS, "head_dim": _DIM}
             self.manager = CacheManager(**sizes, windows=_WINDOWS, rope=1e4, capacity_hint=1, **self._options)
         else:
-            from edgeattn.graph.fused import Fused
             from edgeattn.runtime.decoder import Decoder
 
-            self._decoder = Decoder(Fused.read(self._model), prefill_size=80, **self._options)
+            self._decoder = Decoder(self._model, prefill_size=80, **self._options)
             self.manager, self._layers = self._decoder.manager, len(self._decoder.manifest.attentions)
         self.caches = {name: self.manager.new() for name in "ab"}
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from edgeattn.errors import BadInput, OutOfMemory
+from edgeattn.graph.fused import Fused
 from edgeattn.op import Array
 from edgeattn.testing.compare import Failure, require
 from edgeattn.testing.life import OPERATIONS, Life, Operation
@@ -37,7 +38,7 @@ class _Record:
 
 
 def stress(
-    backend: str = "auto", *, kv: str = "int8", threads: int | None = None, model: Path | None = None
+    backend: str = "auto", *, kv: str = "int8", threads: int | None = None, model: Path | Fused | None = None
 ) -> Iterator[Fault]:
     """Each fault, as it is injected. `model` is a prepared folder, in place of made-up layers.
 
@@ -45,7 +46,8 @@ def stress(
     operation give what they give with no fault, and closing the manager frees everything.
     """
     with TemporaryDirectory(prefix="edgeattn-") as folder:
-        begin = partial(Life, backend, kv, threads, model, Path(folder) / "cache")
+        fused = Fused.read(model) if isinstance(model, Path) else model
+        begin = partial(Life, backend, kv, threads, fused, Path(folder) / "cache")
         _record(begin)  # a backend may tune itself on first use, and round differently from then on
         records = _record(begin)
         for index in range(len(records)):

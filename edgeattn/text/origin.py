@@ -23,9 +23,6 @@ class Origin(Protocol):
     def read(self, progress: Progress | None) -> FusedModel:
         """The model as it was in `snapshot`, converted and fused if need be."""
 
-    def fused(self, progress: Progress | None) -> Path:
-        """The folder of the fused graph."""
-
 
 def find(name: str | os.PathLike[str], weights: str | None, *, progress: bool) -> Origin:
     """`progress` shows downloads."""

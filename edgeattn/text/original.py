@@ -55,10 +55,6 @@ class Original:
                 fused = Fused.read(folder)
         return FusedModel(_relocated(fused, standard), standard.identity, standard.files)
 
-    def fused(self, progress: Progress | None) -> Path:
-        with self.snapshot.unchanged():
-            return self._fuse(self._standard(progress))[0]
-
     def onnx(self, progress: Progress | None) -> tuple[Path, KnownFiles]:
         """The standard graph, and all of its files."""
         with self.snapshot.unchanged():
@@ -97,9 +93,11 @@ class Original:
 
     def _fuse(self, standard: _Standard) -> tuple[Path, KnownFiles]:
         def fuse(target: Path) -> None:
+            from edgeattn.runtime.calibration import calibrated
+
             with standard.files.unchanged():
                 graph.fuse_decoder(standard.graph, target)
-            _relocated(Fused.read(target), standard)
+                calibrated(_relocated(Fused.read(target), standard)).write(target)
 
         # A fused graph names the files of its weights, with their links followed.
         real = {path.resolve(): each for path, each in standard.files.hashes.items()}

@@ -10,7 +10,7 @@ Nothing in it is a link or an absolute path, and no time or permission matters, 
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -100,11 +100,13 @@ class Prepared:
             manifest = self.folder / MANIFEST_FILE
             raise BadInput(f"{manifest} wants weights from outside its folder: prepare the model again")
         weights = KnownFiles(self.snapshot, {path: self._hashes[path] for path in paths})
+        if fused.manifest.smoothing is None:  # format 1 has none
+            with self.snapshot.unchanged():
+                found = stash.remembered(
+                    "smoothing", stash.digest(*self._hashes.values()), partial(_smoothing, fused)
+                )
+            fused = replace(fused, manifest=replace(fused.manifest, smoothing=tuple(found)))
         return FusedModel(fused, self._identity, weights)
-
-    def fused(self, progress: Progress | None) -> Path:
-        self.read(progress)
-        return self.folder
 
     def _check_format_1(self, files: dict[Path, Entry]) -> None:
         """Its index vouches only for samples. Between them, two kinds of damage can still be seen."""
@@ -147,6 +149,12 @@ def read_index(path: Path) -> Index:
     if not known or not {GRAPH_FILE, MANIFEST_FILE} <= index.files.keys():
         raise damaged
     return index
+
+
+def _smoothing(fused: Fused) -> tuple[str, ...] | None:
+    from edgeattn.runtime.calibration import calibrated
+
+    return calibrated(fused).manifest.smoothing
 
 
 def _require_size(path: Path, expected: int) -> None:

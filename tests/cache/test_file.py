@@ -132,7 +132,7 @@ def test_no_cut_or_changed_byte_loads_as_something_else(saved):
 @pytest.mark.parametrize(
     ("change", "checksum", "message"),
     [
-        (lambda header, arrays: header.update(version=2), False, "version 2.*update edgeattn"),
+        (lambda header, arrays: header.update(version=3), False, "version 3.*update edgeattn"),
         (lambda header, arrays: header.update(tokens=149), False, "header fails its checksum"),
         (lambda header, arrays: header.update(tokens=2**29), True, "too small to hold them"),
         (lambda header, arrays: header.update(tokens=10**30), True, "declares"),

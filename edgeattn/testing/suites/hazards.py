@@ -1,9 +1,10 @@
-"""Inputs that have tripped other runtimes: NaN next door, large offsets in keys, and plain mistakes."""
+"""Inputs that have tripped other runtimes: NaN next door, offsets and outliers in keys, and mistakes."""
 
 import itertools
 
 import numpy as np
 
+from edgeattn.cache import CacheManager
 from edgeattn.errors import BadInput
 from edgeattn.op import Array, Rope
 from edgeattn.testing import expected
@@ -113,6 +114,26 @@ def first_key_is_padding(rig: Rig, kind: str) -> None:
         sequence = mirror.new()
         for start, end in itertools.pairwise(cuts):
             mirror.step((sequence, tokens[start:end]), mask=allowed[None, None, None, :end])
+
+
+@case("key-outliers", [(64, "turned"), (128, "turned"), (26, "plain")], kv=["int8"])
+def through_a_cache(rig: Rig, dim: int, kind: str) -> None:
+    """A model whose keys are far larger in a few pairs of channels, and its queries as much smaller."""
+    rope, gain = Rope.from_theta(dim) if kind == "turned" else None, np.ones(dim // 2, np.float32)
+    gain[rig.rng.permutation(dim // 2)[:3]] = 8, 32, 128
+    q, k, v = rig.qkv(150, 150, dim=dim)
+    q, k = q / np.tile(gain, 2), k * np.tile(gain, 2)
+    rig.check_attention(q, k, v, causal=True)
+
+    rows = [x[0].swapaxes(0, 1) for x in (q, k, v)]
+    if rope is not None:
+        q, k = (rope.at(np.arange(150)).apply(x).swapaxes(0, 1)[None] for x in rows[:2])
+    with CacheManager(layers=1, kv_heads=k.shape[1], head_dim=dim, rope=rope, **rig.where) as manager:
+        cache, outs = manager.new(), []
+        for start, end in itertools.pairwise((0, 1, 9, 149, 150)):
+            with manager.step([(cache, end - start)]) as step:
+                outs.append(step.attend(0, *(x[start:end] for x in rows)))
+    rig.expect(np.concatenate(outs).swapaxes(0, 1)[None], expected.dense(q, k, v, causal=True))
 
 
 @case("bad-input")

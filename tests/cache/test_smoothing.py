@@ -1,0 +1,133 @@
+"""A manager that knows no model keeps int8's accuracy when a few channels of the keys are outliers."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import edgeattn
+from edgeattn.testing import FailingAllocator, expected
+from support import need_backend
+
+HEADS, KV_HEADS, DIM, TOKENS, LIMIT = 4, 2, 32, 90, 2.5e-2
+ROPE = edgeattn.Rope.from_theta(DIM)
+
+
+def tokens(seed=0, gains=(8, 32, 128), offset=0):
+    """q, k and v (tokens, heads, dim), whose scores are those of normal ones."""
+    rng = np.random.default_rng(seed)
+    q, k, v = (rng.standard_normal((TOKENS, heads, DIM), np.float32) for heads in (HEADS, KV_HEADS, KV_HEADS))
+    k[..., [DIM // 2 - 1, DIM - 2]] += offset
+    gain = np.ones(DIM // 2, np.float32)
+    gain[rng.permutation(DIM // 2)[: len(gains)]] = gains
+    return q / np.tile(gain, 2), k * np.tile(gain, 2), v
+
+
+def manager(rope=ROPE, backend="cpu", **options):
+    return edgeattn.CacheManager(
+        layers=1, kv_heads=KV_HEADS, head_dim=DIM, rope=rope, backend=backend, **options
+    )
+
+
+def feed(owner, cache, qkv, cuts, allowed=None):
+    outs = []
+    for start, end in itertools.pairwise(cuts):
+        with owner.step([(cache, end - start)]) as step:
+            mask = None if allowed is None else allowed[None, None, None, :end]
+            outs.append(step.attend(0, *(x[start:end] for x in qkv), mask=mask))
+    return np.concatenate(outs)
+
+
+def error(out, qkv, rope=ROPE, **options):
+    """Of the last queries' outputs."""
+    q, k, v = qkv
+    if rope is not None:
+        q, k = (rope.at(np.arange(len(q))).apply(x) for x in (q, k))
+    right = expected.dense(*(x.swapaxes(0, 1)[None] for x in (q, k, v)), causal=True, **options)
+    right = right[0].swapaxes(0, 1)[-len(out) :]
+    return np.linalg.norm(out - right) / np.linalg.norm(right)
+
+
+@pytest.mark.parametrize("offset", [0, 200])
+@pytest.mark.parametrize("gains", [(8, 32, 128), (1 / 8, 1 / 32, 1 / 128), (1000,), (20,) * 6])
+@pytest.mark.parametrize("rope", [ROPE, None], ids=["rope", "none"])
+def test_outliers_cost_no_accuracy(rope, gains, offset):
+    plain, outliers = tokens(gains=(), offset=offset), tokens(gains=gains, offset=offset)
+    with manager(rope) as owner:
+        usual, found = (error(feed(owner, owner.new(), x, (0, TOKENS)), x, rope) for x in (plain, outliers))
+    assert found < min(1.5 * usual, LIMIT)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", "opencl", "vulkan"])
+@pytest.mark.parametrize("window", [None, 5])
+def test_the_pages_do_not_depend_on_the_slices(backend, window):
+    qkv = tokens()
+    with manager(backend=need_backend(backend), windows=window, chunk=16) as owner:
+        whole = feed(owner, first := owner.new(), qkv, (0, 20))
+        for cuts in (range(21), (0, 1, 20), (0, 15, 16, 20), (0, 7, 18, 20)):
+            sliced = feed(owner, cache := owner.new(), qkv, cuts)
+            np.testing.assert_array_equal(cache.read(0), first.read(0))
+            np.testing.assert_allclose(sliced, whole, atol=2e-2)
+            assert error(sliced, [x[:20] for x in qkv], window=window) < LIMIT
+
+
+def test_keys_are_read_back_as_they_were_given():
+    qkv = tokens()
+    with manager(rope=None) as owner:
+        feed(owner, cache := owner.new(), qkv, (0, 3, TOKENS))
+        off = (cache.read(0)[0] - qkv[1]).std(axis=0) / qkv[1].std(axis=0)
+    assert off.max() < 0.02
+
+
+@pytest.mark.parametrize("padding", [0, 1e4, np.nan])
+def test_padding_on_the_left_tells_nothing(padding):
+    qkv, allowed = tokens(), np.arange(TOKENS) >= 37
+    given = [qkv[0], np.where(allowed[:, None, None], qkv[1], np.float32(padding)), qkv[2]]
+    with manager() as owner:
+        for cuts in ((0, TOKENS), (0, 20, 40, 41, TOKENS)):
+            assert error(feed(owner, owner.new(), given, cuts, allowed)[37:], qkv, mask=allowed) < LIMIT
+
+
+def test_an_opening_of_one_repeated_token_does_no_harm():
+    qkv = tokens(gains=())
+    for x in qkv:
+        x[:20] = x[0]
+    with manager() as owner:
+        assert error(feed(owner, owner.new(), qkv, (0, TOKENS))[40:], qkv) < LIMIT
+
+
+@pytest.mark.parametrize("length", [1, 9, 16, 70])
+@pytest.mark.parametrize(("saved", "loaded"), [("int8", "int8"), ("int8", "float16"), ("float32", "int8")])
+def test_a_saved_cache_goes_on_as_well(saved, loaded, length, tmp_path):
+    qkv = tokens()
+    with manager(kv=saved) as owner, manager(kv=loaded, chunk=16) as other:
+        feed(owner, cache := owner.new(), qkv, (0, length))
+        cache.save(tmp_path / "cache.npz")
+        assert error(feed(other, other.load(tmp_path / "cache.npz"), qkv, (length, TOKENS)), qkv) < LIMIT
+
+
+@given(st.integers(1, 30), st.integers(0, 30), st.integers(0, 2))
+def test_forks_edits_and_failures_touch_no_other_sequence(length, cut, failing):
+    qkv, others, allocator, cut = tokens(), tokens(1), FailingAllocator(), min(cut, length)
+    with manager(chunk=16, allocator=allocator) as owner:
+        feed(owner, cache := owner.new(), qkv, (0, length))
+        before, fork = cache.read(0), cache.fork()
+        with pytest.raises((KeyboardInterrupt, edgeattn.OutOfMemory)), allocator.failing(after=failing):  # noqa: SIM117
+            with owner.step([(cache, 20), (fork, 20)]) as step:
+                step.attend(0, *(x[:40] for x in others))
+                raise KeyboardInterrupt
+        fork.keep([(0, cut // 2), (cut, length - cut)])
+        kept = [np.delete(x, range(cut // 2, cut), axis=0) for x in qkv]
+        assert error(feed(owner, fork, kept, (len(fork), len(kept[0]))), kept) < 1.5 * LIMIT
+        np.testing.assert_array_equal(cache.read(0), before)
+        assert error(feed(owner, cache, qkv, (length, TOKENS)), qkv) < LIMIT
+    allocator.verify()
+
+
+def test_each_sequence_of_a_step_has_its_own_factors():
+    both = [tokens(seed) for seed in (1, 2)]
+    with manager() as owner, owner.step([(owner.new(), TOKENS) for _ in both]) as step:
+        outs = np.split(step.attend(0, *map(np.concatenate, zip(*both, strict=True))), 2)
+    assert max(map(error, outs, both)) < LIMIT
