@@ -5,7 +5,7 @@ from collections import defaultdict
 from edgeattn.errors import BadInput
 from edgeattn.graph.fused import GRAPH_FILE, Fused
 from edgeattn.graph.manifest import LENGTH, POSITION_IDS, POSITIONS
-from edgeattn.graph.wire import _fields, _read_varint
+from edgeattn.graph.wire import fields, read_varint
 
 # Fields, by their numbers in onnx.proto.
 _GRAPH, _NODE, _INITIALIZER = 7, 1, 5
@@ -53,7 +53,7 @@ def _compared_with_length(graph: _Message) -> int | None:
 
 def _message(data: bytes) -> _Message:
     message: _Message = defaultdict(list)
-    for number, _, start, end in _fields(data, 0, len(data)):
+    for number, _, start, end in fields(data, 0, len(data)):
         message[number].append(data[start:end])
     return message
 
@@ -65,4 +65,4 @@ def _number(tensor: _Message) -> int | None:
 
 
 def _varint(field: list[bytes]) -> int | None:
-    return _read_varint(field[0], 0, len(field[0]))[0] if field and field[0] else None
+    return read_varint(field[0], 0, len(field[0]))[0] if field and field[0] else None

@@ -33,7 +33,7 @@ def without_weights(data: mmap | bytes, location: str) -> bytes:
         if depth > MAX_NESTING:
             raise TooDeep
         parts = []
-        for number, first, body, last in _fields(data, start, end):
+        for number, first, body, last in fields(data, start, end):
             if last - body < LARGE:
                 parts.append(data[first:last])
             elif kind == "tensor" and number == _RAW_DATA:
@@ -57,15 +57,15 @@ def _reference(location: str, offset: int, length: int) -> bytes:
     )
 
 
-def _fields(data: mmap | bytes, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+def fields(data: mmap | bytes, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
     """Each field's number, start, start of its body, and end."""
     while at < end:
-        tag, body = _read_varint(data, at, end)
+        tag, body = read_varint(data, at, end)
         if tag & 7 == _BYTES:
-            length, body = _read_varint(data, body, end)
+            length, body = read_varint(data, body, end)
             last = body + length
         elif tag & 7 == _VARINT:
-            last = _read_varint(data, body, end)[1]
+            last = read_varint(data, body, end)[1]
         else:
             last = body + {_FIXED64: 8, _FIXED32: 4}.get(tag & 7, end)
         if last > end or tag < 8:
@@ -74,7 +74,7 @@ def _fields(data: mmap | bytes, at: int, end: int) -> Iterator[tuple[int, int, i
         at = last
 
 
-def _read_varint(data: mmap | bytes, at: int, end: int) -> tuple[int, int]:
+def read_varint(data: mmap | bytes, at: int, end: int) -> tuple[int, int]:
     value = 0
     for place in range(min(10, end - at)):
         byte = data[at + place]

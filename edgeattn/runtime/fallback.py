@@ -34,6 +34,10 @@ class Fallback:
         self._manifest, self._files, self._opener = manifest, files, opener
         self._engine: Engine | None = None
 
+    @property
+    def has_run(self) -> bool:
+        return self._engine is not None
+
     def run(self, names: Sequence[str], feeds: Mapping[str, Any], options: Any, why: BadInput) -> list[Any]:
         """Raises `why` if onnxruntime cannot run these feeds either."""
         arrays = {name: np.asarray(x) if type(x) is Present else x for name, x in feeds.items()}

@@ -86,6 +86,8 @@ def verify(
             for figure, limit in ((error, max_error), (kl, max_kl))
         )
         stages.append(Stage(name, error, kl, top, all(within) and bool(np.isfinite(error))))
+    if session._fallback.has_run:
+        raise Unsupported("the made-up feeds ran with no attention fused, so there was nothing to compare")
     held = kv or next(map(own_precision, manifest.attentions), "float32")
     report, passed = session.report, all(each.passed for each in stages)
     return Verdict(

@@ -1,5 +1,6 @@
 """The fields of a config that are not applied: each is refused, warned of, or known to be harmless."""
 
+import functools
 import logging
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
@@ -89,10 +90,16 @@ def unapplied_in_rope(config: Mapping[str, Any], layer_types: Collection[str]) -
 def warn_of(fields: Mapping[str, Any], path: Path) -> None:
     if fields:
         listed = ", ".join(f"{key!r:.60} = {value!r:.60}" for key, value in fields.items())
-        _log.warning(
+        _warn_once(
             f"{path} has {listed}, which edgeattn does not apply: "
             "if the model needs that, export it to ONNX and name that file"
         )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """One load reads a config up to three times: to download, to find a conversion, and to convert."""
+    _log.warning(message)
 
 
 def _generates(architectures: object) -> bool:

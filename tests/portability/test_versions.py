@@ -10,13 +10,15 @@ pytestmark = pytest.mark.slow
 CORE = ("op", "plugin", "cache", "graph", "runtime", "models", "text", "cli", "test_surface.py")
 ELSEWHERE = "real_model or ((opencl or vulkan) and not phone)"
 # These compare with plain onnxruntime, which in 1.23 is itself the odd one out.
+OF_1_32 = "test_op_cases.py or test_op_edges.py"  # they pin what its attention ops do at their edges
 BEYOND_1_23 = (
+    OF_1_32,
     "local_window_size or mistral-fp32 or behind_a_window",  # its windows differ from later releases'
     "evicts or genai-gemma2 or qwen3-int4-webgpu",  # it lacks attributes of GroupQueryAttention
     "dynamo-llama-opset23",  # its Attention op differs from later releases'
     "test_conformance.py",  # it does not load the IR version of onnx's cases
 )
-BEYOND_1_29 = ("local_window_gqa_rank4_mask",)  # it stays in onnxruntime, whose Attention has no window yet
+BEYOND_1_29 = (OF_1_32, "local_window_gqa_rank4_mask")  # the second stays in an Attention that has no window
 
 
 @pytest.mark.parametrize("versions", ["oldest", "termux", "newest"])
