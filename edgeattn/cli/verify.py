@@ -24,7 +24,7 @@ _LIMIT = click.FloatRange(min=0)
 def command(model: str, weights: str | None, as_json: bool, **settings: Any) -> None:
     """Compare MODEL under edgeattn with plain onnxruntime, and exit with 1 if they differ.
 
-    Without --kv a language model gets the int8 cache that `run` gives it, and any other its own precision.
+    Without --kv the cache has the model's precision, and a language model is then tried with int8 too.
     Without a limit, one that suits the cache is chosen.
     """
     from edgeattn.runtime.verification import verify

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,18 +58,31 @@ def verify(
 ) -> Verdict:
     """`tokens` is the length of the prompt. The limits that are not given follow the precision.
 
-    With no `kv`, a text decoder gets the cache that `load` would give it, and any other model its own.
+    With no `kv`, the cache has the model's precision, whose limit shows the smallest fault. A text decoder
+    that passes then gets the verdict of the cache that `load` would give it.
     """
-    tokens = checks.count("tokens", tokens, most=2**20)
+    run = partial(_verdict, path, config, backend, threads, checks.count("tokens", tokens, most=2**20))
+    verdict, is_decoder = run(kv, max_error, max_kl)
+    return run(DEFAULT_KV, max_error, max_kl)[0] if kv is None and is_decoder and verdict.passed else verdict
+
+
+def _verdict(
+    path: Path,
+    config: Mapping[str, Any],
+    backend: str,
+    threads: int | None,
+    tokens: int,
+    kv: str | None,
+    max_error: float | None,
+    max_kl: float | None,
+) -> tuple[Verdict, bool]:
+    """And whether `load` takes the model."""
     session = InferenceSession(path, backend=backend, kv=kv, threads=threads)
     manifest = session._manifest
     ids = any(port.name == INPUT_IDS for port in manifest.inputs)
     causal = any(each.causal for each in manifest.attentions)
     generates = ids and (causal or any(port.name.startswith("past") for port in manifest.inputs))
     generates &= any(port.name == _LOGITS for port in manifest.outputs)
-    if kv is None and generates and not any("encoder" in port.name for port in manifest.inputs):
-        del session  # with its copy of the weights
-        session, kv = InferenceSession(path, backend=backend, kv=DEFAULT_KV, threads=threads), DEFAULT_KV
     needed = tokens + (DECODE_STEPS + SECOND_TURN) * generates
     if ids and manifest.context_length is not None and needed > manifest.context_length:
         raise BadInput(f"the context is full at {manifest.context_length} tokens: verify with fewer")
@@ -90,9 +104,10 @@ def verify(
         raise Unsupported("the made-up feeds ran with no attention fused, so there was nothing to compare")
     held = kv or next(map(own_precision, manifest.attentions), "float32")
     report, passed = session.report, all(each.passed for each in stages)
-    return Verdict(
+    verdict = Verdict(
         report.backend, held, report.fused, len(report.left), max_error, max_kl, tuple(stages), passed
     )
+    return verdict, generates and not any("encoder" in port.name for port in manifest.inputs)
 
 
 def _limits(manifest: Manifest, kv: str | None, generates: bool) -> tuple[float | None, float | None]:

@@ -44,7 +44,7 @@ def test_inspect_warns_where_the_graph_contradicts_the_config(name, warning):
 
 @pytest.mark.parametrize("name", ["genai-gemma2-fp32", "genai011-llama-fp32-cuda", "optimum-whisper-merged"])
 def test_verify_passes_a_decoder_over_three_stages(name):
-    result = edgeattn_here("verify", export(name), "--json", "--threads", 1)
+    result = edgeattn_here("verify", export(name), "--json", "--threads", 1, "--kv", "float32")
     stages = json.loads(result.stdout)["stages"]
     assert result.returncode == 0
     assert [each["name"] for each in stages] == ["prefill", "decode", "second turn"]
