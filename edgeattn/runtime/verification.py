@@ -13,6 +13,7 @@ from edgeattn.graph.manifest import INPUT_IDS, Manifest
 from edgeattn.op import Array, checks
 from edgeattn.op.spec import DEFAULT_KV
 from edgeattn.runtime.engine import translated
+from edgeattn.runtime.loading import onnxruntime_session
 from edgeattn.runtime.probes import Probe
 from edgeattn.runtime.session import InferenceSession, own_precision
 
@@ -125,9 +126,7 @@ class _Plain:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         try:
-            self._session = onnxruntime.InferenceSession(
-                str(path), options, providers=["CPUExecutionProvider"]
-            )
+            self._session = onnxruntime_session(str(path), options, providers=["CPUExecutionProvider"])
         except Exception as error:
             raise self._refusal(error) from error
 
