@@ -2,7 +2,7 @@
 #include <math.h>
 #include <stdatomic.h>
 
-#include "cpu.h"
+#include "task.h"
 
 enum {
     TASK_ROWS = 16 * TILE_ROWS, // enough to pay for bringing a block of keys near
@@ -170,7 +170,7 @@ static void append_worker(void *data, size_t worker) {
         const int64_t page = past / size + index / pool->kv_heads;
         w.task.kv_head = index % pool->kv_heads;
         w.task.first_key = max64(past, page * size), w.task.end_key = min64(s->length, (page + 1) * size);
-        pool->isa->append(&w.task);
+        pool->isa->attention->append(&w.task);
     }
 }
 
@@ -239,7 +239,7 @@ static void attend_worker(void *data, size_t worker) {
     walk w = start_walk(j);
     for (int64_t index = take(j); find_rows(j, &w, index / splits); index = take(j)) {
         if (splits > 1) split_keys(&w.task, index % splits, splits);
-        pool->isa->attend(&w.task, splits > 1 ? split_results(j, own, index) : own);
+        pool->isa->attention->attend(&w.task, splits > 1 ? split_results(j, own, index) : own);
         if (splits == 1) write_output(&w.task, own);
     }
 }

@@ -1,4 +1,4 @@
-// Flash attention for one task. An instruction set's file includes this last, and gets `append` and `attend`.
+// Flash attention for one task. An instruction set's file includes this last, and gets `attention`.
 //
 //   for each block of keys                 it stays in the nearest caches while the rows pass over it
 //     for each tile of query rows          heads of a group are rows alike, so they share every load
@@ -9,6 +9,7 @@
 // Decode is the same loop with one tile and small blocks, bound by memory instead of by the multiplier.
 #include <float.h>
 
+#include "task.h"
 #include "rows.h"
 #include "slab.h"
 #include "mask.h"
@@ -180,4 +181,6 @@ static void attend(const task *t, workspace w) {
     }
 }
 
-#define DEFINE_ISA(symbol, name) const cpu_isa symbol = {name, DEPTH, KEY_BIAS, VALUE_BIAS, append, attend}
+static const struct attention_kernels attention = {append, attend};
+
+#define DEFINE_ISA(symbol, name) const cpu_isa symbol = {name, DEPTH, KEY_BIAS, VALUE_BIAS, &attention}
