@@ -77,6 +77,7 @@ struct cpu_isa {
     int64_t depth;
     int64_t key_bias, value_bias; // added to int8 bytes, where the instruction wants them unsigned
     const struct attention_kernels *attention; // task.h
+    const struct matmul_kernels *matmul;       // matmul.h
 };
 
 #define LOG2_E 1.4426950408889634

@@ -182,5 +182,3 @@ static void attend(const task *t, workspace w) {
 }
 
 static const struct attention_kernels attention = {append, attend};
-
-#define DEFINE_ISA(symbol, name) const cpu_isa symbol = {name, DEPTH, KEY_BIAS, VALUE_BIAS, &attention}

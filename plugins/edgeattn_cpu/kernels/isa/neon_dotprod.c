@@ -34,5 +34,5 @@ INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][
 
 INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) { (void)rows, (void)sums; }
 
-#include "../flash.h"
+#include "table.h"
 DEFINE_ISA(cpu_neon_dotprod, "neon_dotprod");

@@ -33,5 +33,5 @@ INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) {
         }
 }
 
-#include "../flash.h"
+#include "table.h"
 DEFINE_ISA(cpu_neon_i8mm, "neon_i8mm");

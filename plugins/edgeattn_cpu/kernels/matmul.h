@@ -1,0 +1,101 @@
+// out = activations x weights, by stateless kernels on the caller's buffers. They are reached through
+// `cpu_isa.matmul`, allocate nothing and check nothing. packing.py declares cpu_matrix for ctypes.
+//
+//   once          pack       a matrix's weights, into the order that the instruction set reads
+//   each step     prepare    each row of activations
+//                 multiply   some prepared rows by some outputs' weights
+//
+// On one instruction set, an output's bits depend only on its row of activations and its weights: not on the
+// other rows, nor on how rows and outputs are cut into calls.
+#ifndef EDGEATTN_MATMUL_H
+#define EDGEATTN_MATMUL_H
+
+#include "cpu.h"
+
+enum {
+    GROUP = 32,          // the most inputs that are summed before a scale is applied
+    MATMUL_ROWS = 12,    // a multiple of this many rows fills every set's register tiles,
+    MATMUL_OUTPUTS = 64, // and so does a multiple of this many outputs
+};
+
+// A packed matrix. Its outputs lie in panels of 16, so that a vector has one output in each lane. Outputs are
+// padded with zeros to whole panels, and quantized inputs to whole groups.
+//
+//   floats   [panel][input][16 outputs]
+//   codes    [panel][unit][16 outputs][4 bytes]   8 bytes for i8mm. Of two 4-bit codes, the first is the low
+//   scales   [panel][block][16 outputs]           float16 or float32
+//   zeros    [panel][block][16 outputs]           bytes, if `has_zeros`. Otherwise all are 2^(bits - 1)
+//
+//   weight = scale * (code - zero)
+typedef struct {
+    int64_t inputs, outputs;
+    int64_t bits;             // 4 and 8 are codes, 16 and 32 floats
+    int64_t block;            // codes: the inputs that share a scale, a power of two from 16 up
+    int64_t scale_bytes;      // codes: 2 or 4
+    int64_t has_zeros;        // codes
+    int64_t int8_activations; // codes: whether each group of activations is quantized to int8
+    char *data;               // `packed_bytes`, aligned to 64: the floats, or codes, scales and zeros
+} cpu_matrix;
+
+// Some outputs' weights before packing, as edgeattn.op.weights.Rows.
+typedef struct {
+    const char *values;   // [output][input]
+    int64_t stride;       // bytes from one output's values to the next's
+    const float *scales;  // [output][block]
+    const uint8_t *zeros; // [output][block]
+} cpu_weights;
+
+typedef struct {
+    int64_t first, end;
+} span;
+
+struct matmul_kernels {
+    // Whether float16 holds each of these exactly.
+    bool (*fit_float16)(const float *scales, int64_t count);
+
+    // `from` starts at outputs.first, a multiple of 16. So is outputs.end, unless it is the matrix's end.
+    void (*pack)(const cpu_matrix *, const cpu_weights *from, span outputs);
+
+    // One output's weights, as `inputs` floats: a row of a tied embedding.
+    void (*dequantize)(const cpu_matrix *, int64_t output, float *to);
+
+    // Makes `inputs` floats row `row` of `prepared`, which has `prepared_bytes` and is aligned to 64. Threads
+    // may prepare different rows at once. The rows serve any matrix for which `prepares_alike`.
+    void (*prepare)(const cpu_matrix *, const float *x, int64_t row, char *prepared);
+
+    // Sets out[(row - rows.first) * stride + output - outputs.first]. rows.first is even, and outputs.first a
+    // multiple of 16. It writes whole panels, so a row of `out` needs room up to padded(outputs.end).
+    //
+    // The rows of a call share the unpacking of its weights, so give it many: 96 or more, where there are.
+    // It prefetches the outputs that follow, so let each thread go through adjacent ones.
+    void (*multiply)(const cpu_matrix *, const char *prepared, span rows, span outputs, float *out,
+                     int64_t stride);
+};
+
+static inline bool is_quantized(const cpu_matrix *m) { return m->bits <= 8; }
+static inline int64_t group_size(const cpu_matrix *m) { return min64(m->block, GROUP); }
+static inline int64_t block_count(const cpu_matrix *m) { return ceil_div(m->inputs, m->block); }
+
+static inline int64_t padded_inputs(const cpu_matrix *m) {
+    return is_quantized(m) ? round_up(m->inputs, group_size(m)) : m->inputs;
+}
+
+// The bytes of one panel's floats or codes.
+static inline int64_t panel_bytes(const cpu_matrix *m) { return padded_inputs(m) * PANEL * m->bits / 8; }
+
+static inline int64_t packed_bytes(const cpu_matrix *m) {
+    const int64_t per_block = m->scale_bytes + m->has_zeros;
+    const int64_t beside = is_quantized(m) ? block_count(m) * PANEL * per_block : 0;
+    return round_up(ceil_div(m->outputs, PANEL) * (panel_bytes(m) + beside), 64);
+}
+
+static inline int64_t prepared_bytes(const cpu_matrix *m, int64_t rows) {
+    return round_up(rows, 2) * padded(padded_inputs(m)) * 4;
+}
+
+static inline bool prepares_alike(const cpu_matrix *a, const cpu_matrix *b) {
+    return a->inputs == b->inputs && a->bits == b->bits && group_size(a) == group_size(b) &&
+           a->int8_activations == b->int8_activations;
+}
+
+#endif
