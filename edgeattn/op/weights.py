@@ -2,7 +2,9 @@
 
 import hashlib
 import math
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -26,6 +28,10 @@ class Stored:
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
+    def rows(self, first: int, end: int) -> "Stored":
+        row_bytes = self.nbytes // self.shape[0]
+        return Stored(self.file, self.offset + first * row_bytes, self.dtype, (end - first, *self.shape[1:]))
+
 
 class Files(NamedTuple):
     folder: Path
@@ -33,16 +39,46 @@ class Files(NamedTuple):
     names: Collection[str] = ()
     """The files in the folder that may be read."""
 
+    def size(self, file: str) -> int:
+        """In bytes. `file` is as in Stored."""
+        with self._errors(file):
+            return (self.folder / file).stat().st_size if file else len(self.constants)
+
     def read(self, stored: Stored) -> Array:
-        """A file is mapped: only what is looked at is read, and stays resident only as long as the array."""
+        """From a file it is a copy, which no later change to the file can touch."""
+        with self._errors(stored.file):
+            if not stored.file:
+                _require_within(stored, len(self.constants))
+                return np.ndarray(stored.shape, stored.dtype, self.constants, stored.offset)
+            with (self.folder / stored.file).open("rb") as file:
+                _require_within(stored, os.fstat(file.fileno()).st_size)
+                array = np.empty(stored.shape, stored.dtype)
+                file.seek(stored.offset)
+                if file.readinto(array.data) < stored.nbytes:
+                    raise ValueError("it became shorter while it was read")
+                return array
+
+    def map(self, stored: Stored) -> Array:
+        """For reading a few columns: only what is looked at becomes resident, as long as the array lives."""
+        if not stored.file:
+            return self.read(stored)
+        with self._errors(stored.file):
+            return np.memmap(self.folder / stored.file, stored.dtype, "r", stored.offset, stored.shape)
+
+    def require(self, stored: Stored) -> None:
+        """Raises BadInput if it does not lie within its file."""
+        size = self.size(stored.file)
+        with self._errors(stored.file):
+            _require_within(stored, size)
+
+    @contextmanager
+    def _errors(self, file: str) -> Iterator[None]:
         try:
-            if stored.file and stored.file not in self.names:
+            if file and file not in self.names:
                 raise ValueError("it is not one of the model's files")
-            if stored.file:
-                return np.memmap(self.folder / stored.file, stored.dtype, "r", stored.offset, stored.shape)
-            return np.ndarray(stored.shape, stored.dtype, self.constants, stored.offset)
-        except (OSError, TypeError, ValueError) as error:
-            where = self.folder / stored.file if stored.file else "the program's constants"
+            yield
+        except (OSError, OverflowError, ValueError) as error:
+            where = self.folder / file if file else "the program's constants"
             raise BadInput(f"cannot read weights from {where} ({error}): prepare the model again") from None
 
 
@@ -96,6 +132,11 @@ class Matrix:
             return Format(8 * np.dtype(self.values.dtype).itemsize)
         return Format(self.blocks.bits, self.blocks.size)
 
+    @property
+    def tensors(self) -> list[Stored]:
+        beside = (self.blocks.scales, self.blocks.zeros) if self.blocks else ()
+        return [self.values, *(each for each in beside if isinstance(each, Stored))]
+
     def part(self, first: int, end: int) -> "Matrix":
         return replace(self, first=self.first + first, end=self.first + end)
 
@@ -107,6 +148,8 @@ class Matrix:
         if blocks is None:
             return shape[1] == self.inputs and self.values.dtype != "uint8"
         if blocks.size < 16 or blocks.size.bit_count() != 1 or self.values.dtype != "uint8":
+            return False
+        if self.transposed or blocks.scales.dtype == "uint8":
             return False
         if blocks.bits not in (4, 8) or (isinstance(blocks.zeros, int) and blocks.zeros >> blocks.bits):
             return False
@@ -121,15 +164,17 @@ class Matrix:
         )
 
     def load(self, files: Files) -> Rows:
-        own, values = slice(self.first, self.end), files.read(self.values)
-        values = (values.T if self.transposed else values)[own]
+        own = (self.first, self.end)
+        if self.transposed:
+            return Rows(files.map(self.values).T[self.first : self.end])
+        values = files.read(self.values.rows(*own))
         if (blocks := self.blocks) is None:
             return Rows(values)
-        scales = files.read(blocks.scales)[own].astype(np.float32)
+        scales = files.read(blocks.scales.rows(*own)).astype(np.float32, copy=False)
         if isinstance(blocks.zeros, int):
             zeros: Array = np.full(scales.shape, blocks.zeros, np.uint8)
         else:
-            zeros = _unpacked(files.read(blocks.zeros)[own], blocks.bits)[:, : scales.shape[1]]
+            zeros = _unpacked(files.read(blocks.zeros.rows(*own)), blocks.bits)[:, : scales.shape[1]]
         if blocks.signed:  # flipping the sign bit adds the same to a code and to its zero
             values = values ^ (0x88 if blocks.bits == 4 else 0x80)
             zeros = zeros ^ (1 << blocks.bits - 1)
@@ -163,6 +208,13 @@ class Constants:
 
     def get(self, stored: Stored) -> Array:
         return Files(Path(), self.data).read(stored).copy()
+
+
+def _require_within(stored: Stored, size: int) -> None:
+    if min(stored.offset, *stored.shape, 0) < 0 or stored.offset + stored.nbytes > size:
+        raise ValueError(
+            f"it has {size} bytes, and a tensor {stored.shape} is said to start at {stored.offset}"
+        )
 
 
 def _unpacked(codes: Array, bits: int) -> Array:

@@ -64,7 +64,7 @@ def describe(isa: Isa, matrix: Matrix, files: Files, *, int8_activations: bool) 
     if (blocks := matrix.blocks) is None:
         return PackedMatrix(matrix.inputs, matrix.outputs, bits)
     halves = blocks.scales.dtype == "float16" or all(
-        _fit_float16(isa, files.read(blocks.scales)[part.first : part.end])
+        _fit_float16(isa, files.read(blocks.scales.rows(part.first, part.end)))
         for part in _chunks(matrix, blocks.scales.nbytes // blocks.scales.shape[0])
     )
     has_zeros = blocks.zeros != (0 if blocks.signed else 1 << bits - 1)
@@ -93,7 +93,7 @@ def aligned_bytes(count: int) -> Array:
 
 
 def _chunks(matrix: Matrix, bytes_an_output: int) -> Iterator[Matrix]:
-    """Whole panels. Each maps the file anew, so that the pages of the one before are given back."""
+    """Whole panels."""
     step = max(1, CHUNK_BYTES // (bytes_an_output * PANEL)) * PANEL
     for first in range(0, matrix.outputs, step):
         yield matrix.part(first, min(first + step, matrix.outputs))
