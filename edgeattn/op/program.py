@@ -80,6 +80,8 @@ class Product:
     activation: Activation | None = None
     gated: bool = False
     onto: str | None = None
+    rounds_activations: bool = False
+    """Whether x may be rounded to int8 before it meets quantised weights: MatMulNBits' accuracy_level 4."""
     op: Literal["product"] = "product"
 
 

@@ -147,7 +147,9 @@ def _side_by_side(done: _Pass, ops: Sequence[Op | None]) -> Product | None:
         return None
     widths = [sum(matrix.outputs for matrix in each.matrices) for each in plain]
     bias = done.joined([each.bias for each in plain], widths, 0)
-    return Product(plain[0].x, tuple(matrix for each in plain for matrix in each.matrices), bias=bias)
+    allowed = {each.rounds_activations for each in plain if any(x.blocks for x in each.matrices)}
+    matrices = tuple(matrix for each in plain for matrix in each.matrices)
+    return Product(plain[0].x, matrices, bias=bias, rounds_activations=allowed == {True})
 
 
 def _filled(op: Op | None, stages: Sequence[str]) -> list[str]:

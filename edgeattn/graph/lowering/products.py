@@ -9,6 +9,8 @@ from edgeattn.graph.nodes import NoMatch, attribute, kind, optional, required
 from edgeattn.op.program import Activation, Elementwise, Gather, Product
 from edgeattn.op.weights import Matrix
 
+_INT8_ACTIVATIONS = 4
+
 
 def of_floats(walk: Walk, node: ir.Node, value: ir.Value) -> str:
     """MatMul, Gemm, and onnxruntime's fused forms of both."""
@@ -35,7 +37,9 @@ def of_blocks(walk: Walk, node: ir.Node, value: ir.Value) -> str:
         in_block = np.arange(matrix.inputs) // matrix.format.block == np.arange(fractions.inputs)[:, None]
         sums = walk.emit(Product(x, (walk.tensors.matrix(in_block.astype(np.float16)),)))
         rest = walk.emit(Product(sums, (fractions,)))
-    y = walk.emit(Product(x, (matrix,), bias=walk.vector(optional(node, 5), matrix.outputs)))
+    bias = walk.vector(optional(node, 5), matrix.outputs)
+    rounds = attribute(node, "accuracy_level") == _INT8_ACTIVATIONS
+    y = walk.emit(Product(x, (matrix,), bias=bias, rounds_activations=rounds))
     return walk.emit(Elementwise(y, onto=rest)) if rest else y
 
 
