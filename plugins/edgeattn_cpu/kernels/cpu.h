@@ -14,8 +14,8 @@
 
 enum {
     MAX_DIM = 512,
-    PANEL = 16,       // columns that lie together in memory; dims are padded to a multiple
-    TILE_ROWS = 6,    // query rows that share each load of a key or a value
+    PANEL = 16,    // columns that lie together in memory; dims are padded to a multiple
+    TILE_ROWS = 6, // query rows that share each load of a key or a value
     MAX_PAGE = 64,
 };
 
@@ -76,8 +76,9 @@ struct cpu_isa {
     const char *name;
     int64_t depth;
     int64_t key_bias, value_bias; // added to int8 bytes, where the instruction wants them unsigned
-    const struct attention_kernels *attention; // task.h
-    const struct matmul_kernels *matmul;       // matmul.h
+    const struct attention_kernels *attention;     // task.h
+    const struct matmul_kernels *matmul;           // matmul.h
+    const struct elementwise_kernels *elementwise; // program.h
 };
 
 #define LOG2_E 1.4426950408889634

@@ -1,6 +1,7 @@
 // Each instruction set's file ends with this: every algorithm, compiled over its primitives.
 #include "../matmul_tiles.h"
 #include "../flash.h"
+#include "../elementwise.h"
 
 #define DEFINE_ISA(symbol, name)                                                                             \
-    const cpu_isa symbol = {name, DEPTH, KEY_BIAS, VALUE_BIAS, &attention, &matmul}
+    const cpu_isa symbol = {name, DEPTH, KEY_BIAS, VALUE_BIAS, &attention, &matmul, &elementwise}

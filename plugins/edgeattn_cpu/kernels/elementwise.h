@@ -1,0 +1,111 @@
+// Norms, activations, gates, biases and residuals, on any instruction set's vectors.
+//
+// A row's last few columns go through the same instructions as the others, in a vector of their own. So no
+// result depends on where its row lies, or on the rows around it.
+#include "program.h"
+
+INLINE floats load_some(const float *from, int64_t count) {
+    if (count == LANES) return load(from);
+    floats x = {0};
+    for (int64_t i = 0; i < count; i++) x[i] = from[i];
+    return x;
+}
+
+INLINE void store_some(float *to, floats x, int64_t count) {
+    if (count == LANES)
+        store(to, x);
+    else
+        for (int64_t i = 0; i < count; i++) to[i] = x[i];
+}
+
+INLINE floats magnitude_of(floats x) { return (floats)((bits)x & 0x7fffffff); }
+INLINE floats either(ints condition, floats yes, floats no) {
+    return (floats)((condition & (ints)yes) | (~condition & (ints)no));
+}
+
+// From e^-|x|, which cannot overflow.
+INLINE floats sigmoid(floats x) {
+    const floats small = exp2_floats(magnitude_of(x) * (float)-LOG2_E, false);
+    return either(x < 0, small, splat(1)) / (1 + small);
+}
+
+// The normal distribution's integral up to x, within 2e-7: formula 7.1.26 of Abramowitz and Stegun.
+INLINE floats normal_cdf(floats x) {
+    const floats z = magnitude_of(x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
+    const floats series = (((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t;
+    const floats tail = 0.5f * (series + 0.254829592f) * t * exp2_floats(z * z * (float)-LOG2_E, false);
+    return either(x < 0, tail, 1 - tail);
+}
+
+INLINE floats activate(function_name function, floats x) {
+    switch (function) {
+    case RELU: return max_floats(splat(0), x);
+    case SIGMOID: return sigmoid(x);
+    case TANH: return tanh_floats(x);
+    case SILU: return x * sigmoid(x);
+    case GELU: return x * normal_cdf(x);
+    case GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); // the root of 8 / pi
+    default: return x;
+    }
+}
+
+INLINE void apply_to_vector(function_name function, const elementwise_call *e, int64_t row, int64_t at,
+                            int64_t count) {
+    floats y = load_some(e->x.data + row * e->x.stride + at, count);
+    if (e->x_bias) y += load_some(e->x_bias + at, count);
+    y = activate(function, (y - e->center) * e->activation.before) * e->activation.after;
+    if (e->times.data) {
+        const floats times = load_some(e->times.data + row * e->times.stride + at, count);
+        y *= e->times_bias ? times + load_some(e->times_bias + at, count) : times;
+    }
+    if (e->gain) y *= load_some(e->gain + at, count);
+    if (e->bias) y += load_some(e->bias + at, count);
+    if (e->onto.data) y += load_some(e->onto.data + row * e->onto.stride + at, count);
+    store_some(e->out + row * e->out_stride + at, y, count);
+}
+
+static void apply_to_last_columns(const elementwise_call *e, int64_t at) {
+    for (int64_t row = 0; row < e->rows; row++)
+        apply_to_vector((function_name)e->activation.function, e, row, at, e->columns - at);
+}
+
+INLINE void apply_to_whole_vectors(function_name function, const elementwise_call *e) {
+    for (int64_t row = 0; row < e->rows; row++)
+        for (int64_t at = 0; at + LANES <= e->columns; at += LANES)
+            apply_to_vector(function, e, row, at, LANES);
+}
+
+static void apply_elementwise(const elementwise_call *given) {
+    const elementwise_call e = *given; // which no store below can change
+    switch (e.activation.function) {
+    case IDENTITY: apply_to_whole_vectors(IDENTITY, &e); break;
+    case SILU: apply_to_whole_vectors(SILU, &e); break;
+    case GELU_TANH: apply_to_whole_vectors(GELU_TANH, &e); break;
+    default: apply_to_whole_vectors((function_name)e.activation.function, &e);
+    }
+    if (e.columns % LANES) apply_to_last_columns(given, e.columns & -LANES);
+}
+
+// Of x - center, or of its squares. Four sums take turns, so that none waits for the addition before.
+INLINE float mean_of(const float *x, int64_t count, float center, bool squared) {
+    floats sums[4] = {0};
+    int64_t at = 0;
+    for (; at + 4 * LANES <= count; at += 4 * LANES)
+        UNROLLED_FOR (int i = 0; i < 4; i++) {
+            const floats y = load(x + at + i * LANES) - center;
+            sums[i] += squared ? y * y : y;
+        }
+    for (; at < count; at += LANES) {
+        const int32_t left = (int32_t)min64(count - at, LANES);
+        const floats y = keep_where(lane_numbers() < left, load_some(x + at, left) - center);
+        sums[0] += squared ? y * y : y;
+    }
+    return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])) / (float)count;
+}
+
+static moments measure_moments(const float *x, int64_t count, bool centered, float epsilon) {
+    const float center = centered ? mean_of(x, count, 0, false) : 0;
+    return (moments){center, 1 / sqrtf(mean_of(x, count, center, true) + epsilon)};
+}
+
+static const struct elementwise_kernels elementwise = {measure_moments, apply_elementwise};
