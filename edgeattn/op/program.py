@@ -15,7 +15,13 @@ import numpy as np
 
 from edgeattn.errors import BadInput
 from edgeattn.op.spec import Array, AttentionSpec
-from edgeattn.op.weights import Matrix, Stored
+from edgeattn.op.weights import Files, Matrix, Stored
+
+# A few lines of a forged program could ask for any amount of memory, by repeating what the model has.
+_MOST_WIDENING = 64  # an op's columns, against those of the widest matrix, input or attention
+_MOST_REUSE = 4  # the bytes of all distinct weights, against those of their files
+_MAX_WIDTH = 2**30
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def _sigmoid(x: Array) -> Array:
@@ -182,12 +188,36 @@ def matrices(op: Op) -> Sequence[Matrix]:
     return op.matrices if isinstance(op, Product) else ()
 
 
+def vectors(op: Op) -> list[Stored]:
+    return [stored for field in ("gain", "bias") if (stored := getattr(op, field, None))]
+
+
+def require_weights(ops: Sequence[Op], files: Files) -> None:
+    """Raises BadInput unless they lie within their files. The ops have passed `widths`."""
+    used, own = {x for op in ops for x in matrices(op)}, {x for op in ops for x in vectors(op)}
+    tensors = own | {x for matrix in used for x in matrix.tensors}
+    sizes = {file: files.size(file) for file in {each.file for each in tensors}}
+    for each in tensors:
+        if not 0 <= each.offset <= sizes[each.file] - each.nbytes:
+            where = files.folder / each.file if each.file else "the program's constants"
+            raise BadInput(f"the model's program has weights outside {where}: prepare the model again")
+    taken = sum(x.nbytes for x in own) + sum(x.outputs * x.inputs * x.format.bits // 8 for x in used)
+    if taken > _MOST_REUSE * (there := sum(sizes.values())):
+        raise BadInput(
+            f"the model's program has {taken} bytes of weights in files of {there}: prepare the model again"
+        )
+
+
 def widths(routine: Routine, specs: Sequence[AttentionSpec]) -> dict[str, int]:
     """The columns of each op. A program comes from a file, so this checks all that kernels will count on."""
     found: dict[str, int] = {}
+    widest = 0
     for name, op in routine.ops.items():
-        known = all(each in found for each in operands(op))
-        if not known or not (width := _checked_width(op, found, specs)):
+        known = getattr(op, "x", None) != "" and all(each in found for each in operands(op))
+        width = _checked_width(op, found, specs) if name and known else None
+        sizes = [size for each in matrices(op) for size in (each.inputs, each.outputs)]
+        widest = max([widest, *sizes, width if width and isinstance(op, Input | Attend) else 0])
+        if not width or width > min(_MOST_WIDENING * widest, _MAX_WIDTH):
             raise BadInput(f"the model's program contradicts itself at {name!r}: prepare the model again")
         found[name] = width
     for name in {each.source for each in routine.outputs.values()} - found.keys():
@@ -246,4 +276,6 @@ def _checked_width(op: Op, known: dict[str, int], specs: Sequence[AttentionSpec]
         right &= known[onto] == width
     if activation := getattr(op, "activation", None):
         right &= activation.function in FUNCTIONS
+        right &= abs(activation.before) <= _FLOAT32_MAX and abs(activation.after) <= _FLOAT32_MAX
+    right &= 0 <= (getattr(op, "epsilon", None) or 0) <= _FLOAT32_MAX
     return width if right and width > 0 else None

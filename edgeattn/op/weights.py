@@ -65,12 +65,6 @@ class Files(NamedTuple):
         with self._errors(stored.file):
             return np.memmap(self.folder / stored.file, stored.dtype, "r", stored.offset, stored.shape)
 
-    def require(self, stored: Stored) -> None:
-        """Raises BadInput if it does not lie within its file."""
-        size = self.size(stored.file)
-        with self._errors(stored.file):
-            _require_within(stored, size)
-
     @contextmanager
     def _errors(self, file: str) -> Iterator[None]:
         try:

@@ -1,6 +1,7 @@
 """Optional for a backend, and provisional: run a whole model, as an `edgeattn.op.program.Program`."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -49,3 +50,9 @@ class Compiles(Protocol):
         target: Target,
     ) -> Executable:
         """`allocators` are for weights, and for activations. After Unsupported, it gets only attention."""
+
+
+@runtime_checkable
+class Profiles(Protocol):
+    def profile(self, target: Target) -> AbstractContextManager[dict[str, float]]:
+        """The seconds in each kind of op, for all that the backend's executables run inside the block."""

@@ -1,13 +1,18 @@
 """What the CPU offers."""
 
 import platform
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 
 from edgeattn.errors import Unsupported
 from edgeattn.op import Array, AttentionSpec, CallerPages
+from edgeattn.op.program import Program
+from edgeattn.op.weights import Files
 from edgeattn.plugin import Allocator, Availability, DeviceInfo, PageLayout, Pool, Target
+from edgeattn.plugin.compiling import Executable
 from edgeattn.plugin.cores import performance_cores
 from edgeattn_cpu import library
+from edgeattn_cpu.executable import CpuExecutable, Timings
 from edgeattn_cpu.pool import CpuPool
 
 
@@ -15,6 +20,9 @@ class CpuBackend:
     name = "cpu"
     interface = 1
     priority: int | None = 50
+
+    def __init__(self) -> None:
+        self._timings = Timings()
 
     def probe(self) -> Availability:
         try:
@@ -37,3 +45,21 @@ class CpuBackend:
         layout = PageLayout(1, spec.kv_heads, spec.head_dim, spec.value_dim, "float32")
         with closing(CpuPool(layout, allocator, target.threads)) as pool:
             return pool.attend_foreign(spec, q, pages)
+
+    def compile(
+        self,
+        program: Program,
+        files: Files,
+        specs: Sequence[AttentionSpec],
+        allocators: tuple[Allocator, Allocator],
+        target: Target,
+    ) -> Executable:
+        return CpuExecutable(program, files, specs, allocators, target.threads, self._timings)
+
+    @contextmanager
+    def profile(self, target: Target) -> Iterator[dict[str, float]]:
+        self._timings.seconds = {}
+        try:
+            yield self._timings.seconds
+        finally:
+            self._timings.seconds = None

@@ -15,22 +15,22 @@ ELEMENT_TYPES = ("int8", "float16", "float32", "bfloat16", "float8_e4m3fn", "flo
 SEQUENCE = struct.Struct("qqqqP")
 
 
-def _fields(kind: type, names: str) -> tuple[tuple[str, type], ...]:
+def fields(kind: type, names: str) -> tuple[tuple[str, type], ...]:
     return tuple((name, kind) for name in names.split())
 
 
 class Isa(Structure):
-    _fields_ = (("name", c_char_p), *_fields(c_int64, "depth key_bias value_bias"))
+    _fields_ = (("name", c_char_p), *fields(c_int64, "depth key_bias value_bias"))
 
 
 class Slab(Structure):
-    _fields_ = _fields(c_int64, "type page_size values_at floats_at bytes")
+    _fields_ = fields(c_int64, "type page_size values_at floats_at bytes")
 
 
 class Foreign(Structure):
     _fields_ = (
         ("data", c_void_p),
-        *_fields(c_int64, "type page_size page slot head channel"),
+        *fields(c_int64, "type page_size page slot head channel"),
         ("table", c_void_p),
         ("table_width", c_int64),
         ("descale", c_void_p),
@@ -40,22 +40,22 @@ class Foreign(Structure):
 class Pool(Structure):
     _fields_ = (
         ("isa", c_void_p),
-        *_fields(c_int64, "threads kv_heads head_dim value_dim"),
+        *fields(c_int64, "threads kv_heads head_dim value_dim"),
         ("slab", Slab),
-        *_fields(c_void_p, "pages sequences"),
+        *fields(c_void_p, "pages sequences"),
         ("sequence_count", c_int64),
         ("scratch", c_void_p),
         ("scratch_bytes", c_int64),
-        *_fields(Foreign, "foreign_keys foreign_values"),
+        *fields(Foreign, "foreign_keys foreign_values"),
     )
 
 
 class Binding(Structure):
     _fields_ = (
         ("pool", c_void_p),
-        *_fields(c_int64, "layer heads causal window"),
-        *_fields(c_double, "scale softcap output_scale"),
-        *_fields(c_void_p, "alibi sinks"),
+        *fields(c_int64, "layer heads causal window"),
+        *fields(c_double, "scale softcap output_scale"),
+        *fields(c_void_p, "alibi sinks"),
     )
 
 
@@ -66,6 +66,8 @@ def load() -> ctypes.CDLL:
     library.cpu_isa_at.argtypes, library.cpu_isa_at.restype = (c_int,), POINTER(Isa)
     library.cpu_scratch_bytes.argtypes, library.cpu_scratch_bytes.restype = (c_void_p,), c_int64
     library.cpu_attend.argtypes, library.cpu_attend.restype = (c_void_p, c_void_p), c_char_p
+    library.cpu_linear_scratch_bytes.argtypes, library.cpu_linear_scratch_bytes.restype = (c_void_p,), c_int64
+    library.cpu_run.argtypes, library.cpu_run.restype = (c_void_p, c_void_p), c_char_p
     library.cpu_forget_threads.restype = None
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=library.cpu_forget_threads)

@@ -1,5 +1,6 @@
 """Pages in host memory, in chunks that never move, and the calls into the kernels."""
 
+import weakref
 from array import array
 from collections.abc import Iterable
 from ctypes import addressof, c_void_p, cast
@@ -8,9 +9,11 @@ import numpy as np
 
 from edgeattn.errors import Error
 from edgeattn.op import Array, AttentionSpec, CallerPages
-from edgeattn.plugin import Allocator, Block, PageLayout, SequencePlan, StepPlan, native
+from edgeattn.plugin import Allocator, PageLayout, SequencePlan, StepPlan, native
 from edgeattn.plugin.memory import Chunks
 from edgeattn_cpu import library
+from edgeattn_cpu.plans import require_fit
+from edgeattn_cpu.scratch import Scratch
 from edgeattn_cpu.slab import SlabFormat
 
 
@@ -18,13 +21,14 @@ class CpuPool:
     def __init__(self, layout: PageLayout, allocator: Allocator, threads: int) -> None:
         isa = library.chosen_isa()
         self._library = library.load()
-        self._layout = layout
-        self._allocator = allocator
+        self.layout = layout
         self._format = SlabFormat(layout, isa)
         self.page_nbytes = layout.layers * layout.kv_heads * self._format.dtype.itemsize
         self._chunks = Chunks(allocator, self.page_nbytes * layout.chunk_pages)
         self._addresses = array("Q")  # of each page
-        self._scratch: Block | None = None
+        self._scratch = Scratch(allocator)
+        self.scratches: weakref.WeakSet[Scratch] = weakref.WeakSet()
+        """Those of programs, which give their memory back with the pool's own when it shrinks."""
         self._state = library.Pool(
             addressof(isa), threads, layout.kv_heads, layout.head_dim, layout.value_dim, self._format.struct
         )
@@ -37,18 +41,20 @@ class CpuPool:
         """The plan under which the scratch suffices for `_last`."""
 
     def resize(self, pages: int) -> None:
-        chunk_pages = self._layout.chunk_pages
+        chunk_pages = self.layout.chunk_pages
         self._leave()
         if pages <= len(self._addresses):
             del self._addresses[pages:]
             self._free_scratch()
+            for scratch in self.scratches:
+                scratch.release()
         self._chunks.resize(pages // chunk_pages)
         for page in range(len(self._addresses), pages):
             chunk, index = divmod(page, chunk_pages)
             self._addresses.append(native.address(self._chunks[chunk].data) + index * self.page_nbytes)
 
     def read(self, layer: int, pages: Array) -> Array:
-        slabs = np.empty((len(pages), self._layout.kv_heads), self._format.dtype)
+        slabs = np.empty((len(pages), self.layout.kv_heads), self._format.dtype)
         for slab, page in zip(slabs.view(np.uint8), pages.tolist(), strict=True):
             slab[:] = self._layers_of(page, layer, 1)
         return self._format.to_records(slabs)
@@ -58,7 +64,7 @@ class CpuPool:
             self._layers_of(page, layer, 1)[:] = slab
 
     def copy(self, source: int, target: int) -> None:
-        layers = self._layout.layers
+        layers = self.layout.layers
         self._layers_of(target, 0, layers)[:] = self._layers_of(source, 0, layers)
 
     def close(self) -> None:
@@ -94,6 +100,13 @@ class CpuPool:
     def enter(self, plan: StepPlan) -> None:
         self._enter(plan, self._bound.values())
 
+    def checked_binding(self, plan: StepPlan, spec: AttentionSpec) -> library.Binding:
+        """For a program's step, which the pool enters. The caller sets the layer."""
+        require_fit(plan, spec, self.layout.page_size, len(self._addresses))
+        binding = self._binding(0, spec)
+        self._enter(plan, [binding])
+        return binding
+
     def _binding(self, layer: int, spec: AttentionSpec) -> library.Binding:
         alibi, sinks = (None if x is None else native.address(x) for x in (spec.alibi, spec.sinks))
         return library.Binding(
@@ -125,8 +138,8 @@ class CpuPool:
         for binding in bindings:
             if (needed := self._library.cpu_scratch_bytes(addressof(binding))) > state.scratch_bytes:
                 self._free_scratch()
-                self._scratch = self._allocator.allocate(needed, "host")
-                state.scratch, state.scratch_bytes = native.address(self._scratch.data), needed
+                self._scratch.reserve(needed)
+                state.scratch, state.scratch_bytes = self._scratch.address, needed
 
     def _leave(self) -> None:
         self._state.sequence_count = 0
@@ -134,14 +147,12 @@ class CpuPool:
 
     def _free_scratch(self) -> None:
         self._state.scratch_bytes, self._sized_for = 0, None
-        scratch, self._scratch = self._scratch, None
-        if scratch is not None:
-            self._allocator.free(scratch)
+        self._scratch.release()
 
     def _layers_of(self, page: int, first: int, count: int) -> Array:
         """Their bytes, for all kv heads."""
-        chunk, index = divmod(page, self._layout.chunk_pages)
-        size = self.page_nbytes // self._layout.layers
+        chunk, index = divmod(page, self.layout.chunk_pages)
+        size = self.page_nbytes // self.layout.layers
         start = index * self.page_nbytes + first * size
         return self._chunks[chunk].data[start : start + count * size]
 

@@ -1,0 +1,91 @@
+"""A routine as the structs of `kernels/program.h`, which explains their fields."""
+
+from collections.abc import Mapping
+from ctypes import Structure, addressof, c_double, c_float, c_int64, c_void_p
+
+from edgeattn.op import program
+from edgeattn.op.program import FUNCTIONS, Elementwise, Gather, Join, Norm, Product
+from edgeattn_cpu.library import fields
+from edgeattn_cpu.weights import Weights
+
+_KINDS = ("gather", "product", "norm", "elementwise", "join", "attend")
+
+
+class CActivation(Structure):
+    _fields_ = (("function", c_int64), *fields(c_float, "before after"))
+
+
+class CTensor(Structure):
+    _fields_ = fields(c_int64, "buffer count width")
+
+
+class CPart(Structure):
+    _fields_ = (("matrix", c_void_p), ("tensor", CTensor), *fields(c_int64, "first end"))
+
+
+class COp(Structure):
+    _fields_ = (
+        ("kind", c_int64),
+        *fields(CTensor, "out x times onto"),
+        ("parts", c_void_p),
+        ("part_count", c_int64),
+        *fields(c_void_p, "gain bias"),
+        ("activation", CActivation),
+        ("epsilon", c_double),
+        *fields(c_int64, "size columns centered gated attending layer"),
+    )
+
+
+class CStep(Structure):
+    _fields_ = (
+        ("isa", c_void_p),
+        ("threads", c_int64),
+        ("ops", c_void_p),
+        ("op_count", c_int64),
+        *fields(c_void_p, "buffers counts scratch seconds"),
+        ("done", c_int64),
+    )
+
+
+class Encoded:
+    """`ops` has every op but the Inputs, whose rows are simply there."""
+
+    def __init__(self, routine: program.Routine, tensors: Mapping[str, CTensor], weights: Weights) -> None:
+        """A Gather's indices are buffer `count`, as an Input's rows are."""
+        self._tensors, self._weights = tensors, weights
+        self._parts: list[object] = []
+        self.names = [name for name, op in routine.ops.items() if not isinstance(op, program.Input)]
+        self.ops = (COp * len(self.names))()
+        for name, encoded in zip(self.names, self.ops, strict=True):
+            self._encode(routine.ops[name], tensors[name], encoded)
+
+    def _encode(self, op: program.Op, out: CTensor, to: COp) -> None:
+        tensors, weights = self._tensors, self._weights
+        to.kind, to.out = _KINDS.index(op.op), out
+        for field in ("x", "times", "onto"):
+            if name := getattr(op, field, None):
+                setattr(to, field, tensors[name])
+        activation = getattr(op, "activation", None) or program.Activation()
+        to.activation = (list(FUNCTIONS).index(activation.function), activation.before, activation.after)
+        if isinstance(op, Product | Norm | Elementwise):
+            to.gain, to.bias = weights.vector(op.gain), weights.vector(op.bias)
+
+        parts = []
+        match op:
+            case Gather():
+                to.x = CTensor(out.count, out.count, 1)
+                parts = [
+                    CPart(None, tensors[x]) if isinstance(x, str) else CPart(weights.matrix(op, x))
+                    for x in op.sources
+                ]
+            case Product():
+                to.gated = op.gated
+                if op.epsilon is not None:
+                    to.size, to.epsilon = to.x.width, op.epsilon
+                parts = [CPart(weights.matrix(op, each)) for each in op.matrices]
+            case Norm():
+                to.size, to.columns, to.epsilon, to.centered = op.size, op.columns, op.epsilon, op.centered
+            case Join():
+                parts = [CPart(None, tensors[source], first, end) for source, first, end in op.parts]
+        self._parts.append(array := (CPart * len(parts))(*parts))
+        to.parts, to.part_count = addressof(array), len(parts)

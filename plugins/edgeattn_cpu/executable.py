@@ -1,0 +1,232 @@
+"""Run a program: check what the host gives, then call C once. What a step has bound stays for the next."""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from ctypes import addressof
+from typing import NamedTuple
+
+import numpy as np
+
+from edgeattn.errors import BadInput, Error, memory_errors
+from edgeattn.op import Array, AttentionSpec
+from edgeattn.op.program import Attend, Gather, Input, Program, Routine, require_weights, widths
+from edgeattn.op.weights import Files
+from edgeattn.plugin import Allocator, native
+from edgeattn.plugin.compiling import Attending
+from edgeattn_cpu import library
+from edgeattn_cpu.arena import ArenaPlan
+from edgeattn_cpu.encoding import CStep, Encoded
+from edgeattn_cpu.pool import CpuPool
+from edgeattn_cpu.scratch import Scratch
+from edgeattn_cpu.weights import Weights
+
+_SPARE_BYTES = 2**18  # the arena may be this much more than four times what a step needs, before it shrinks
+_UNSET = np.zeros((1, 1, 1), np.float32)  # stands in for the rows of a call, which its op fills in
+
+
+class Timings:
+    """Seconds by the kind of op, or None while nobody asks."""
+
+    seconds: dict[str, float] | None = None
+
+
+class CpuExecutable:
+    def __init__(
+        self,
+        program: Program,
+        files: Files,
+        specs: Sequence[AttentionSpec],
+        allocators: tuple[Allocator, Allocator],
+        threads: int,
+        timings: Timings,
+    ) -> None:
+        isa, self._timings = library.chosen_isa(), timings
+        plans = [ArenaPlan(each, widths(each, specs)) for each in program.routines]
+        ops = [op for each in program.routines for op in each.ops.values()]
+        require_weights(ops, files)
+        self._arena = Scratch(allocators[1])
+        self._routines: list[_Routine] = []
+        with memory_errors():
+            self._weights = Weights(isa, ops, files, allocators[0], threads)
+        try:
+            for routine, plan in zip(program.routines, plans, strict=True):
+                step = CStep(addressof(isa), threads)
+                self._routines.append(_Routine(routine, specs, plan, self._weights, self._arena, step))
+        except BaseException:
+            self.close()
+            raise
+
+    def run(
+        self, routine: int, host: Mapping[str, Array], attendings: Sequence[Attending]
+    ) -> dict[str, Array]:
+        if not self._routines:
+            raise BadInput("the model is closed: load it again")
+        return self._routines[routine].run(host, attendings, self._timings.seconds)
+
+    def close(self) -> None:
+        self._routines = []
+        self._arena.release()
+        self._weights.close()
+
+
+class _Table(NamedTuple):
+    """What a Gather's indices count through."""
+
+    count: int
+    """The Gather's own."""
+    matrix_rows: int
+    source_counts: list[int]
+
+
+class _Routine:
+    def __init__(
+        self,
+        routine: Routine,
+        specs: Sequence[AttentionSpec],
+        plan: ArenaPlan,
+        weights: Weights,
+        arena: Scratch,
+        step: CStep,
+    ) -> None:
+        self._routine, self._specs, self._plan, self._arena, self._step = routine, specs, plan, arena, step
+        self._library = library.load()
+        self._encoded = encoded = Encoded(routine, plan.tensors, weights)
+        self._buffers = array("Q", [0] * (plan.first_slot + plan.slots))
+        self._counts = array("q", [0] * len(plan.given))
+        step.ops, step.op_count = addressof(encoded.ops), len(encoded.ops)
+        step.buffers, step.counts = self._buffers.buffer_info()[0], self._counts.buffer_info()[0]
+
+        tensors = plan.tensors
+        self._tables = [
+            _Table(
+                tensors[name].count,
+                sum(x.outputs for x in op.sources if not isinstance(x, str)),
+                [tensors[x].count for x in op.sources if isinstance(x, str)],
+            )
+            for name, op in plan.given.items()
+            if isinstance(op, Gather)
+        ]
+        self._outputs = [(tensors[name].count, tensors[name].width) for name in plan.outputs]
+        self._results = {name: tensors[each.source].buffer for name, each in routine.outputs.items()}
+        self._placed: object = None
+        """The counts, and the arena's address and size, for which the slots' addresses hold."""
+        self._bound: object = None
+        """The attendings' pools, layers and sizes for which the Attend ops are filled in."""
+        self._attended: list[set[int]] = []
+        """For each attending, the counts of its ops' rows."""
+
+    def run(
+        self, host: Mapping[str, Array], attendings: Sequence[Attending], seconds: dict[str, float] | None
+    ) -> dict[str, Array]:
+        arrays = [_given(op, host) for op in self._plan.given.values()]
+        counts = list(map(len, arrays))
+        for count, rows, sources in self._tables:
+            arrays[count] = _checked_indices(arrays[count], rows + sum([counts[each] for each in sources]))
+        calls = self._enter(attendings, counts)
+        if self._placed != (counts, self._arena.address, self._arena.nbytes):
+            self._place(counts)
+        try:
+            arrays += [np.empty((counts[count], width), np.float32) for count, width in self._outputs]
+        except MemoryError:
+            with memory_errors():
+                raise
+        for at, x in enumerate(arrays):
+            self._buffers[at] = native.address(x)
+        self._call(calls, seconds)
+        given = len(counts)
+        return {name: arrays[at] if at >= given else arrays[at].copy() for name, at in self._results.items()}
+
+    def _place(self, counts: list[int]) -> None:
+        self._placed, arena = None, self._arena
+        *offsets, end = self._plan.offsets(counts)
+        self._counts[:] = array("q", counts)
+        needed = end + self._library.cpu_linear_scratch_bytes(addressof(self._step))
+        if arena.nbytes > 4 * needed + _SPARE_BYTES:
+            arena.release()
+        arena.reserve(needed)
+        for at, offset in enumerate(offsets, self._plan.first_slot):
+            self._buffers[at] = arena.address + offset
+        self._step.scratch, self._placed = arena.address + end, (counts, arena.address, arena.nbytes)
+
+    def _enter(self, attendings: Sequence[Attending], counts: list[int]) -> bytes:
+        """Each one's `cpu_attending`, end to end."""
+        key = [(each.pool, each.layers, _sizes(each.spec)) for each in attendings]
+        if key != self._bound:
+            self._bound = None
+            self._bind(attendings)
+            self._bound = [(pool, dict(layers), sizes) for pool, layers, sizes in key]
+        calls, plans = b"", dict[object, object]()
+        for each, attended in zip(attendings, self._attended, strict=True):
+            plan, pool = each.plan, each.pool
+            for count in attended:
+                if counts[count] != plan.queries:
+                    raise BadInput(
+                        f"the inputs do not fit the model: {counts[count]} rows meet {plan.queries} tokens"
+                    )
+            if plans.setdefault(pool, plan) is not plan:
+                raise BadInput("a pool has two plans in one step")
+            assert isinstance(pool, CpuPool)
+            calls += bytes(pool.checked_binding(plan, each.spec))
+            calls += native.pack_call(each.spec, _UNSET, _UNSET, _UNSET, _UNSET)
+        return calls
+
+    def _bind(self, attendings: Sequence[Attending]) -> None:
+        places = {index: at for at, each in enumerate(attendings) for index in each.layers}
+        self._attended = [set() for _ in attendings]
+        for name, encoded in zip(self._encoded.names, self._encoded.ops, strict=True):
+            if isinstance(op := self._routine.ops[name], Attend):
+                at = places.get(op.index)
+                if at is None or not _serves(attendings[at], op.index, self._specs[op.index]):
+                    raise BadInput(f"the model's attention {name!r} does not fit its cache: prepare it again")
+                encoded.attending, encoded.layer = at, attendings[at].layers[op.index]
+                self._attended[at].add(encoded.out.count)
+        for each in attendings:
+            if isinstance(each.pool, CpuPool):
+                each.pool.scratches.add(self._arena)
+
+    def _call(self, calls: bytes, seconds: dict[str, float] | None) -> None:
+        step, measured = self._step, None if seconds is None else np.zeros(len(self._encoded.ops))
+        step.done, step.seconds = 0, None if measured is None else native.address(measured)
+        while step.done < step.op_count:
+            if failure := self._library.cpu_run(addressof(step), calls):
+                raise Error(f"the CPU kernel refused a call: {failure.decode()}")
+        if seconds is not None and measured is not None:
+            for name, each in zip(self._encoded.names, measured.tolist(), strict=True):
+                kind = self._routine.ops[name].op
+                seconds[kind] = seconds.get(kind, 0) + each
+
+
+def _sizes(spec: AttentionSpec) -> tuple[int, ...]:
+    return spec.heads, spec.kv_heads, spec.head_dim, spec.value_dim
+
+
+def _serves(attending: Attending, index: int, spec: AttentionSpec) -> bool:
+    pool = attending.pool
+    return (
+        isinstance(pool, CpuPool)
+        and 0 <= attending.layers[index] < pool.layout.layers
+        and _sizes(spec) == _sizes(attending.spec)
+        and _sizes(spec)[1:] == (pool.layout.kv_heads, pool.layout.head_dim, pool.layout.value_dim)
+    )
+
+
+def _given(op: Input | Gather, host: Mapping[str, Array]) -> Array:
+    """float32 (rows, width) for an Input, and integers (rows,) for a Gather."""
+    name = op.name if isinstance(op, Input) else op.indices
+    if (x := host.get(name)) is None:
+        raise BadInput(f"the model's program reads {name!r}, which nothing gives: prepare the model again")
+    if isinstance(op, Gather) and x.dtype.kind in "iu":
+        return x.ravel()
+    if isinstance(op, Input) and x.dtype.kind in "fiub" and not x.size % op.width:
+        return np.require(x, np.float32, ("C", "A")).reshape(-1, op.width)
+    wanted = f"rows of {op.width} numbers" if isinstance(op, Input) else "indices"
+    raise BadInput(f"the inputs do not fit the model: {name!r} is {x.dtype} {x.shape}, and not {wanted}")
+
+
+def _checked_indices(given: Array, rows: int) -> Array:
+    """As int64, in memory of our own. As in ONNX, a negative one counts from the end."""
+    indices = given.tolist()
+    for index in indices:
+        if not -rows <= index < rows:
+            raise BadInput(f"the index {index} is outside a table of the model that has {rows} rows")
+    return np.array([index % rows for index in indices], np.int64)

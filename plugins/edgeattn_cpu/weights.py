@@ -1,0 +1,102 @@
+"""A program's weights in one block of our own memory. Each is read once, and packed for the kernels."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import addressof
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from edgeattn.op import Array
+from edgeattn.op.program import Gather, Op, Product, matrices, vectors
+from edgeattn.op.rounding import ceil_div, round_up
+from edgeattn.op.weights import Files, Matrix, Stored
+from edgeattn.plugin import Allocator, native
+from edgeattn_cpu import packing
+from edgeattn_cpu.library import Isa
+from edgeattn_cpu.packing import PANEL, PackedMatrix
+from edgeattn_cpu.scratch import Scratch
+
+_MOST_THREADS = 4  # each holds a chunk or two of a file, and more would only wait for the GIL
+
+_Use: TypeAlias = tuple[Matrix, bool]
+"""A matrix, and whether it meets int8 activations."""
+
+
+class Weights:
+    def __init__(self, isa: Isa, ops: Sequence[Op], files: Files, allocator: Allocator, threads: int) -> None:
+        self._isa, self._memory = isa, Scratch(allocator)
+        self._packed: dict[_Use, PackedMatrix] = {}
+        self._vectors: dict[Stored, int] = {}
+        try:
+            self._load(ops, files, min(threads, _MOST_THREADS))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def nbytes(self) -> int:
+        return self._memory.nbytes
+
+    def matrix(self, op: Op, matrix: Matrix) -> int:
+        """The address of its `cpu_matrix`."""
+        return addressof(self._packed[self._use(op, matrix)])
+
+    def vector(self, stored: Stored | None) -> int | None:
+        return None if stored is None else self._vectors[stored]
+
+    def close(self) -> None:
+        self._memory.release()
+
+    def _use(self, op: Op, matrix: Matrix) -> _Use:
+        """A table that is tied to a head shares the head's copy."""
+        if isinstance(op, Product):
+            return matrix, op.rounds_activations and matrix.blocks is not None
+        return matrix, (matrix, True) in self._packed
+
+    def _load(self, ops: Sequence[Op], files: Files, threads: int) -> None:
+        fills: list[tuple[int, Callable[[Array], None]]] = []
+        for op in sorted(ops, key=lambda op: isinstance(op, Gather)):
+            for stored in vectors(op):
+                if stored not in self._vectors:
+                    self._vectors[stored] = 0
+                    fills.append((stored.nbytes, partial(self._copy, files, stored)))
+            for matrix in matrices(op):
+                if (use := self._use(op, matrix)) not in self._packed:
+                    packed = packing.describe(self._isa, matrix, files, int8_activations=use[1])
+                    self._packed[use] = packed
+                    fills.append((packed.nbytes, partial(self._pack, files, matrix, packed)))
+
+        self._memory.reserve(sum(round_up(nbytes, packing.ALIGNMENT) for nbytes, _ in fills))
+        jobs, at = [], 0
+        for nbytes, fill in fills:
+            assert self._memory.block is not None
+            jobs.append((fill, self._memory.block.data[at : at + nbytes]))
+            at += round_up(nbytes, packing.ALIGNMENT)
+        jobs.sort(key=lambda job: -len(job[1]))  # so that no thread is left alone with the head
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(lambda job: job[0](job[1]), jobs))
+
+    def _copy(self, files: Files, stored: Stored, into: Array) -> None:
+        into.view(np.float32)[:] = files.read(stored)
+        self._vectors[stored] = native.address(into)
+
+    def _pack(self, files: Files, matrix: Matrix, packed: PackedMatrix, into: Array) -> None:
+        if matrix.transposed:
+            _pack_transposed(files, matrix, into)
+            packed.data = native.address(into)
+        else:
+            packing.pack(self._isa, matrix, files, packed, into)
+
+
+def _pack_transposed(files: Files, matrix: Matrix, into: Array) -> None:
+    """Floats that are stored as (inputs, outputs) are read in that order too, and only cut into panels."""
+    stored, count = matrix.values, ceil_div(matrix.outputs, PANEL)
+    panels = into.view(stored.dtype)[: count * matrix.inputs * PANEL].reshape(count, matrix.inputs, PANEL)
+    step = ceil_div(packing.CHUNK_BYTES * matrix.inputs, stored.nbytes)
+    for first in range(0, matrix.inputs, step):
+        rows = files.read(stored.rows(first, min(first + step, matrix.inputs)))[:, matrix.first : matrix.end]
+        if padding := -matrix.outputs % PANEL:
+            rows = np.pad(rows, [(0, 0), (0, padding)])
+        panels[:, first : first + step] = rows.reshape(len(rows), count, PANEL).swapaxes(0, 1)
