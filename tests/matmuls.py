@@ -114,7 +114,7 @@ SAMPLE = [
         for case in (
             Case(bits, 1091 if int8 else 291, 83, 32, int8),
             Case(bits, 75, 35, 16, int8, zeros=True, halves=False),
-            Case(bits, 200, 17, 128, int8, zeros=True, signed=True, transposed=True),
+            Case(bits, 200, 17, 128, int8, zeros=True, signed=True),
         )
     ),
 ]

@@ -19,10 +19,10 @@ enum {
 };
 
 // A packed matrix. Its outputs lie in panels of 16, so that a vector has one output in each lane. Outputs are
-// padded with zeros to whole panels, and quantized inputs to whole groups.
+// padded with zeros to whole panels, and inputs to whole groups.
 //
 //   floats   [panel][input][16 outputs]
-//   codes    [panel][unit][16 outputs][4 bytes]   8 bytes for i8mm. Of two 4-bit codes, the first is the low
+//   codes    [panel][unit][16 outputs][4 bytes]   the low bits first; a unit has 8 bytes for i8mm
 //   scales   [panel][block][16 outputs]           float16 or float32
 //   zeros    [panel][block][16 outputs]           bytes, if `has_zeros`. Otherwise all are 2^(bits - 1)
 //
@@ -44,6 +44,18 @@ typedef struct {
     const float *scales;  // [output][block]
     const uint8_t *zeros; // [output][block]
 } cpu_weights;
+
+// Prepared activations lie in pairs of rows, group by group:
+//
+//   [pair][group]   group_terms[2 rows], then   int8    [input / 8][2 rows][8]
+//                                          or   float   [2 rows][input]
+//
+// A group's sum of codes times activations begins at `start`, which takes out the usual zero of 2^(bits - 1).
+typedef struct {
+    float start;
+    float minus_sum;   // of the activations: times a zero's distance from the usual, it takes that out too
+    float scale, bias; // int8: the product is scale * the sum + bias
+} group_terms;
 
 typedef struct {
     int64_t first, end;
@@ -73,15 +85,13 @@ struct matmul_kernels {
 };
 
 static inline bool is_quantized(const cpu_matrix *m) { return m->bits <= 8; }
-static inline int64_t group_size(const cpu_matrix *m) { return min64(m->block, GROUP); }
+static inline int64_t group_size(const cpu_matrix *m) { return m->block == GROUP / 2 ? GROUP / 2 : GROUP; }
+static inline int64_t group_count(const cpu_matrix *m) { return ceil_div(m->inputs, group_size(m)); }
 static inline int64_t block_count(const cpu_matrix *m) { return ceil_div(m->inputs, m->block); }
 
-static inline int64_t padded_inputs(const cpu_matrix *m) {
-    return is_quantized(m) ? round_up(m->inputs, group_size(m)) : m->inputs;
-}
-
-// The bytes of one panel's floats or codes.
-static inline int64_t panel_bytes(const cpu_matrix *m) { return padded_inputs(m) * PANEL * m->bits / 8; }
+// The bytes of a panel's floats or codes: in one group, and in all.
+static inline int64_t group_bytes(const cpu_matrix *m) { return group_size(m) * PANEL * m->bits / 8; }
+static inline int64_t panel_bytes(const cpu_matrix *m) { return group_count(m) * group_bytes(m); }
 
 static inline int64_t packed_bytes(const cpu_matrix *m) {
     const int64_t per_block = m->scale_bytes + m->has_zeros;
@@ -89,8 +99,13 @@ static inline int64_t packed_bytes(const cpu_matrix *m) {
     return round_up(ceil_div(m->outputs, PANEL) * (panel_bytes(m) + beside), 64);
 }
 
+// The bytes of one group of a pair of prepared rows.
+static inline int64_t pair_bytes(int64_t group_size, bool int8) {
+    return 2 * ((int64_t)sizeof(group_terms) + group_size * (int8 ? 1 : 4));
+}
+
 static inline int64_t prepared_bytes(const cpu_matrix *m, int64_t rows) {
-    return round_up(rows, 2) * padded(padded_inputs(m)) * 4;
+    return round_up(ceil_div(rows, 2) * group_count(m) * pair_bytes(group_size(m), m->int8_activations), 64);
 }
 
 static inline bool prepares_alike(const cpu_matrix *a, const cpu_matrix *b) {

@@ -14,7 +14,12 @@ INLINE packed_panel panel_at(const cpu_matrix *m, int64_t index) {
 }
 
 // The bytes of one output that lie together.
-INLINE int unit_bytes(const cpu_matrix *m) { return m->bits == 16 ? 2 : 4; }
+INLINE int unit_bytes(const cpu_matrix *m) { return m->bits == 16 ? 2 : m->int8_activations ? UNIT : 4; }
+
+// What is flipped in each byte of codes.
+INLINE int flipped_bits(const cpu_matrix *m) {
+    return SIGNED_CODES && m->int8_activations && m->bits == 8 ? 128 : 0;
+}
 
 static bool fit_float16(const float *scales, int64_t count) {
     ints changed = {0};
@@ -52,16 +57,19 @@ static void pack(const cpu_matrix *m, const cpu_weights *from, span outputs) {
         const char *values = from->values + skipped * from->stride;
         switch (unit_bytes(m)) {
         case 2: interleave(2, values, from->stride, count, have, want, to.values); break;
-        default: interleave(4, values, from->stride, count, have, want, to.values);
+        case 4: interleave(4, values, from->stride, count, have, want, to.values); break;
+        default: interleave(UNIT, values, from->stride, count, have, want, to.values);
         }
         if (!is_quantized(m)) continue;
+        if (flipped_bits(m))
+            for (int64_t i = 0; i < want * PANEL; i++) to.values[i] ^= (char)128;
 
         const int64_t blocks = block_count(m);
-        for (int64_t block = 0; block < blocks; block++) {
+        for (int64_t b = 0; b < blocks; b++) {
             float scales[PANEL] = {0};
-            for (int64_t c = 0; c < count; c++) scales[c] = from->scales[(skipped + c) * blocks + block];
+            for (int64_t c = 0; c < count; c++) scales[c] = from->scales[(skipped + c) * blocks + b];
             UNROLLED_FOR (int c = 0; c < PANEL; c += LANES) {
-                char *at = to.scales + (block * PANEL + c) * m->scale_bytes;
+                char *at = to.scales + (b * PANEL + c) * m->scale_bytes;
                 m->scale_bytes == 2 ? store_halves(at, load(scales + c))
                                     : store((float *)at, load(scales + c));
             }
@@ -72,8 +80,8 @@ static void pack(const cpu_matrix *m, const cpu_weights *from, span outputs) {
     }
 }
 
-INLINE float float_at(const char *floats_or_halves, int64_t bytes, int64_t index) {
-    if (bytes == 4) return ((const float *)floats_or_halves)[index];
+INLINE float float_at(const char *floats_or_halves, int64_t size, int64_t index) {
+    if (size == 4) return ((const float *)floats_or_halves)[index];
     return load_halves(floats_or_halves + 2 * (index & -LANES))[index & (LANES - 1)];
 }
 
@@ -84,12 +92,13 @@ static void dequantize(const cpu_matrix *m, int64_t output, float *to) {
         for (int64_t k = 0; k < m->inputs; k++) to[k] = float_at(p.values, width / 8, k * PANEL + c);
         return;
     }
-    for (int64_t block = 0, k = 0; k < m->inputs; block++) {
-        const float scale = float_at(p.scales, m->scale_bytes, block * PANEL + c);
-        const int zero = m->has_zeros ? p.zeros[block * PANEL + c] : 1 << (width - 1);
+    for (int64_t b = 0, k = 0; k < m->inputs; b++) {
+        const float scale = float_at(p.scales, m->scale_bytes, b * PANEL + c);
+        const int zero = m->has_zeros ? p.zeros[b * PANEL + c] : 1 << (width - 1);
         for (const int64_t end = min64(k + m->block, m->inputs); k < end; k++) {
             const int64_t byte = k * width / 8;
-            const int codes = (uint8_t)p.values[(byte & -unit) * PANEL + c * unit + (byte & (unit - 1))];
+            const int codes =
+                (uint8_t)p.values[(byte & -unit) * PANEL + c * unit + (byte & (unit - 1))] ^ flipped_bits(m);
             to[k] = scale * (float)((codes >> k * width % 8 & ((1 << width) - 1)) - zero);
         }
     }

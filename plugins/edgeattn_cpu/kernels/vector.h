@@ -7,6 +7,13 @@
 //   OPERAND_BITS           8 or 16: how finely queries and softmax weights are quantised
 //   KEY_BIAS, VALUE_BIAS   128 where that side of the dot product must be unsigned, else 0
 //   PAIRS_SATURATE         optional: two adjacent products are summed in 16 bits
+//
+// and for the matmuls:
+//
+//   UNIT                   bytes of one output's codes that one instruction takes
+//   SIGNED_CODES           1 where 8-bit codes must be signed: they are packed with 128 taken off
+//   ROOM_FOR_TOTALS        1 where registers hold a tile's float totals beside its integer sums
+//   FOLDS_BIAS             1 where a multiply-add is fused, and can overwrite a factor
 #include <math.h>
 #include <string.h>
 
@@ -48,7 +55,13 @@ typedef struct {
     bool weights;      // a holds softmax weights and b values; otherwise queries and keys
 } product;
 
-INLINE floats max_floats(floats a, floats b); // b where either is NaN, or NaN
+// The sums of two rows of int8 activations with a vector of outputs, in any form that suits the set.
+typedef struct {
+    ints of[2][2];
+} pair_sums;
+
+INLINE floats multiply_add(floats a, floats b, floats c); // rounded alike wherever it is inlined
+INLINE floats max_floats(floats a, floats b);             // b where either is NaN, or NaN
 INLINE bits max_bits(bits a, bits b);
 INLINE floats load_halves(const void *from);
 INLINE void store_halves(void *to, floats x);
@@ -56,6 +69,23 @@ INLINE void store_operands(operand *to, const ints x[PANEL_VECTORS]); // the low
 // sums += a * b, in any order that `settle` then turns into [row][column].
 INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]);
 INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]);
+// A row's sum, which is start + codes . activations, in three steps. `width` is the codes' bits. They come a
+// byte each, as [output][UNIT], and meet the activations from input `k` on, in the layout of matmul.h.
+INLINE void start_sum(int width, pair_sums *sums, int row, ints start);
+INLINE void add_products(int width, pair_sums *sums, int row, const ints codes[UNIT / 4], const int8_t *pair,
+                         int k);
+INLINE ints finish_sum(int width, const pair_sums *sums, int row, ints start);
+
+INLINE const int8_t *activation_at(const int8_t *pair, int row, int k) {
+    return pair + k / 8 * 16 + row * 8 + k % 8;
+}
+
+// Four bytes, in each lane.
+INLINE ints splat_word(const void *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return word - (ints){0};
+}
 
 INLINE floats splat(float x) { return x - (floats){0}; }
 

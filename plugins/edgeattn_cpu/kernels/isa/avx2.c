@@ -10,8 +10,13 @@
 #define KEY_BIAS 128
 #define VALUE_BIAS 0
 #define PAIRS_SATURATE 1
+#define UNIT 4
+#define SIGNED_CODES 0
+#define ROOM_FOR_TOTALS 0
+#define FOLDS_BIAS 1
 #include "../vector.h"
 
+INLINE floats multiply_add(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE floats max_floats(floats a, floats b) { return _mm256_max_ps(a, b); }
 INLINE bits max_bits(bits a, bits b) { return (bits)_mm256_max_epu32((__m256i)a, (__m256i)b); }
 INLINE floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
@@ -63,6 +68,28 @@ INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][
 }
 
 INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) { (void)rows, (void)sums; }
+
+// A whole group of 4-bit codes is summed in the 16-bit halves of a lane: each gets 16 products of 15 * 127.
+INLINE void start_sum(int width, pair_sums *sums, int row, ints start) {
+    sums->of[row][0] = width == 4 ? (ints){0} : start;
+}
+
+INLINE void add_products(int width, pair_sums *sums, int row, const ints codes[UNIT / 4], const int8_t *pair,
+                         int k) {
+    const __m256i w = (__m256i)codes[0], x = (__m256i)splat_word(activation_at(pair, row, k));
+    ints *sum = &sums->of[row][0], products;
+    if (width == 8)
+        *sum = dot_bytes(TILE_ROWS, *sum, w, x);
+    else if (k == 0)
+        __asm__("vpmaddubsw %2, %1, %0" : "=x"(*sum) : "x"(w), "x"(x));
+    else
+        __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(*sum), "=&x"(products) : "x"(w), "x"(x));
+}
+
+INLINE ints finish_sum(int width, const pair_sums *sums, int row, ints start) {
+    const ints sum = sums->of[row][0];
+    return width == 4 ? (ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)) + start : sum;
+}
 
 #include "table.h"
 DEFINE_ISA(cpu_avx2, "avx2");

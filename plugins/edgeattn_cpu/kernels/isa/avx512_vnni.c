@@ -8,8 +8,13 @@
 #define OPERAND_BITS 8
 #define KEY_BIAS 128
 #define VALUE_BIAS 0
+#define UNIT 4
+#define SIGNED_CODES 0
+#define ROOM_FOR_TOTALS 1
+#define FOLDS_BIAS 1
 #include "../vector.h"
 
+INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE floats max_floats(floats a, floats b) { return _mm512_max_ps(a, b); }
 INLINE bits max_bits(bits a, bits b) { return (bits)_mm512_max_epu32((__m512i)a, (__m512i)b); }
 INLINE floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
@@ -50,6 +55,21 @@ INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][
 }
 
 INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) { (void)rows, (void)sums; }
+
+INLINE void start_sum(int width, pair_sums *sums, int row, ints start) {
+    (void)width, sums->of[row][0] = start;
+}
+
+INLINE void add_products(int width, pair_sums *sums, int row, const ints codes[UNIT / 4], const int8_t *pair,
+                         int k) {
+    const __m512i x = (__m512i)splat_word(activation_at(pair, row, k));
+    sums->of[row][0] = (ints)_mm512_dpbusd_epi32((__m512i)sums->of[row][0], (__m512i)codes[0], x);
+    (void)width;
+}
+
+INLINE ints finish_sum(int width, const pair_sums *sums, int row, ints start) {
+    return (void)width, (void)start, sums->of[row][0];
+}
 
 #include "table.h"
 DEFINE_ISA(cpu_avx512_vnni, "avx512_vnni");

@@ -3,6 +3,8 @@
 #define DEPTH 1
 #define OPERAND_BITS 16
 #define VALUE_BIAS 0
+#define UNIT 4
+#define ROOM_FOR_TOTALS 0
 #include "neon.h"
 
 // As intrinsics, GCC copies the sums from register to register. The lane is part of the instruction, so it
@@ -36,6 +38,31 @@ INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][
 }
 
 INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) { (void)rows, (void)sums; }
+
+// A row has a register for each two outputs. With 4-bit codes an output has four 16-bit lanes of it, which
+// hold a whole group's products. With 8-bit codes it has two lanes of 32 bits.
+INLINE void start_sum(int width, pair_sums *sums, int row, ints start) {
+    (void)width, (void)start, sums->of[row][0] = sums->of[row][1] = (ints){0};
+}
+
+INLINE void add_products(int width, pair_sums *sums, int row, const ints codes[UNIT / 4], const int8_t *pair,
+                         int k) {
+    const int8x16_t w = (int8x16_t)codes[0], x = (int8x16_t)splat_word(activation_at(pair, row, k));
+    ints *sum = sums->of[row];
+    if (width == 8) {
+        sum[0] = vpadalq_s16(sum[0], vmull_s8(vget_low_s8(w), vget_low_s8(x)));
+        sum[1] = vpadalq_s16(sum[1], vmull_high_s8(w, x));
+    } else {
+        sum[0] = (ints)vmlal_s8((int16x8_t)sum[0], vget_low_s8(w), vget_low_s8(x));
+        sum[1] = (ints)vmlal_high_s8((int16x8_t)sum[1], w, x);
+    }
+}
+
+INLINE ints finish_sum(int width, const pair_sums *sums, int row, ints start) {
+    const ints *sum = sums->of[row];
+    if (width == 8) return start + vpaddq_s32(sum[0], sum[1]);
+    return vpadalq_s16(start, vpaddq_s16((int16x8_t)sum[0], (int16x8_t)sum[1]));
+}
 
 #include "table.h"
 DEFINE_ISA(cpu_neon, "neon");

@@ -4,8 +4,11 @@
 #define LANES 4
 #define TILE_PANELS 1
 #define KEY_BIAS 0
+#define SIGNED_CODES 1
+#define FOLDS_BIAS 0
 #include "../vector.h"
 
+INLINE floats multiply_add(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
 INLINE floats max_floats(floats a, floats b) { return vmaxq_f32(a, b); }
 INLINE bits max_bits(bits a, bits b) { return vmaxq_u32(a, b); }
 INLINE floats load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }

@@ -5,6 +5,8 @@
 #define DEPTH 8
 #define OPERAND_BITS 8
 #define VALUE_BIAS 0
+#define UNIT 8
+#define ROOM_FOR_TOTALS 1
 #include "neon.h"
 
 INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]) {
@@ -31,6 +33,25 @@ INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) {
             const int64x2_t left = (int64x2_t)sums[i][j], right = (int64x2_t)sums[i + 1][j];
             sums[i][j] = (ints)vzip1q_s64(left, right), sums[i + 1][j] = (ints)vzip2q_s64(left, right);
         }
+}
+
+// The first row's turn does both rows, with a register for each two outputs.
+INLINE void start_sum(int width, pair_sums *sums, int row, ints start) {
+    if (row) start = (ints)vzip1q_s64((int64x2_t)sums->of[0][0], (int64x2_t)start);
+    (void)width, sums->of[0][0] = sums->of[0][1] = start;
+}
+
+INLINE void add_products(int width, pair_sums *sums, int row, const ints codes[UNIT / 4], const int8_t *pair,
+                         int k) {
+    const int8x16_t x = vld1q_s8(activation_at(pair, 0, k));
+    UNROLLED_FOR (int half = 0; half < 2; half++)
+        if (!row) sums->of[0][half] = vmmlaq_s32(sums->of[0][half], x, (int8x16_t)codes[half]);
+    (void)width;
+}
+
+INLINE ints finish_sum(int width, const pair_sums *sums, int row, ints start) {
+    const int64x2_t left = (int64x2_t)sums->of[0][0], right = (int64x2_t)sums->of[0][1];
+    return (void)width, (void)start, (ints)(row ? vzip2q_s64(left, right) : vzip1q_s64(left, right));
 }
 
 #include "table.h"

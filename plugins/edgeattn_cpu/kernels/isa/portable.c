@@ -5,12 +5,17 @@
 #define OPERAND_BITS 16
 #define KEY_BIAS 0
 #define VALUE_BIAS 0
+#define UNIT 4
+#define SIGNED_CODES 0
+#define ROOM_FOR_TOTALS 0
+#define FOLDS_BIAS 0
 #include "../vector.h"
 
 INLINE bits choose(ints condition, bits yes, bits no) {
     return ((bits)condition & yes) | (~(bits)condition & no);
 }
 
+INLINE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
 INLINE floats max_floats(floats a, floats b) { return (floats)choose(a > b, (bits)a, (bits)b); }
 INLINE bits max_bits(bits a, bits b) { return choose(a > b, a, b); }
 
@@ -53,6 +58,26 @@ INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][
 }
 
 INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) { (void)rows, (void)sums; }
+
+INLINE void start_sum(int width, pair_sums *sums, int row, ints start) {
+    (void)width, sums->of[row][0] = start;
+}
+
+// Each product fits 16 bits.
+INLINE void add_products(int width, pair_sums *sums, int row, const ints codes[UNIT / 4], const int8_t *pair,
+                         int k) {
+    typedef int16_t halves __attribute__((vector_size(4 * LANES)));
+    const halves x = (halves)splat_word(activation_at(pair, row, k)), w = (halves)codes[0];
+    const ints even = (ints)((w & 255) * ((halves)((bits)x << 8) >> 8)),
+               odd = (ints)((w >> 8 & 255) * (x >> 8));
+    sums->of[row][0] +=
+        ((ints)((bits)even << 16) >> 16) + (even >> 16) + ((ints)((bits)odd << 16) >> 16) + (odd >> 16);
+    (void)width;
+}
+
+INLINE ints finish_sum(int width, const pair_sums *sums, int row, ints start) {
+    return (void)width, (void)start, sums->of[row][0];
+}
 
 #include "table.h"
 DEFINE_ISA(cpu_portable, "portable");

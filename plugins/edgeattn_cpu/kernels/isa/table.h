@@ -1,6 +1,6 @@
 // Each instruction set's file ends with this: every algorithm, compiled over its primitives.
-#include "../matmul_tiles.h"
 #include "../flash.h"
+#include "../matmul_tiles.h"
 #include "../elementwise.h"
 
 #define DEFINE_ISA(symbol, name)                                                                             \
