@@ -18,11 +18,6 @@ pytestmark = pytest.mark.native
 normal = np.random.default_rng(0).standard_normal
 
 
-@pytest.fixture(params=library.instruction_sets())
-def isa(request, monkeypatch):
-    monkeypatch.setenv("EDGEATTN_CPU_ISA", request.param)
-
-
 @pytest.mark.parametrize("sign", [1, -1])
 def test_no_integer_sum_saturates_when_every_byte_is_at_its_limit(isa, sign):
     keys = np.where(np.arange(600) % 2, 1.0, -1.0)[:, None] * np.ones(512) * sign

@@ -1,11 +1,15 @@
 // New tokens into their slab: RoPE, quantisation and the transpose, in one pass.
 
-// Whether the mask hides this key from every query that the kv head has in this step.
+// Whether the mask hides this key from all the kv head's queries. Under causality only the key's own query is
+// asked, since which later ones share its step depends on how the prompt was sliced.
 static bool is_padding(const task *t, int64_t key) {
     const ea_mask *mask = &t->call->mask;
-    const int64_t group = group_of(t->binding), queries = t->binding->pool->sequences[t->sequence].queries;
-    if (!mask->data || !queries) return false;
-    for (int64_t query = mask->query ? queries - 1 : 0; query >= 0; query--)
+    const cpu_sequence *sequence = &t->binding->pool->sequences[t->sequence];
+    if (!mask->data || !sequence->queries) return false;
+    const int64_t group = group_of(t->binding), own = key - (sequence->length - sequence->queries);
+    range asked = {0, mask->query ? sequence->queries : 1};
+    if (t->binding->causal && own >= 0) asked = (range){own, own + 1};
+    for (int64_t query = asked.end - 1; query >= asked.first; query--)
         for (int64_t head = 0; head < (mask->head ? group : 1); head++)
             if (allows_any(mask, mask_row(t, query, t->kv_head * group + head), key, 1, -1e3f)) return false;
     return true;
@@ -28,7 +32,7 @@ static float remove_offset(const task *t, int64_t token, int64_t slot, slab_floa
     const float weight = dot(key, page.key_offset, dim) / dot(page.key_offset, page.key_offset, dim);
     if (!isfinite(weight)) return 0;
     for (int64_t i = 0; i < dim; i += LANES)
-        store(key + i, load(key + i) - weight * load(page.key_offset + i));
+        store(key + i, fused(splat(-weight), load(page.key_offset + i), load(key + i)));
     return weight;
 }
 
@@ -82,17 +86,17 @@ INLINE void put_value(element_type type, char *restrict values, const char *rest
     }
 }
 
-INLINE void append_as(element_type type, const task *t) {
+INLINE void append_as(element_type type, const task *t, range tokens) {
     const cpu_pool *pool = t->binding->pool;
     const cpu_sequence *sequence = &pool->sequences[t->sequence];
     const int64_t dim = padded(pool->head_dim), value_dim = padded(pool->value_dim);
-    char *slab = slab_of(t, t->first_key);
+    char *slab = slab_of(t, tokens.first);
     const slab_floats page = floats_of(slab, &pool->slab);
     float row[MAX_DIM];
     char encoded[MAX_DIM * sizeof(float)];
 
-    int64_t slot = t->first_key % pool->slab.page_size;
-    for (int64_t token = t->first_key; token < t->end_key; token++, slot++) {
+    int64_t slot = tokens.first & (pool->slab.page_size - 1);
+    for (int64_t token = tokens.first; token < tokens.end; token++, slot++) {
         const int64_t source = t->first_appended + token - (sequence->length - sequence->appended);
 
         load_turned_row(row, row_at(t->call->k, source, t->kv_head), pool->head_dim, &t->call->rotation,
@@ -109,10 +113,10 @@ INLINE void append_as(element_type type, const task *t) {
     }
 }
 
-static void append(const task *t) {
+static __attribute__((noinline)) void append(const task *t, range tokens) {
     switch (t->binding->pool->slab.type) {
-    case INT8: append_as(INT8, t); break;
-    case FLOAT16: append_as(FLOAT16, t); break;
-    default: append_as(FLOAT32, t);
+    case INT8: append_as(INT8, t, tokens); break;
+    case FLOAT16: append_as(FLOAT16, t, tokens); break;
+    default: append_as(FLOAT32, t, tokens);
     }
 }

@@ -5,7 +5,8 @@
 #include "task.h"
 
 enum {
-    TASK_ROWS = 16 * TILE_ROWS, // enough to pay for bringing a block of keys near
+    TASK_ROWS = 16 * TILE_ROWS,  // enough to pay for bringing a block of keys near
+    FEWEST_ROWS = 4 * TILE_ROWS, // down to this, rows are shared between threads before keys are
     TASK_HEADS = 32,
     TASKS_A_THREAD = 6,    // so that the last to finish leaves little idle time
     SPLIT_KEYS = 256,      // the fewest keys worth a task of their own
@@ -21,7 +22,10 @@ typedef struct {
     bool in_place;
     int64_t splits;    // parts into which each task's keys are cut, when rows alone give too few tasks
     int64_t row_tasks; // before that
-    int64_t worker_bytes, split_bytes;
+    int64_t partials;  // the most that the parts of one row task leave to be merged
+    bool tasks_append; // new tokens are appended by the one task that reads them, and need no pass of their
+                       // own
+    int64_t worker_bytes, split_bytes; // scratch for each worker, and for each row task that is split
 } schedule;
 
 typedef struct {
@@ -31,15 +35,24 @@ typedef struct {
     atomic_llong next;
 } job;
 
+// The scratch of a row task that is split. Whoever finishes its last part merges them all.
+typedef struct {
+    atomic_llong unfinished;
+    char padding[64 - sizeof(atomic_llong)];
+    char partials[];
+} split;
+
 static void *carve(uintptr_t *scratch, int64_t bytes) {
     void *start = (void *)*scratch;
     *scratch += (uintptr_t)round_up(bytes, 64);
     return start;
 }
 
-static void carve_results(workspace *w, uintptr_t *scratch, const cpu_pool *pool, int64_t rows) {
-    w->states = carve(scratch, rows * sizeof(softmax_state));
-    w->sums = carve(scratch, rows * padded(pool->value_dim) * sizeof(float));
+static partial carve_partial(uintptr_t *scratch, const cpu_pool *pool, int64_t rows) {
+    partial result;
+    result.states = carve(scratch, rows * sizeof(softmax_state));
+    result.sums = carve(scratch, rows * padded(pool->value_dim) * sizeof(float));
+    return result;
 }
 
 static workspace carve_workspace(uintptr_t *scratch, const cpu_pool *pool, const schedule *cut) {
@@ -55,7 +68,8 @@ static workspace carve_workspace(uintptr_t *scratch, const cpu_pool *pool, const
     w.weight_operands = carve(scratch, min64(rows, TILE_ROWS) * BLOCK_KEYS * operand_bytes);
     w.slabs = carve(scratch, slabs * pool->slab.bytes);
     w.block_sums = carve(scratch, cut->in_place ? rows * pool->value_dim * sizeof(float) : 0);
-    carve_results(&w, scratch, pool, rows);
+    w.segment = carve_partial(scratch, pool, pool->foreign_keys.data ? 0 : rows);
+    w.result = carve_partial(scratch, pool, rows);
     return w;
 }
 
@@ -71,55 +85,86 @@ static bool suits_in_place(const cpu_foreign *pages, int64_t dim, int64_t rows) 
     return pages->data && pages->channel == size && dim % PANEL == 0 && rows <= 4 * size;
 }
 
+static int64_t count_segments(const cpu_binding *binding, range keys) {
+    int64_t count = 0;
+    for (; keys.first < keys.end; count++) keys.first = segment_of(binding, keys.first).end;
+    return count;
+}
+
+// Those that any of the sequence's queries sees.
+static range keys_of(const cpu_binding *binding, const cpu_sequence *s) {
+    return (range){first_visible(binding, s, s->length - s->queries), s->length};
+}
+
+// With too few row tasks for the workers, each is cut into parts by its keys.
+static void plan_splits(const cpu_binding *binding, schedule *cut, int64_t most_parts) {
+    const cpu_pool *pool = binding->pool;
+    cut->splits = max64(1, min64(TASKS_A_THREAD * cut->workers / max64(cut->row_tasks, 1), most_parts));
+    if (cut->splits > cut->workers) cut->splits -= cut->splits % cut->workers;
+    if (cut->splits == 1) return;
+    if (pool->foreign_keys.data)
+        cut->partials = cut->splits;
+    else
+        for (const cpu_sequence *s = pool->sequences; s < pool->sequences + pool->sequence_count; s++)
+            cut->partials = max64(cut->partials, 1 + count_segments(binding, keys_of(binding, s)));
+    cut->split_bytes =
+        (int64_t)sizeof(split) + cut->partials * partial_bytes(pool, cut->task_rows * cut->task_heads);
+}
+
 static schedule plan(const cpu_binding *binding) {
     const cpu_pool *pool = binding->pool;
-    int64_t most_rows = 1, most_keys = 0;
+    const bool foreign = pool->foreign_keys.data;
+    const int64_t group = group_of(binding);
+    int64_t rows = 0, most_rows = 1, most_keys = 0;
+    bool all_new = true; // each query is a new token, and each new token a query
     double work = 0;
     for (const cpu_sequence *s = pool->sequences; s < pool->sequences + pool->sequence_count; s++) {
-        const int64_t keys = s->length - first_visible(binding, s, s->length - s->queries);
-        most_rows = max64(most_rows, s->queries * group_of(binding));
+        const int64_t keys = s->length - keys_of(binding, s).first;
+        rows += s->queries * binding->heads;
+        most_rows = max64(most_rows, s->queries * group);
         most_keys = max64(most_keys, keys);
+        all_new &= s->queries == s->appended;
         work +=
             (double)s->queries * (double)keys * (double)(binding->heads * (pool->head_dim + pool->value_dim));
     }
 
-    schedule cut = {.workers = (int64_t)fmin((double)pool->threads, 1 + work / THREAD_WORK), .splits = 1};
+    schedule cut = {.workers = (int64_t)fmin((double)pool->threads, 1 + work / THREAD_WORK)};
+    const int64_t most_parts =
+        cut.workers == 1 ? 1 : max64(min64(cut.workers, most_keys / SPLIT_KEYS), most_keys / BALANCE_KEYS);
     // The caller's keys are converted once per task, so those tasks are longer.
-    cut.task_rows = min64(most_rows, pool->foreign_keys.data ? 4 * TASK_ROWS : TASK_ROWS);
+    cut.task_rows = min64(most_rows, foreign ? 4 * TASK_ROWS : TASK_ROWS);
+    if (!foreign &&
+        most_parts > 1) { // a split task keeps a result for each segment, so it should have few rows
+        const int64_t share = rows / (TASKS_A_THREAD * cut.workers * TILE_ROWS) * TILE_ROWS;
+        cut.task_rows = min64(cut.task_rows, max64(share, max64(FEWEST_ROWS, group)));
+    }
+    cut.tasks_append = all_new && most_rows == cut.task_rows;
     cut.in_place = suits_in_place(&pool->foreign_keys, pool->head_dim, most_rows) &&
                    suits_in_place(&pool->foreign_values, pool->value_dim, most_rows);
-    cut.block_keys = most_rows > 2 * TILE_ROWS || cut.in_place ? BLOCK_KEYS : BLOCK_KEYS / 2;
+    // For few rows, a block that is converted should stay in the nearest caches.
+    cut.block_keys = foreign && !cut.in_place && most_rows <= 2 * TILE_ROWS ? BLOCK_KEYS / 2 : BLOCK_KEYS;
     cut.task_heads = 1;
     // Where a token's heads lie side by side, a task takes them together, and so reads in order.
     if (cut.in_place && pool->foreign_keys.head < pool->foreign_keys.slot)
         for (cut.task_heads = TASK_HEADS; pool->kv_heads % cut.task_heads;) cut.task_heads--;
     for (const cpu_sequence *s = pool->sequences; s < pool->sequences + pool->sequence_count; s++)
         cut.row_tasks += row_tasks_of(binding, s, &cut);
-    if (cut.workers > 1 && cut.row_tasks) {
-        const int64_t worth = max64(min64(cut.workers, most_keys / SPLIT_KEYS), most_keys / BALANCE_KEYS);
-        cut.splits = max64(1, min64(TASKS_A_THREAD * cut.workers / cut.row_tasks, worth));
-        if (cut.splits > cut.workers) cut.splits -= cut.splits % cut.workers;
-    }
+    plan_splits(binding, &cut, most_parts);
     cut.workers = max64(1, min64(cut.workers, cut.row_tasks * cut.splits));
 
-    uintptr_t worker_bytes = 0, split_bytes = 0;
-    workspace sized = carve_workspace(&worker_bytes, pool, &cut);
-    if (cut.splits > 1) carve_results(&sized, &split_bytes, pool, cut.task_rows * cut.task_heads);
-    cut.worker_bytes = (int64_t)worker_bytes, cut.split_bytes = (int64_t)split_bytes;
+    uintptr_t worker_bytes = 0;
+    carve_workspace(&worker_bytes, pool, &cut);
+    cut.worker_bytes = (int64_t)worker_bytes;
     return cut;
 }
 
 static int64_t scratch_bytes(const schedule *cut) {
-    return cut->workers * cut->worker_bytes + cut->row_tasks * cut->splits * cut->split_bytes;
+    return cut->workers * cut->worker_bytes + cut->row_tasks * cut->split_bytes;
 }
 
-// Where split task `index` leaves its result.
-static workspace split_results(const job *j, workspace w, int64_t index) {
-    const cpu_pool *pool = j->binding->pool;
-    uintptr_t at =
-        (uintptr_t)(pool->scratch + j->cut.workers * j->cut.worker_bytes + index * j->cut.split_bytes);
-    carve_results(&w, &at, pool, j->cut.task_rows * j->cut.task_heads);
-    return w;
+static split *split_of(const job *j, int64_t row_task) {
+    return (split *)(j->binding->pool->scratch + j->cut.workers * j->cut.worker_bytes +
+                     row_task * j->cut.split_bytes);
 }
 
 // Tasks are numbered through the sequences, and each worker's numbers only rise. So it keeps its place.
@@ -147,7 +192,8 @@ static walk start_walk(const job *j) {
                            .call = j->call,
                            .in_place = j->cut.in_place,
                            .kv_heads = j->cut.task_heads,
-                           .block_keys = j->cut.block_keys}};
+                           .block_keys = j->cut.block_keys,
+                           .appends = j->cut.tasks_append}};
 }
 
 static int64_t take(job *j) { return atomic_fetch_add_explicit(&j->next, 1, memory_order_relaxed); }
@@ -169,89 +215,91 @@ static void append_worker(void *data, size_t worker) {
         const int64_t past = s->length - s->appended, size = pool->slab.page_size;
         const int64_t page = past / size + index / pool->kv_heads;
         w.task.kv_head = index % pool->kv_heads;
-        w.task.first_key = max64(past, page * size), w.task.end_key = min64(s->length, (page + 1) * size);
-        pool->isa->attention->append(&w.task);
+        const range tokens = {max64(past, page * size), min64(s->length, (page + 1) * size)};
+        pool->isa->attention->append(&w.task, tokens);
     }
 }
 
-static int64_t count_row_tasks(const job *j, const cpu_sequence *s) {
-    return row_tasks_of(j->binding, s, &j->cut);
+static int64_t count_parts(const job *j, const cpu_sequence *s) {
+    return row_tasks_of(j->binding, s, &j->cut) * j->cut.splits;
 }
 
-// Row task `index`, with all the keys that it sees. One kv head's tasks follow each other, so that its keys
-// stay cached, and its last rows come first: under causality they are the longest.
-static bool find_rows(const job *j, walk *w, int64_t index) {
-    const cpu_sequence *s = seek(j, w, count_row_tasks, &index);
-    if (!s) return false;
-    task *t = &w->task;
+// The sequence's row task `index`, with all the keys that it sees. One kv head's tasks follow each other, so
+// that its keys stay cached, and its last rows come first: under causality they are the longest.
+static void find_rows(const job *j, task *t, const cpu_sequence *s, int64_t index) {
     const int64_t group = group_of(j->binding), rows = s->queries * group,
-                  parts = ceil_div(rows, j->cut.task_rows);
-    t->kv_head = index / parts * t->kv_heads;
-    t->first_row = (parts - 1 - index % parts) * j->cut.task_rows;
+                  tasks = ceil_div(rows, j->cut.task_rows);
+    t->kv_head = index / tasks * t->kv_heads;
+    t->first_row = (tasks - 1 - index % tasks) * j->cut.task_rows;
     t->rows = min64(j->cut.task_rows, rows - t->first_row);
     const int64_t first_position = s->length - s->queries;
     t->first_key = first_visible(j->binding, s, first_position + t->first_row / group);
     t->end_key = end_visible(j->binding, s, first_position + (t->first_row + t->rows - 1) / group);
-    return true;
 }
 
-// Narrows a task to one part of its keys, cut between pages.
-static void split_keys(task *t, int64_t part, int64_t parts) {
-    const int64_t first = t->first_key & -MAX_PAGE, pages = ceil_div(max64(t->end_key - first, 0), MAX_PAGE);
-    t->first_key = max64(t->first_key, first + pages * part / parts * MAX_PAGE);
-    t->end_key = min64(t->end_key, first + pages * (part + 1) / parts * MAX_PAGE);
-}
+// Where a part of a task begins: its first key, and the first partial that it fills.
+typedef struct {
+    int64_t key, partial;
+} boundary;
 
-// Folds another part's softmax into ours, by log-sum-exp.
-static void merge(const task *t, workspace ours, workspace theirs) {
-    const int64_t width = padded(t->binding->pool->value_dim);
-    for (int64_t row = 0; row < all_rows(t); row++) {
-        softmax_state *a = &ours.states[row], *b = &theirs.states[row];
-        const float peak = fmaxf(a->peak, b->peak), keep = exp2f(a->peak - peak), add = exp2f(b->peak - peak);
-        a->peak = peak, a->total = a->total * keep + b->total * add;
-        for (int64_t i = row * width; i < (row + 1) * width; i++)
-            ours.sums[i] = ours.sums[i] * keep + theirs.sums[i] * add;
+// Part 0 merges its segments as it goes, into partial 0. The others must leave a partial for each segment,
+// except in the caller's pages, where the order of merging is free.
+static boundary start_of_part(const task *t, int64_t part, int64_t parts) {
+    const bool foreign = t->binding->pool->foreign_keys.data;
+    const int64_t first = t->first_key, end = max64(t->end_key, first);
+    if (part == 0) return (boundary){first, 0};
+    int64_t key = end;
+    if (part < parts) {
+        const int64_t even = first + (end - first) * part / parts;
+        const range segment =
+            foreign ? (range){even & -MAX_PAGE, (even & -MAX_PAGE) + MAX_PAGE} : segment_of(t->binding, even);
+        const range near = {max64(segment.first, first), min64(segment.end, end)};
+        key = even - near.first < near.end - even ? near.first : near.end;
     }
+    return (boundary){key, foreign ? part : 1 + count_segments(t->binding, (range){first, key})};
 }
 
-static void write_output(const task *t, workspace w) {
-    const cpu_binding *binding = t->binding;
-    const int64_t dim = binding->pool->value_dim;
-    for (int64_t row = 0; row < all_rows(t); row++) {
-        const row_place place = place_of(t, row);
-        const softmax_state *state = &w.states[row];
-        double total = state->total;
-        if (binding->sinks && total)
-            total += exp2(binding->sinks[place.head] * LOG2_E - state->origin - state->peak);
-        const float factor = total ? (float)(1 / (total * binding->output_scale)) : 0;
-        const float *sums = w.sums + row * padded(dim);
-        float *out = output_of(t, place);
-        for (int64_t i = 0; i < dim; i++) out[i] = total ? sums[i] * factor : 0;
-    }
+static void attend_part(const job *j, const task *whole, workspace w, split *shared, int64_t part) {
+    const cpu_pool *pool = j->binding->pool;
+    const struct attention_kernels *kernels = pool->isa->attention;
+    const int64_t parts = j->cut.splits, rows = all_rows(whole);
+    const boundary start = start_of_part(whole, part, parts);
+    task t = *whole;
+    t.first_key = start.key, t.end_key = start_of_part(whole, part + 1, parts).key;
+    if (part == 0 || pool->foreign_keys.data)
+        w.result = partial_at(pool, rows, shared->partials, start.partial);
+    else
+        t.segment_results = shared->partials + start.partial * partial_bytes(pool, rows);
+    kernels->attend(&t, w);
+    if (atomic_fetch_sub_explicit(&shared->unfinished, 1, memory_order_acq_rel) > 1) return;
+
+    const partial result = partial_at(pool, rows, shared->partials, 0);
+    const int64_t end = start_of_part(whole, parts, parts).partial;
+    for (int64_t index = start_of_part(whole, 1, parts).partial; index < end; index++)
+        kernels->merge(whole, result, partial_at(pool, rows, shared->partials, index));
+    kernels->write_output(whole, w.rows, result);
 }
 
+// Within a sequence all first parts come before all second ones. Parts are whole segments and so unequal, and
+// this deals the long ones out evenly.
 static void attend_worker(void *data, size_t worker) {
     job *j = data;
     const cpu_pool *pool = j->binding->pool;
-    const int64_t splits = j->cut.splits;
     uintptr_t scratch = (uintptr_t)(pool->scratch + (int64_t)worker * j->cut.worker_bytes);
     const workspace own = carve_workspace(&scratch, pool, &j->cut);
     walk w = start_walk(j);
-    for (int64_t index = take(j); find_rows(j, &w, index / splits); index = take(j)) {
-        if (splits > 1) split_keys(&w.task, index % splits, splits);
-        pool->isa->attention->attend(&w.task, splits > 1 ? split_results(j, own, index) : own);
-        if (splits == 1) write_output(&w.task, own);
-    }
-}
-
-static void merge_splits(const job *j) {
-    const int64_t splits = j->cut.splits;
-    walk w = start_walk(j);
-    for (int64_t index = 0; find_rows(j, &w, index); index++) {
-        const workspace first = split_results(j, (workspace){0}, index * splits);
-        for (int64_t part = 1; part < splits; part++)
-            merge(&w.task, first, split_results(j, first, index * splits + part));
-        write_output(&w.task, first);
+    const cpu_sequence *s;
+    for (int64_t index = take(j); (s = seek(j, &w, count_parts, &index)); index = take(j)) {
+        if (j->cut.splits == 1) {
+            find_rows(j, &w.task, s, index);
+            pool->isa->attention->attend(&w.task, own);
+            pool->isa->attention->write_output(&w.task, own.rows, own.result);
+        } else {
+            const int64_t tasks = row_tasks_of(j->binding, s, &j->cut);
+            find_rows(j, &w.task, s, index % tasks);
+            attend_part(j, &w.task, own, split_of(j, w.skipped / j->cut.splits + index % tasks),
+                        index / tasks);
+        }
     }
 }
 
@@ -283,8 +331,10 @@ EA_EXPORT const char *cpu_attend(const void *argument, const ea_call *call) {
     job j = {.binding = binding, .call = call, .cut = plan(binding)};
     if (scratch_bytes(&j.cut) > pool->scratch_bytes) return "the pool has not entered this step";
 
-    run(&j, append_worker, min64(pool->threads, 1 + appended * pool->kv_heads / THREAD_TOKENS));
+    if (!j.cut.tasks_append)
+        run(&j, append_worker, min64(pool->threads, 1 + appended * pool->kv_heads / THREAD_TOKENS));
+    for (int64_t index = 0; j.cut.splits > 1 && index < j.cut.row_tasks; index++)
+        atomic_init(&split_of(&j, index)->unfinished, j.cut.splits);
     run(&j, attend_worker, j.cut.workers);
-    if (j.cut.splits > 1) merge_splits(&j);
     return NULL;
 }

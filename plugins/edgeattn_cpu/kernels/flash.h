@@ -3,19 +3,21 @@
 //   for each block of keys                 it stays in the nearest caches while the rows pass over it
 //     for each tile of query rows          heads of a group are rows alike, so they share every load
 //       scores = queries . keys
-//       weights = 2^(scores - peak)        and the row's peak and total move on
-//       sums = fade * sums + weights . values
+//       weights = 2^(scores - peak)        the block's own peak, so that it needs nothing of those before it
+//       sums = fade * sums + gain * (weights . values)
 //
-// Decode is the same loop with one tile and small blocks, bound by memory instead of by the multiplier.
+// Decode is the same loop with one tile, bound by memory instead of by the multiplier.
 #include <float.h>
 
 #include "task.h"
+#include "fused.h"
 #include "rows.h"
 #include "slab.h"
 #include "mask.h"
 #include "append.h"
 #include "foreign.h"
 #include "in_place.h"
+#include "merge.h"
 #include "products.h"
 #include "softmax.h"
 
@@ -25,8 +27,8 @@ INLINE workspace from_row(workspace w, const cpu_pool *pool, int64_t row) {
     w.queries += row * padded(pool->head_dim);
     w.query_operands =
         (operand *)w.query_operands + (pool->slab.type == INT8 ? row * padded(pool->head_dim) : 0);
-    w.states += row;
-    w.sums += row * padded(pool->value_dim);
+    w.result.states += row;
+    w.result.sums += row * padded(pool->value_dim);
     return w;
 }
 
@@ -45,17 +47,37 @@ static void start_row(const task *t, workspace at, int64_t query, int64_t head) 
         .first_key = (int32_t)first_visible(binding, sequence, position),
         .end_key = (int32_t)end_visible(binding, sequence, position),
         .mask = mask_row(t, query, head),
+        .out = t->call->out + (token * binding->heads + head) * pool->value_dim,
+        .head = (int32_t)head,
         .slope = binding->alibi ? binding->alibi[head] * (float)LOG2_E : 0,
     };
     row.slope_origin = row.slope > 0 ? row.end_key - 1 : row.first_key;
+    row.origin = row.slope * (float)(row.slope_origin - position);
     if (pool->slab.type == INT8) {
         const quantised q = quantise(at.query_operands, at.queries, dim, reach_of_query(at.queries, dim),
                                      QUERY_STEPS, KEY_BIAS);
         row.step = q.step, row.sum = q.sum;
     }
     *at.rows = row;
-    // A finite peak to start from keeps (-inf) - (-inf) out of the loop.
-    *at.states = (softmax_state){-FLT_MAX, 0, row.slope * (float)(row.slope_origin - position)};
+    for (int64_t i = 0; i < pool->value_dim; i += 16) prefetch(row.out + i, 0);
+}
+
+static void start_rows(const task *t, workspace w) {
+    const cpu_pool *pool = t->binding->pool;
+    const int64_t group = group_of(t->binding);
+    const int64_t first_query = t->first_row / group, first_member = t->first_row % group;
+    // The first pass only asks for the queries, which another core has just written.
+    UNROLLED_FOR (int pass = 0; pass < 2; pass++)
+        for (int64_t kv_head = 0; kv_head < t->kv_heads; kv_head++)
+            for (int64_t row = 0, query = first_query, member = first_member; row < t->rows; row++) {
+                const int64_t head = (t->kv_head + kv_head) * group + member;
+                if (pass == 0)
+                    prefetch_token(FLOAT32, (const char *)row_at(t->call->q, t->first_query + query, head),
+                                   pool->head_dim);
+                else
+                    start_row(t, from_row(w, pool, kv_head * t->rows + row), query, head);
+                if (++member == group) member = 0, query++;
+            }
 }
 
 // Each slab lies on memory pages of its own. Asking for them together lets the table walks overlap.
@@ -83,38 +105,74 @@ static void load_block(const task *t, char *scratch, block *b, range keys) {
     }
 }
 
+// The block's `keys`, less those at either end that the row does not see.
+INLINE range seen_by_row(const task *work, const query_row *row, const block *b, range keys) {
+    const ea_mask *mask = &work->call->mask;
+    keys = visible(row, b, keys);
+    return row->mask ? allowed_part(mask, row->mask + b->first * mask->key, keys) : keys;
+}
+
 // The part of the block's `keys` that any row of the tile sees. What is wholly hidden is never computed.
 static range seen_by_tile(const task *work, const tile *t, range keys) {
-    const int64_t origin = t->block->first;
     range all = {keys.end, keys.first};
-    for (int i = 0; i < t->rows; i++) {
-        const query_row *row = &t->at.rows[i];
-        range own = visible(row, t->block, keys);
-        if (own.first >= all.first && own.end <= all.end) continue;
-        if (row->mask) own = allowed_part(&work->call->mask, row->mask + origin * work->call->mask.key, own);
+    for (int i = 0; i < t->rows && (all.first > keys.first || all.end < keys.end); i++) {
+        const range own = seen_by_row(work, &t->at.rows[i], t->block, keys);
         if (own.first < own.end) all = (range){min64(all.first, own.first), max64(all.end, own.end)};
     }
     return all;
 }
 
+static bool values_are_finite(const tile *t, range keys) {
+    const cpu_slab *shape = &t->pool->slab;
+    const int64_t size = element_bytes(shape->type);
+    bits largest = {0};
+    for (int64_t key = keys.first; key < keys.end; key++) {
+        const char *values = t->block->slabs[page_of(shape, key)] + shape->values_at;
+        for (int64_t channel = 0; channel < t->pool->value_dim; channel += PANEL)
+            UNROLLED_FOR (int j = 0; j < PANEL; j += LANES) {
+                const char *from =
+                    values + (channel * shape->page_size + (key & (shape->page_size - 1)) * PANEL + j) * size;
+                const floats value = shape->type == FLOAT16 ? load_halves(from) : load_bytes(from);
+                largest = max_bits(largest, (bits)value & 0x7fffffff);
+            }
+    }
+    return isfinite(largest_magnitude(largest));
+}
+
+// A row gives a weight of 0 to the keys that only its neighbours see. But 0 times infinity is NaN.
+static bool rows_can_share(const task *work, const tile *t) {
+    if (t->pool->slab.type == INT8) return true;
+    range common = t->keys;
+    for (int i = 0; i < t->rows; i++) {
+        const range own = seen_by_row(work, &t->at.rows[i], t->block, t->keys);
+        common = (range){max64(common.first, own.first), min64(common.end, own.end)};
+    }
+    return values_are_finite(t, (range){t->keys.first, common.first}) &&
+           values_are_finite(t, (range){common.end, t->keys.end});
+}
+
 // Models pour attention on their first token, and a block's weights share one step. With 8 bits the first
-// block is therefore short, so that fewer keys are rounded as coarsely as that token's weight demands.
-INLINE int64_t block_end(const task *t, int64_t first) {
+// page is therefore a block of its own, so that fewer keys are rounded as coarsely as that token's weight
+// demands.
+INLINE int64_t block_end(const task *t, int64_t key) {
     const cpu_slab *shape = &t->binding->pool->slab;
     const bool coarse = OPERAND_BITS == 8 && shape->type == INT8;
-    const int64_t start = first & -min64(shape->page_size, t->block_keys);
-    return min64(start + (coarse && start == 0 ? shape->page_size : t->block_keys), t->end_key);
+    return coarse && key < shape->page_size ? shape->page_size : (key & -t->block_keys) + t->block_keys;
 }
 
 static void attend_block(const task *t, workspace w, block *b, range keys) {
     const cpu_pool *pool = t->binding->pool;
     // Tiles are as even as can be: eight rows are 4 + 4, not 6 + 2.
-    const int64_t tile_rows = ceil_div(t->rows, ceil_div(t->rows, TILE_ROWS));
-    for (int64_t row = 0; row < t->rows; row += tile_rows) {
-        tile next;
-        next.pool = pool, next.block = b;
+    const int64_t tile_rows =
+        t->rows <= TILE_ROWS ? t->rows : ceil_div(t->rows, ceil_div(t->rows, TILE_ROWS));
+    keys = (range){keys.first - b->first, keys.end - b->first};
+    tile next;
+    next.pool = pool, next.block = b;
+    for (int64_t row = 0; row < t->rows; row += next.rows) {
         next.rows = (int)min64(tile_rows, t->rows - row), next.at = from_row(w, pool, row);
-        next.keys = seen_by_tile(t, &next, (range){keys.first - b->first, keys.end - b->first});
+        next.keys = seen_by_tile(t, &next, keys);
+        if (next.keys.first < next.keys.end && !rows_can_share(t, &next))
+            next.rows = 1, next.keys = seen_by_tile(t, &next, keys);
         if (next.keys.first >= next.keys.end) continue;
         score(&next);
         softmax(t, &next);
@@ -138,7 +196,7 @@ static void attend_in_place(const task *t, workspace w, block *b, range keys) {
         next.at.scores += row * BLOCK_KEYS;
         softmax(t, &next);
         for (int i = 0; i < next.rows; i++)
-            scale_row(next.at.sums + i * pool->value_dim, pool->value_dim, next.fade[i]);
+            scale_row(next.at.result.sums + i * pool->value_dim, pool->value_dim, next.factors[i].fade);
     }
     values_in_place(t, w, b->first, keys);
 }
@@ -153,32 +211,56 @@ static void prefetch_first_block(const task *t) {
     }
 }
 
-static void attend(const task *t, workspace w) {
+// Appends the step's new tokens among `keys`, whose pages were prefetched a block ago.
+static void append_new(const task *t, range keys) {
     const cpu_pool *pool = t->binding->pool;
-    if (!pool->foreign_keys.data) prefetch_first_block(t);
-    for (int64_t row = 0; row < all_rows(t); row++) {
-        const row_place place = place_of(t, row);
-        for (int64_t i = 0; i < pool->head_dim; i += 16)
-            prefetch(row_at(t->call->q, t->first_query + place.query, place.head) + i, 0);
+    const cpu_sequence *sequence = &pool->sequences[t->sequence];
+    for (int64_t first = max64(keys.first, sequence->length - sequence->appended), end; first < keys.end;
+         first = end) {
+        end = min64((first & -pool->slab.page_size) + pool->slab.page_size, keys.end);
+        append(t, (range){first, end});
     }
-    for (int64_t row = 0; row < all_rows(t); row++) {
-        const row_place place = place_of(t, row);
-        start_row(t, from_row(w, pool, row), place.query, place.head);
-        for (int64_t i = 0; i < pool->value_dim; i += 16) prefetch(output_of(t, place) + i, 0);
-    }
-    memset(w.sums, 0, all_rows(t) * padded(pool->value_dim) * sizeof(float));
+}
 
+// Merges each block of `segment` into `into`.
+static void attend_segment(const task *t, workspace w, range segment, partial into) {
     block b;
-    for (range keys = {t->first_key, t->first_key}; keys.end < t->end_key; keys.first = keys.end) {
-        b.first = keys.first & -pool->slab.page_size;
-        keys.end = block_end(t, keys.first);
+    w.result = into;
+    for (range keys = {segment.first, segment.first}; keys.end < segment.end; keys.first = keys.end) {
+        b.first = keys.first & -t->binding->pool->slab.page_size;
+        keys.end = min64(block_end(t, keys.first), segment.end);
         if (t->in_place) {
             attend_in_place(t, w, &b, keys);
         } else {
             load_block(t, w.slabs, &b, keys);
+            if (t->appends) append_new(t, keys);
             attend_block(t, w, &b, keys);
         }
     }
 }
 
-static const struct attention_kernels attention = {append, attend};
+static void attend(const task *t, workspace w) {
+    const cpu_pool *pool = t->binding->pool;
+    const bool foreign = pool->foreign_keys.data; // the caller's pages are all one segment
+    if (!foreign) prefetch_first_block(t);
+    start_rows(t, w);
+    if (!t->segment_results) clear(t, w.result);
+
+    range segment = {t->first_key, t->first_key};
+    for (int64_t index = 0; segment.end < t->end_key; segment.first = segment.end, index++) {
+        segment.end = foreign ? t->end_key : min64(segment_of(t->binding, segment.first).end, t->end_key);
+        if (t->segment_results) {
+            const partial own = partial_at(pool, all_rows(t), t->segment_results, index);
+            clear(t, own);
+            attend_segment(t, w, segment, own);
+        } else if (index == 0 || segment.end <= block_end(t, segment.first)) {
+            attend_segment(t, w, segment, w.result); // the same bits as below, with no copy
+        } else {
+            clear(t, w.segment);
+            attend_segment(t, w, segment, w.segment);
+            merge(t, w.result, w.segment);
+        }
+    }
+}
+
+static const struct attention_kernels attention = {append, attend, merge, write_output};

@@ -105,6 +105,6 @@ static __attribute__((noinline)) void values_in_place(const task *t, workspace w
     for (int64_t head = 0; head < t->kv_heads; head++) {
         const float descale = descales_of(t, &pool->foreign_values)[head];
         for (int64_t i = head * each; i < (head + 1) * each; i += LANES)
-            store(w.sums + i, load(w.sums + i) + descale * load(w.block_sums + i));
+            store(w.result.sums + i, load(w.result.sums + i) + descale * load(w.block_sums + i));
     }
 }

@@ -22,10 +22,6 @@ INLINE bool allows_any(const ea_mask *mask, const char *row, int64_t first, int6
     return any;
 }
 
-typedef struct {
-    int64_t first, end;
-} range;
-
 // `keys`, less those at either end that this row of the mask hides.
 static range allowed_part(const ea_mask *mask, const char *row, range keys) {
     enum { RUN = 32 };
@@ -41,7 +37,7 @@ static range allowed_part(const ea_mask *mask, const char *row, range keys) {
 // The lowest float stays finite in base 2, so a row that has it everywhere is uniform, as in the reference.
 INLINE float with_bias(float score, float bias) {
     const float lowest = -0x1.6p127f;
-    return bias == -INFINITY ? bias : score + (bias < lowest ? lowest : bias) * (float)LOG2_E;
+    return bias == -INFINITY ? bias : fused_float(bias < lowest ? lowest : bias, (float)LOG2_E, score);
 }
 
 // `scores` starts at key `first`.

@@ -14,8 +14,8 @@ typedef struct {
     range keys;
     int rows;
     workspace at; // moved to the tile's first row
-    // Left by the softmax: new sums = fade * old sums + weights.step * (operands . values)
-    float fade[TILE_ROWS];
+    // Left by the softmax: the block's sums are weights.step * (operands . values), to be merged by these.
+    merge_factors factors[TILE_ROWS];
     quantised weights[TILE_ROWS];
 } tile;
 
@@ -33,7 +33,7 @@ INLINE void multiply_floats(element_type type, int rows, int panels, product p,
         }
         UNROLLED_FOR (int i = 0; i < rows; i++)
             UNROLLED_FOR (int j = 0; j < panels * PANEL_VECTORS; j++)
-                sums[i][j] += a[i * p.a_stride + k] * b[j];
+                sums[i][j] = fused(splat(a[i * p.a_stride + k]), b[j], sums[i][j]);
     }
 }
 
@@ -71,7 +71,8 @@ INLINE void score_panels(element_type type, int rows, int panels, const tile *t,
         UNROLLED_FOR (int i = 0; i < rows; i++) {
             const query_row *row = &t->at.rows[i];
             const floats exact = to_floats(sums[i][j] - KEY_BIAS * row->sum);
-            store(scores + i * BLOCK_KEYS + j * LANES, exact * (scale * row->step) + weight * on_offset[i]);
+            store(scores + i * BLOCK_KEYS + j * LANES,
+                  fused(exact, scale * row->step, weight * on_offset[i]));
         }
     }
 }
@@ -84,7 +85,7 @@ INLINE void score_offset(int rows, const tile *t, int64_t page, float scores[TIL
     for (int64_t k = 0; k < dim; k += PANEL)
         UNROLLED_FOR (int j = 0; j < PANEL; j += LANES)
             UNROLLED_FOR (int i = 0; i < rows; i++)
-                sums[i] += load(t->at.queries + i * dim + k + j) * load(offset + k + j);
+                sums[i] = fused(load(t->at.queries + i * dim + k + j), load(offset + k + j), sums[i]);
     UNROLLED_FOR (int i = 0; i < rows; i++) scores[i] = sum_of_lanes(sums[i]);
 }
 
@@ -136,10 +137,10 @@ INLINE void weigh_panels(element_type type, int rows, int panels, const tile *t,
     if (type == INT8) settle(rows, whole);
     UNROLLED_FOR (int i = 0; i < rows; i++)
         UNROLLED_FOR (int j = 0; j < panels * PANEL_VECTORS; j++) {
-            float *sum = t->at.sums + i * value_dim + channel + j * LANES;
+            float *sum = t->at.result.sums + i * value_dim + channel + j * LANES;
             const quantised *weights = &t->weights[i];
             if (type == INT8) real[i][j] = to_floats(whole[i][j] - VALUE_BIAS * weights->sum) * weights->step;
-            store(sum, load(sum) * t->fade[i] + real[i][j]);
+            store(sum, merge_sums(load(sum), real[i][j], t->factors[i]));
         }
 }
 

@@ -19,12 +19,13 @@ static void load_turned_row(float *restrict row, const float *restrict from, int
     const float *cos = rotation->cos + token * pairs, *sin = rotation->sin + token * pairs;
     if (rotation->interleaved) {
         for (int64_t i = 0; i < pairs; i++) {
-            row[2 * i] = from[2 * i] * cos[i] - from[2 * i + 1] * sin[i];
-            row[2 * i + 1] = from[2 * i + 1] * cos[i] + from[2 * i] * sin[i];
+            row[2 * i] = fused_float(from[2 * i], cos[i], -from[2 * i + 1] * sin[i]);
+            row[2 * i + 1] = fused_float(from[2 * i + 1], cos[i], from[2 * i] * sin[i]);
         }
     } else {
-        for (int64_t i = 0; i < pairs; i++) row[i] = from[i] * cos[i] - from[pairs + i] * sin[i];
-        for (int64_t i = 0; i < pairs; i++) row[pairs + i] = from[pairs + i] * cos[i] + from[i] * sin[i];
+        for (int64_t i = 0; i < pairs; i++) row[i] = fused_float(from[i], cos[i], -from[pairs + i] * sin[i]);
+        for (int64_t i = 0; i < pairs; i++)
+            row[pairs + i] = fused_float(from[pairs + i], cos[i], from[i] * sin[i]);
     }
 }
 
@@ -34,7 +35,7 @@ INLINE void scale_row(float *row, int64_t count, float factor) {
 
 INLINE float dot(const float *a, const float *b, int64_t count) {
     floats sum = {0};
-    for (int64_t i = 0; i < count; i += LANES) sum += load(a + i) * load(b + i);
+    for (int64_t i = 0; i < count; i += LANES) sum = fused(load(a + i), load(b + i), sum);
     return sum_of_lanes(sum);
 }
 

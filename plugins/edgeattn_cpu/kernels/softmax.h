@@ -1,4 +1,4 @@
-// A tile's scores become weights, and the running softmax of each row takes them in.
+// A tile's scores become weights, and each row's softmax over the block is merged into its state.
 
 // The keys of `within` that causality and the window leave to a row. Both count from the block's first.
 INLINE range visible(const query_row *row, const block *b, range within) {
@@ -17,7 +17,7 @@ INLINE void adjust_scores(const task *work, const tile *t, const query_row *row,
     if (row->slope) {
         for (int64_t i = panels.first; i < panels.end; i += LANES) {
             const ints distance = lane_numbers() + (int32_t)(t->block->first + i - row->slope_origin);
-            store(scores + i, load(scores + i) + row->slope * to_floats(distance));
+            store(scores + i, fused(splat(row->slope), to_floats(distance), load(scores + i)));
         }
     }
     const range seen = visible(row, t->block, t->keys);
@@ -89,16 +89,15 @@ static void softmax(const task *work, tile *t) {
     for (int i = 0; i < t->rows; i++) {
         float *scores = t->at.scores + i * BLOCK_KEYS;
         adjust_scores(work, t, &t->at.rows[i], scores, panels);
-        peaks[i] = max_of_lanes(highest_in(scores, panels, t->at.states[i].peak));
+        // In place, values are added straight to the sums, so the weights must share the sums' peak.
+        const float least = work->in_place ? t->at.result.states[i].peak : -FLT_MAX;
+        peaks[i] = max_of_lanes(highest_in(scores, panels, least));
     }
     for (int i = 0; i < t->rows; i++) {
-        softmax_state *state = &t->at.states[i];
         float *scores = t->at.scores + i * BLOCK_KEYS;
         const float total = int8 ? exponentiate_scaled(t, i, panels, peaks[i], lines, &largest[i])
                                  : exponentiate(scores, panels, peaks[i]);
-        t->fade[i] = exp2_floats(splat(state->peak - peaks[i]), false)[0];
-        state->total = state->total * t->fade[i] + total;
-        state->peak = peaks[i];
+        t->factors[i] = merge_state(&t->at.result.states[i], (softmax_state){peaks[i], total});
     }
     for (int i = 0; int8 && i < t->rows; i++) {
         const int64_t first = i * BLOCK_KEYS + panels.first;

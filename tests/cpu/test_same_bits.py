@@ -1,0 +1,154 @@
+"""A query's output has the same bits, whatever shares its step and however its cache came to be."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import edgeattn
+
+pytestmark = pytest.mark.native
+
+# Where the prompt starts: in the first block, across blocks of one segment each, and in longer segments.
+PASTS = (0, 0, 200, 1000, 4000, 4500, 9000)
+
+
+@dataclass
+class Tokens:
+    q: np.ndarray
+    k: np.ndarray
+    v: np.ndarray
+
+    def __len__(self):
+        return len(self.q)
+
+    def __getitem__(self, part):
+        return Tokens(self.q[part], self.k[part], self.v[part])
+
+
+class Layer:
+    """An attention layer of random shape and options, with a past and a prompt."""
+
+    def __init__(self, seed, kv):
+        self.rng = rng = np.random.default_rng(seed)
+        self.past = PASTS[seed % len(PASTS)]
+        kv_heads, head_dim = self.pick(1, 1, 2), self.pick(7, 16, 26, 64, 80)
+        self.heads = kv_heads * self.pick(1, 2, 3, 4, 7, 8)
+        window = self.pick(None, None, None, 5, 300, 4200)
+        self.settings = {
+            "kv": kv,
+            "kv_heads": kv_heads,
+            "head_dim": head_dim,
+            "value_dim": self.pick(head_dim, 5, 72),
+            "chunk": self.pick(16, 32, 64),
+            "rope": self.pick(
+                None, *(edgeattn.Rope.from_theta(head_dim & -2, interleaved=each) for each in (False, True))
+            ),
+        }
+        self.options = {
+            "window": window,
+            "softcap": self.pick(None, None, 3.0),
+            "sinks": self.pick(None, rng.standard_normal(self.heads)),
+            "alibi": self.pick(None, None, rng.uniform(-0.002, 0.02, self.heads)),
+        }
+        self.tokens = self.draw(self.past + rng.integers(70, 150))
+        self.mask = self._draw_mask()
+        # The prompt's last token must not reach the earlier ones, even times a weight of 0.
+        self.tokens.k[-1], self.tokens.v[-1] = self.pick(1, np.nan), self.pick(np.inf, np.nan)
+
+    def pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def draw(self, count):
+        kv_heads, dim, value_dim = (self.settings[name] for name in ("kv_heads", "head_dim", "value_dim"))
+        shapes = (self.heads, dim), (kv_heads, dim), (kv_heads, value_dim)
+        return Tokens(*(self.rng.standard_normal((count, *shape), np.float32) for shape in shapes))
+
+    def _draw_mask(self):
+        """(heads or 1, the prompt's queries, keys), with a run of keys hidden from each row, and some more."""
+        shape = self.pick(1, self.heads), len(self.tokens) - self.past, len(self.tokens)
+        noise = self.rng.random(shape, np.float32)
+        first = self.rng.integers(-300, shape[2], (*shape[:2], 1))
+        keys = np.arange(shape[2])
+        allowed = (noise < 0.7) & ((keys < first) | (keys > first + 600))
+        return self.pick(None, None, allowed, np.where(allowed, noise, -np.inf))
+
+    def manager(self, threads, drops_pages=False):
+        window = self.options["window"] if drops_pages else None
+        return edgeattn.CacheManager(
+            layers=1, backend="cpu", threads=threads, windows=window, **self.settings
+        )
+
+    def fill(self, manager, cache, tokens):
+        with manager.step([(cache, len(tokens))]) as step:
+            step.attend(0, tokens.q, tokens.k, tokens.v, window=1)
+        return cache
+
+    def attend(self, manager, cache, count, others=()):
+        """The outputs of the prompt's next `count` tokens, in a batch with other (cache, tokens)."""
+        start, place = len(cache), self.rng.integers(len(others) + 1)
+        batch = [*others[:place], (cache, self.tokens[start : start + count]), *others[place:]]
+        mask = None
+        if self.mask is not None:
+            queries, keys = max(len(new) for _, new in batch), max(len(old) + len(new) for old, new in batch)
+            mask = np.ones((len(batch), len(self.mask), queries, keys), self.mask.dtype)
+            mask[place, :, :count, : start + count] = self.mask[:, start - self.past :][
+                :, :count, : start + count
+            ]
+        q, k, v = (np.concatenate([getattr(new, name) for _, new in batch]) for name in "qkv")
+        with manager.step([(each, len(new)) for each, new in batch]) as step:
+            out = step.attend(0, q, k, v, mask=mask, **self.options)
+        return out[sum(len(new) for _, new in others[:place]) :][:count]
+
+
+def read_whole(layer):
+    with layer.manager(threads=1) as manager:
+        cache = layer.fill(manager, manager.new(), layer.tokens[: layer.past])
+        return layer.attend(manager, cache, len(layer.tokens) - layer.past)
+
+
+def read_eventfully(layer, path):
+    """In slices, on threads and in company, with forks, truncations and reloads in between."""
+    drops_pages, outputs = layer.pick(False, True), []
+    with layer.manager(layer.pick(1, 2, 3, 5), drops_pages) as manager:
+        cache, stranger = manager.new(), layer.fill(manager, manager.new(), layer.draw(layer.pick(3, 700)))
+        for part in np.split(np.arange(layer.past), [layer.rng.integers(layer.past + 1)]):
+            layer.fill(manager, cache, layer.tokens[part])
+        while left := len(layer.tokens) - len(cache):
+            others, event = [], layer.pick("none", "none", "batch", "fork", "truncate", "reload")
+            if event == "batch":
+                others = [(each, layer.draw(layer.pick(0, 1, 1, 30))) for each in (stranger, manager.new())]
+            elif event == "fork":
+                others = [(cache.fork(), layer.draw(layer.pick(1, 3)))]
+            elif event == "truncate":
+                length, junk = len(cache), layer.draw(1 if drops_pages else 20)
+                junk.k[:], junk.v[:] = layer.pick(np.nan, 1e4), layer.pick(np.nan, np.inf)
+                layer.fill(manager, cache, junk).truncate(length)
+            elif event == "reload":
+                cache.save(path)
+                cache = manager.load(path)
+            outputs.append(layer.attend(manager, cache, min(left, layer.pick(1, 1, 1, 2, 5, 13, 40)), others))
+    return np.concatenate(outputs)
+
+
+def bits(x):
+    return np.where(np.isnan(x), np.float32("nan"), x).view(np.uint32)
+
+
+def assert_same_bits(seeds, kv, path):
+    for seed in seeds:
+        layer = Layer(seed, kv)
+        expected = read_whole(layer)
+        assert np.isfinite(expected[:-1]).all() and expected[:-1].any(), f"seed {seed}"
+        np.testing.assert_array_equal(bits(read_eventfully(layer, path)), bits(expected), f"seed {seed}")
+
+
+@pytest.mark.parametrize("kv", ["int8", "float16", "float32"])
+def test_a_prompt_gives_the_same_bits_however_it_is_read(isa, kv, tmp_path):
+    assert_same_bits(range(14), kv, tmp_path / "cache")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kv", ["int8", "float16", "float32"])
+def test_many_more_prompts_give_the_same_bits(isa, kv, tmp_path):
+    assert_same_bits(range(14, 150), kv, tmp_path / "cache")
