@@ -49,7 +49,8 @@ class Files(NamedTuple):
         with self._errors(stored.file):
             if not stored.file:
                 _require_within(stored, len(self.constants))
-                return np.ndarray(stored.shape, stored.dtype, self.constants, stored.offset)
+                view: Array = np.ndarray(stored.shape, stored.dtype, self.constants, stored.offset)
+                return view if view.flags.aligned else view.copy()
             with (self.folder / stored.file).open("rb") as file:
                 _require_within(stored, os.fstat(file.fileno()).st_size)
                 array = np.empty(stored.shape, stored.dtype)

@@ -72,8 +72,7 @@ class CpuExecutable:
 class _Table(NamedTuple):
     """What a Gather's indices count through."""
 
-    count: int
-    """The Gather's own."""
+    own_count: int
     matrix_rows: int
     source_counts: list[int]
 

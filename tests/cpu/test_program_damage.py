@@ -14,7 +14,7 @@ from edgeattn.op.program import Input, Join, Product
 from edgeattn.op.weights import Files, Matrix, Stored
 from edgeattn.plugin import StepPlan
 from edgeattn.testing import GuardedAllocator
-from sample_program import Interpreted, Sample, attending, compiled, new_pool
+from sample_program import Interpreted, Sample, attending, compiled, error, new_pool
 
 pytestmark = pytest.mark.native
 
@@ -51,14 +51,17 @@ def damage(data, names, rng):
             del holder[key]
 
 
-@pytest.mark.parametrize("count", [120, pytest.param(5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [100, pytest.param(5000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("bits", [4, 8, 16])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_damaged_program_is_refused_or_runs_within_its_memory(bits, count, tmp_path):
     sample, rng = Sample(bits, wide=40, rounds=bits == 4), random.Random(bits)
     (tmp_path / "weights").write_bytes(sample.files.constants)
     files, pool, host = Files(tmp_path, sample.files.constants, ["weights"]), new_pool(), sample.host(3)
-    text, ran = Lowered.of(sample.program(), b"").json.replace(b'"file": ""', b'"file": "weights"', 9), 0
+    text = Lowered.of(sample.program(), b"").json
+    if bits != 4:  # what is read from a file is a copy, around which a sanitizer sees every byte
+        text = text.replace(b'"file": ""', b'"file": "weights"')
+    agreed = []
     for _ in range(count):
         data, allocator = json.loads(text), GuardedAllocator()
         for _ in range(rng.choice([1, 1, 2, 3])):
@@ -67,16 +70,15 @@ def test_a_damaged_program_is_refused_or_runs_within_its_memory(bits, count, tmp
             program = Lowered(json.dumps(data).encode(), b"").program()
             with compiled(program, files, allocators=(allocator, allocator)) as executable:
                 results = executable.run(0, host, [attending(pool, 3)])
-        except BadInput as error:
-            assert "\n" not in str(error)
+        except BadInput as refusal:
+            assert "\n" not in str(refusal)
         else:
-            ran += 1
-            if not ran % 8:
-                right = Interpreted(program, files).run(0, host, [attending(pool, 3)])
-                assert [x.shape for x in results.values()] == [x.shape for x in right.values()]
+            right = Interpreted(program, files).run(0, host, [attending(pool, 3)])
+            agreed.append(all(error(results[name], right[name]) < 0.2 for name in right))
         allocator.verify()
         assert allocator.peak < 2**20
-    assert count / 20 < ran < count / 2
+    assert count / 20 < len(agreed) < count / 2
+    assert np.mean(agreed) > 0.7  # a wrong offset makes weights that overflow a float32
 
 
 def test_a_few_joins_cannot_ask_for_terabytes():
