@@ -93,7 +93,8 @@ class Weights:
 def _pack_transposed(files: Files, matrix: Matrix, into: Array) -> None:
     """Floats that are stored as (inputs, outputs) are read in that order too, and only cut into panels."""
     stored, count = matrix.values, ceil_div(matrix.outputs, PANEL)
-    panels = into.view(stored.dtype)[: count * matrix.inputs * PANEL].reshape(count, matrix.inputs, PANEL)
+    padded = into.view(stored.dtype).reshape(count, -1, PANEL)
+    panels, padded[:, matrix.inputs :] = padded[:, : matrix.inputs], 0
     step = ceil_div(packing.CHUNK_BYTES * matrix.inputs, stored.nbytes)
     for first in range(0, matrix.inputs, step):
         rows = files.read(stored.rows(first, min(first + step, matrix.inputs)))[:, matrix.first : matrix.end]
