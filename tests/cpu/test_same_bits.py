@@ -65,7 +65,7 @@ class Layer:
         return Tokens(*(self.rng.standard_normal((count, *shape), np.float32) for shape in shapes))
 
     def _draw_mask(self):
-        """(heads or 1, the prompt's queries, keys), with a run of keys hidden from each row, and some more."""
+        """(heads or 1, the prompt's queries, keys), which hides a run of keys from each row, and more."""
         shape = self.pick(1, self.heads), len(self.tokens) - self.past, len(self.tokens)
         noise = self.rng.random(shape, np.float32)
         first = self.rng.integers(-300, shape[2], (*shape[:2], 1))

@@ -205,8 +205,8 @@ static int64_t count_appends(const job *j, const cpu_sequence *s) {
     return s->appended ? pages * pool->kv_heads : 0;
 }
 
-static void append_worker(void *data, size_t worker) {
-    (void)worker;
+static void append_worker(void *data, size_t number) {
+    (void)number;
     job *j = data;
     const cpu_pool *pool = j->binding->pool;
     walk w = start_walk(j);
@@ -259,47 +259,86 @@ static boundary start_of_part(const task *t, int64_t part, int64_t parts) {
     return (boundary){key, foreign ? part : 1 + count_segments(t->binding, (range){first, key})};
 }
 
-static void attend_part(const job *j, const task *whole, workspace w, split *shared, int64_t part) {
-    const cpu_pool *pool = j->binding->pool;
-    const struct attention_kernels *kernels = pool->isa->attention;
-    const int64_t parts = j->cut.splits, rows = all_rows(whole);
-    const boundary start = start_of_part(whole, part, parts);
-    task t = *whole;
-    t.first_key = start.key, t.end_key = start_of_part(whole, part + 1, parts).key;
-    if (part == 0 || pool->foreign_keys.data)
-        w.result = partial_at(pool, rows, shared->partials, start.partial);
-    else
-        t.segment_results = shared->partials + start.partial * partial_bytes(pool, rows);
-    kernels->attend(&t, w);
-    if (atomic_fetch_sub_explicit(&shared->unfinished, 1, memory_order_acq_rel) > 1) return;
-
-    const partial result = partial_at(pool, rows, shared->partials, 0);
-    const int64_t end = start_of_part(whole, parts, parts).partial;
-    for (int64_t index = start_of_part(whole, 1, parts).partial; index < end; index++)
-        kernels->merge(whole, result, partial_at(pool, rows, shared->partials, index));
-    kernels->write_output(whole, w.rows, result);
-}
+// One part of a row task.
+typedef struct {
+    task task;
+    split *split;  // NULL if it is the only part
+    int64_t first; // the partial that it fills first
+    range waiting; // the partials that all the later parts fill
+} part;
 
 // Within a sequence all first parts come before all second ones. Parts are whole segments and so unequal, and
 // this deals the long ones out evenly.
-static void attend_worker(void *data, size_t worker) {
+static bool take_part(job *j, walk *w, part *p) {
+    const int64_t parts = j->cut.splits;
+    int64_t index = take(j);
+    const cpu_sequence *s = seek(j, w, count_parts, &index);
+    if (!s) return false;
+    p->task = w->task, p->split = NULL;
+    if (parts == 1) return find_rows(j, &p->task, s, index), true;
+
+    const int64_t tasks = row_tasks_of(j->binding, s, &j->cut);
+    task *t = &p->task;
+    find_rows(j, t, s, index % tasks);
+    const boundary start = start_of_part(t, index / tasks, parts),
+                   end = start_of_part(t, index / tasks + 1, parts);
+    p->split = split_of(j, w->skipped / parts + index % tasks), p->first = start.partial;
+    p->waiting = (range){start_of_part(t, 1, parts).partial, start_of_part(t, parts, parts).partial};
+    t->first_key = start.key, t->end_key = end.key;
+    return true;
+}
+
+static void attend_part(part *p, workspace w) {
+    task *t = &p->task;
+    const cpu_pool *pool = t->binding->pool;
+    const struct attention_kernels *kernels = pool->isa->attention;
+    const int64_t rows = all_rows(t);
+    if (p->split && (p->first == 0 || pool->foreign_keys.data))
+        w.result = partial_at(pool, rows, p->split->partials, p->first);
+    else if (p->split)
+        t->segment_results = p->split->partials + p->first * partial_bytes(pool, rows);
+    kernels->attend(t, w);
+
+    if (p->split) {
+        if (atomic_fetch_sub_explicit(&p->split->unfinished, 1, memory_order_acq_rel) > 1) return;
+        w.result = partial_at(pool, rows, p->split->partials, 0);
+        for (int64_t index = p->waiting.first; index < p->waiting.end; index++)
+            kernels->merge(t, w.result, partial_at(pool, rows, p->split->partials, index));
+    }
+    kernels->write_output(t, w.rows, w.result);
+}
+
+typedef struct {
+    job *job;
+    walk walk;
+    bool looked, has_next;
+    part next;
+} worker;
+
+// The last few parts are left for whoever is free first.
+static const task *look_ahead(void *data) {
+    worker *me = data;
+    const schedule *cut = &me->job->cut;
+    if (!me->looked) {
+        const int64_t left =
+            cut->row_tasks * cut->splits - atomic_load_explicit(&me->job->next, memory_order_relaxed);
+        me->looked = true, me->has_next = left >= cut->workers && take_part(me->job, &me->walk, &me->next);
+    }
+    return me->has_next ? &me->next.task : NULL;
+}
+
+static void attend_worker(void *data, size_t number) {
     job *j = data;
     const cpu_pool *pool = j->binding->pool;
-    uintptr_t scratch = (uintptr_t)(pool->scratch + (int64_t)worker * j->cut.worker_bytes);
+    uintptr_t scratch = (uintptr_t)(pool->scratch + (int64_t)number * j->cut.worker_bytes);
     const workspace own = carve_workspace(&scratch, pool, &j->cut);
-    walk w = start_walk(j);
-    const cpu_sequence *s;
-    for (int64_t index = take(j); (s = seek(j, &w, count_parts, &index)); index = take(j)) {
-        if (j->cut.splits == 1) {
-            find_rows(j, &w.task, s, index);
-            pool->isa->attention->attend(&w.task, own);
-            pool->isa->attention->write_output(&w.task, own.rows, own.result);
-        } else {
-            const int64_t tasks = row_tasks_of(j->binding, s, &j->cut);
-            find_rows(j, &w.task, s, index % tasks);
-            attend_part(j, &w.task, own, split_of(j, w.skipped / j->cut.splits + index % tasks),
-                        index / tasks);
-        }
+    worker me = {.job = j, .walk = start_walk(j)};
+    while (me.has_next || take_part(j, &me.walk, &me.next)) {
+        part now = me.next;
+        now.task.prefetched = me.has_next;
+        if (now.task.rows <= 2 * TILE_ROWS) now.task.look_ahead = look_ahead, now.task.worker = &me;
+        me.looked = me.has_next = false;
+        attend_part(&now, own);
     }
 }
 

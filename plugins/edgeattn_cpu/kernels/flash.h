@@ -86,6 +86,20 @@ INLINE void warm_tlb(const char *slab, int64_t size) {
     prefetch(slab, size - 1);
 }
 
+// The slab to prefetch while that of `key` is read: a block later, which may be in the worker's next task.
+INLINE char *slab_ahead(const task *t, int64_t key) {
+    if (key + t->block_keys < t->end_key) return slab_of(t, key + t->block_keys);
+    const task *next = t->look_ahead ? t->look_ahead(t->worker) : NULL;
+    if (next) {
+        const int64_t page = -t->binding->pool->slab.page_size;
+        const int64_t last_block =
+            max64(t->first_key & page, ((t->end_key - 1) & page) - page - t->block_keys);
+        const int64_t theirs = (next->first_key & page) + key - last_block;
+        if (theirs < next->end_key && next->first_key < next->end_key) return slab_of(next, theirs);
+    }
+    return slab_of(t, key);
+}
+
 // Points the block at the slabs of `keys`, after converting them if they are the caller's.
 static void load_block(const task *t, char *scratch, block *b, range keys) {
     const cpu_pool *pool = t->binding->pool;
@@ -99,8 +113,7 @@ static void load_block(const task *t, char *scratch, block *b, range keys) {
             b->slabs[page] = slab_of(t, first);
             if (first + 2 * t->block_keys < t->end_key)
                 warm_tlb(slab_of(t, first + 2 * t->block_keys), pool->slab.bytes);
-            b->ahead[page] =
-                first + t->block_keys < t->end_key ? slab_of(t, first + t->block_keys) : b->slabs[page];
+            b->ahead[page] = slab_ahead(t, first);
         }
     }
 }
@@ -242,7 +255,7 @@ static void attend_segment(const task *t, workspace w, range segment, partial in
 static void attend(const task *t, workspace w) {
     const cpu_pool *pool = t->binding->pool;
     const bool foreign = pool->foreign_keys.data; // the caller's pages are all one segment
-    if (!foreign) prefetch_first_block(t);
+    if (!foreign && !t->prefetched) prefetch_first_block(t);
     start_rows(t, w);
     if (!t->segment_results) clear(t, w.result);
 

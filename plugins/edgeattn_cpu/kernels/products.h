@@ -81,12 +81,16 @@ INLINE void score_panels(element_type type, int rows, int panels, const tile *t,
 INLINE void score_offset(int rows, const tile *t, int64_t page, float scores[TILE_ROWS]) {
     const int64_t dim = padded(t->pool->head_dim);
     const float *offset = floats_of(t->block->slabs[page], &t->pool->slab).key_offset;
-    floats sums[TILE_ROWS] = {0};
+    floats sums[(TILE_ROWS + 3) & -4] = {0};
     for (int64_t k = 0; k < dim; k += PANEL)
         UNROLLED_FOR (int j = 0; j < PANEL; j += LANES)
             UNROLLED_FOR (int i = 0; i < rows; i++)
                 sums[i] = fused(load(t->at.queries + i * dim + k + j), load(offset + k + j), sums[i]);
-    UNROLLED_FOR (int i = 0; i < rows; i++) scores[i] = sum_of_lanes(sums[i]);
+    UNROLLED_FOR (int i = 0; i < rows; i += 4) {
+        const floats four = sums_of_lanes(sums + i);
+        UNROLLED_FOR (int j = 0; j < 4; j++)
+            if (i + j < rows) scores[i + j] = four[j];
+    }
 }
 
 INLINE void score_as(element_type type, int rows, const tile *t) {

@@ -22,7 +22,7 @@ typedef struct {
 } range;
 
 // A piece of work for one thread, within one sequence.
-typedef struct {
+typedef struct task {
     const cpu_binding *binding;
     const ea_call *call;
     int64_t sequence, kv_head;
@@ -34,6 +34,10 @@ typedef struct {
     int64_t block_keys;    // BLOCK_KEYS, or fewer in the caller's pages
     bool appends;          // the new tokens among its keys are not in their pages yet
     char *segment_results; // if set, its segments are not merged, but left there as partials end to end
+    // If set, takes the worker's next task already, so that its first pages can be prefetched. May give NULL.
+    const struct task *(*look_ahead)(void *worker);
+    void *worker;
+    bool prefetched; // by the task before it
 } task;
 
 // The softmax of one query row over some keys, in base 2.
