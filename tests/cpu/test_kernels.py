@@ -13,8 +13,10 @@ import edgeattn
 from edgeattn.plugin import native
 from edgeattn.testing import GuardedAllocator
 from edgeattn_cpu import library
+from edgeattn_cpu.pool import CpuPool
 
 pytestmark = pytest.mark.native
+WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)
 normal = np.random.default_rng(0).standard_normal
 
 
@@ -61,6 +63,57 @@ def test_scratch_at_32768_tokens_is_far_below_a_score_matrix():
         x, x, x[..., :16], causal=True, window=2, backend="cpu", threads=2, allocator=allocator
     )
     assert 0 < allocator.peak < 2 * 16 * 2**20
+
+
+def regions_of_a_step(lengths, queries=1, *, threads, kv_heads, dim=16, allocator=None):
+    """The number of workers that each parallel region asks for. They run in turn, the last first."""
+    layout = edgeattn.plugin.PageLayout(1, kv_heads, dim, dim, "int8")
+    pool = CpuPool(layout, allocator or GuardedAllocator(), threads)
+    pool.resize(len(lengths) + 1)
+    pool.write(0, np.arange(len(lengths) + 1), np.zeros((len(lengths) + 1, kv_heads), layout.record))
+    plans = []
+    for own, length in enumerate(lengths, 1):  # all but a sequence's last page are page 0
+        pages = np.zeros(length // 64, np.int32)
+        pages[-1] = own
+        plans.append(edgeattn.plugin.SequencePlan(queries, queries, length, 0, pages))
+    spec = edgeattn.plugin.AttentionSpec(4 * kv_heads, kv_heads, dim, dim, 1.0, causal=True)
+    binding = pool.bind(0, spec)
+    pool.enter(edgeattn.plugin.StepPlan(tuple(plans)))
+    regions = []
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p, WORK, ctypes.c_void_p, ctypes.c_size_t)
+    def parallel(_, work, data, workers):
+        regions.append(workers)
+        for worker in reversed(range(workers)):
+            work(data, worker)
+
+    q = np.zeros((queries * len(lengths), 4 * kv_heads, dim), np.float32)
+    v, out = np.ones_like(q[:, :kv_heads]), np.empty_like(q)
+    call = native.Call.from_buffer_copy(native.pack_call(spec, q, v, v, out))
+    call.parallel = ctypes.cast(parallel, ctypes.c_void_p)
+    assert library.load().cpu_attend(binding.argument, ctypes.addressof(call)) is None
+    # Every score is 0, and only the new tokens have values.
+    np.testing.assert_allclose(out[queries - 1 :: queries, 0, 0], queries / np.array(lengths), rtol=1e-3)
+    pool.close()
+    return regions
+
+
+def test_a_long_decode_with_one_kv_head_spreads_over_all_threads():
+    assert regions_of_a_step([8192], threads=8, kv_heads=1, dim=64) == [8]
+
+
+def test_a_batch_appends_and_attends_in_one_parallel_region():
+    assert regions_of_a_step([128, 1024] * 20, threads=4, kv_heads=8) == [4]
+
+
+@pytest.mark.parametrize("queries", [1, 16, 64])
+def test_scratch_grows_only_with_the_logarithm_of_the_context(queries):
+    peaks = []
+    for length in (2**13, 2**18):
+        allocator = GuardedAllocator()
+        regions_of_a_step([length], queries, threads=4, kv_heads=1, allocator=allocator)
+        peaks.append(allocator.peak)
+    assert peaks[1] < min(3 * peaks[0], 2**21)
 
 
 def test_the_callers_pool_is_not_copied():

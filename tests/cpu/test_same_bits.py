@@ -9,8 +9,8 @@ import edgeattn
 
 pytestmark = pytest.mark.native
 
-# Where the prompt starts: in the first block, across blocks of one segment each, and in longer segments.
-PASTS = (0, 0, 200, 1000, 4000, 4500, 9000)
+# The tokens before the prompt, which so crosses the first page's end, a block's, or a longer segment's.
+PASTS = (0, 0, 200, 1000, 4050, 4580, 9180)
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Layer:
             "sinks": self.pick(None, rng.standard_normal(self.heads)),
             "alibi": self.pick(None, None, rng.uniform(-0.002, 0.02, self.heads)),
         }
-        self.tokens = self.draw(self.past + rng.integers(70, 150))
+        self.tokens = self.draw(self.past + rng.integers(60, 110))
         self.mask = self._draw_mask()
         # The prompt's last token must not reach the earlier ones, even times a weight of 0.
         self.tokens.k[-1], self.tokens.v[-1] = self.pick(1, np.nan), self.pick(np.inf, np.nan)
@@ -66,12 +66,15 @@ class Layer:
 
     def _draw_mask(self):
         """(heads or 1, the prompt's queries, keys), which hides a run of keys from each row, and more."""
-        shape = self.pick(1, self.heads), len(self.tokens) - self.past, len(self.tokens)
+        shape = self.heads if self.past in (200, 1000) else 1, len(self.tokens) - self.past, len(self.tokens)
+        kind = self.pick(None, None, "bool", "additive")
+        if kind is None:
+            return None
         noise = self.rng.random(shape, np.float32)
         first = self.rng.integers(-300, shape[2], (*shape[:2], 1))
         keys = np.arange(shape[2])
         allowed = (noise < 0.7) & ((keys < first) | (keys > first + 600))
-        return self.pick(None, None, allowed, np.where(allowed, noise, -np.inf))
+        return allowed if kind == "bool" else np.where(allowed, noise, -np.inf)
 
     def manager(self, threads, drops_pages=False):
         window = self.options["window"] if drops_pages else None
@@ -80,8 +83,9 @@ class Layer:
         )
 
     def fill(self, manager, cache, tokens):
+        """Append them, with as little attention as can be."""
         with manager.step([(cache, len(tokens))]) as step:
-            step.attend(0, tokens.q, tokens.k, tokens.v, window=1)
+            step.attend(0, tokens.k, tokens.k, tokens.v, window=1)
         return cache
 
     def attend(self, manager, cache, count, others=()):

@@ -303,7 +303,7 @@ static void attend_part(part *p, workspace w) {
         if (atomic_fetch_sub_explicit(&p->split->unfinished, 1, memory_order_acq_rel) > 1) return;
         w.result = partial_at(pool, rows, p->split->partials, 0);
         for (int64_t index = p->waiting.first; index < p->waiting.end; index++)
-            kernels->merge(t, w.result, partial_at(pool, rows, p->split->partials, index));
+            kernels->merge(pool, rows, w.result, partial_at(pool, rows, p->split->partials, index));
     }
     kernels->write_output(t, w.rows, w.result);
 }

@@ -21,14 +21,17 @@
 #include "products.h"
 #include "softmax.h"
 
+INLINE partial partial_from(partial all, const cpu_pool *pool, int64_t row) {
+    return (partial){all.states + row, all.sums + row * padded(pool->value_dim)};
+}
+
 // The workspace as row `row` sees it.
 INLINE workspace from_row(workspace w, const cpu_pool *pool, int64_t row) {
     w.rows += row;
     w.queries += row * padded(pool->head_dim);
     w.query_operands =
         (operand *)w.query_operands + (pool->slab.type == INT8 ? row * padded(pool->head_dim) : 0);
-    w.result.states += row;
-    w.result.sums += row * padded(pool->value_dim);
+    w.result = partial_from(w.result, pool, row);
     return w;
 }
 
@@ -173,7 +176,10 @@ INLINE int64_t block_end(const task *t, int64_t key) {
     return coarse && key < shape->page_size ? shape->page_size : (key & -t->block_keys) + t->block_keys;
 }
 
-static void attend_block(const task *t, workspace w, block *b, range keys) {
+// Merges the block into `w.result`. A segment's first block clears that beforehand, and its last merges it on
+// into `total`, if there is one: a tile at a time, while the tile's sums are in the nearest cache.
+static void attend_block(const task *t, workspace w, block *b, range keys, bool clears,
+                         const partial *total) {
     const cpu_pool *pool = t->binding->pool;
     // Tiles are as even as can be: eight rows are 4 + 4, not 6 + 2.
     const int64_t tile_rows =
@@ -186,10 +192,13 @@ static void attend_block(const task *t, workspace w, block *b, range keys) {
         next.keys = seen_by_tile(t, &next, keys);
         if (next.keys.first < next.keys.end && !rows_can_share(t, &next))
             next.rows = 1, next.keys = seen_by_tile(t, &next, keys);
-        if (next.keys.first >= next.keys.end) continue;
-        score(&next);
-        softmax(t, &next);
-        weigh_values(&next);
+        if (clears) clear(pool, next.rows, next.at.result);
+        if (next.keys.first < next.keys.end) {
+            score(&next);
+            softmax(t, &next);
+            weigh_values(&next);
+        }
+        if (total) merge(pool, next.rows, partial_from(*total, pool, row), next.at.result);
         if (row == 0 && t->rows > tile_rows) memcpy(b->ahead, b->slabs, sizeof b->ahead); // once is enough
     }
 }
@@ -235,19 +244,26 @@ static void append_new(const task *t, range keys) {
     }
 }
 
-// Merges each block of `segment` into `into`.
-static void attend_segment(const task *t, workspace w, range segment, partial into) {
+// Sums the task's segment number `index`.
+static void attend_segment(const task *t, workspace w, range segment, int64_t index) {
+    const cpu_pool *pool = t->binding->pool;
+    const partial total = w.result;
+    // The first segment, or one of a single block, gives the same bits when summed straight into the total.
+    const bool apart = !t->segment_results && index > 0 && block_end(t, segment.first) < segment.end;
+    if (apart) w.result = w.segment;
+    if (t->segment_results) w.result = partial_at(pool, t->rows, t->segment_results, index);
+
     block b;
-    w.result = into;
     for (range keys = {segment.first, segment.first}; keys.end < segment.end; keys.first = keys.end) {
-        b.first = keys.first & -t->binding->pool->slab.page_size;
+        b.first = keys.first & -pool->slab.page_size;
         keys.end = min64(block_end(t, keys.first), segment.end);
         if (t->in_place) {
             attend_in_place(t, w, &b, keys);
         } else {
             load_block(t, w.slabs, &b, keys);
             if (t->appends) append_new(t, keys);
-            attend_block(t, w, &b, keys);
+            const bool clears = (apart || t->segment_results) && keys.first == segment.first;
+            attend_block(t, w, &b, keys, clears, apart && keys.end == segment.end ? &total : NULL);
         }
     }
 }
@@ -257,22 +273,12 @@ static void attend(const task *t, workspace w) {
     const bool foreign = pool->foreign_keys.data; // the caller's pages are all one segment
     if (!foreign && !t->prefetched) prefetch_first_block(t);
     start_rows(t, w);
-    if (!t->segment_results) clear(t, w.result);
+    if (!t->segment_results) clear(pool, all_rows(t), w.result);
 
     range segment = {t->first_key, t->first_key};
     for (int64_t index = 0; segment.end < t->end_key; segment.first = segment.end, index++) {
         segment.end = foreign ? t->end_key : min64(segment_of(t->binding, segment.first).end, t->end_key);
-        if (t->segment_results) {
-            const partial own = partial_at(pool, all_rows(t), t->segment_results, index);
-            clear(t, own);
-            attend_segment(t, w, segment, own);
-        } else if (index == 0 || segment.end <= block_end(t, segment.first)) {
-            attend_segment(t, w, segment, w.result); // the same bits as below, with no copy
-        } else {
-            clear(t, w.segment);
-            attend_segment(t, w, segment, w.segment);
-            merge(t, w.result, w.segment);
-        }
+        attend_segment(t, w, segment, index);
     }
 }
 

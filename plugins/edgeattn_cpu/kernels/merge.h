@@ -22,14 +22,14 @@ INLINE merge_factors merge_state(softmax_state *state, softmax_state added) {
 }
 
 // The result over no keys. A finite peak keeps (-inf) - (-inf) out of the loop.
-static void clear(const task *t, partial result) {
-    for (int64_t row = 0; row < all_rows(t); row++) result.states[row] = (softmax_state){-FLT_MAX, 0};
-    memset(result.sums, 0, all_rows(t) * padded(t->binding->pool->value_dim) * sizeof(float));
+static void clear(const cpu_pool *pool, int64_t rows, partial result) {
+    for (int64_t row = 0; row < rows; row++) result.states[row] = (softmax_state){-FLT_MAX, 0};
+    for (int64_t i = 0; i < rows * padded(pool->value_dim); i += LANES) store(result.sums + i, (floats){0});
 }
 
-static void merge(const task *t, partial result, partial added) {
-    const int64_t width = padded(t->binding->pool->value_dim);
-    for (int64_t row = 0; row < all_rows(t); row++) {
+static void merge(const cpu_pool *pool, int64_t rows, partial result, partial added) {
+    const int64_t width = padded(pool->value_dim);
+    for (int64_t row = 0; row < rows; row++) {
         const merge_factors by = merge_state(&result.states[row], added.states[row]);
         for (int64_t i = row * width; i < (row + 1) * width; i += LANES)
             store(result.sums + i, merge_sums(load(result.sums + i), load(added.sums + i), by));

@@ -139,13 +139,16 @@ INLINE void weigh_panels(element_type type, int rows, int panels, const tile *t,
     }
 
     if (type == INT8) settle(rows, whole);
-    UNROLLED_FOR (int i = 0; i < rows; i++)
+    float *sums = t->at.result.sums + channel;
+    UNROLLED_FOR (int i = 0; i < rows; i++) {
+        const quantised weights = t->weights[i];
+        const merge_factors factors = t->factors[i];
         UNROLLED_FOR (int j = 0; j < panels * PANEL_VECTORS; j++) {
-            float *sum = t->at.result.sums + i * value_dim + channel + j * LANES;
-            const quantised *weights = &t->weights[i];
-            if (type == INT8) real[i][j] = to_floats(whole[i][j] - VALUE_BIAS * weights->sum) * weights->step;
-            store(sum, merge_sums(load(sum), real[i][j], t->factors[i]));
+            float *sum = sums + i * value_dim + j * LANES;
+            if (type == INT8) real[i][j] = to_floats(whole[i][j] - VALUE_BIAS * weights.sum) * weights.step;
+            store(sum, merge_sums(load(sum), real[i][j], factors));
         }
+    }
 }
 
 INLINE void weigh_as(element_type type, int rows, const tile *t) {

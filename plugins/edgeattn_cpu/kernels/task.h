@@ -80,7 +80,7 @@ typedef struct {
 struct attention_kernels {
     void (*append)(const task *, range tokens); // all in one page
     void (*attend)(const task *, workspace);    // fills `rows`, and `result` or the task's `segment_results`
-    void (*merge)(const task *, partial result, partial added);
+    void (*merge)(const cpu_pool *, int64_t rows, partial result, partial added);
     void (*write_output)(const task *, const query_row *, partial result);
 };
 
