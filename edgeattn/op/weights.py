@@ -1,11 +1,12 @@
 """A program's weights: where their bytes lie, and what numbers they stand for."""
 
+import functools
 import hashlib
 import math
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -14,6 +15,8 @@ import numpy as np
 from edgeattn.errors import BadInput
 from edgeattn.op.rounding import ceil_div
 from edgeattn.op.spec import Array
+
+_ITEM_BYTES = {"uint8": 1, "float16": 2, "float32": 4}
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Stored:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * _ITEM_BYTES[self.dtype]
 
     def rows(self, first: int, end: int) -> "Stored":
         row_bytes = self.nbytes // self.shape[0]
@@ -51,7 +54,7 @@ class Files(NamedTuple):
                 _require_within(stored, len(self.constants))
                 view: Array = np.ndarray(stored.shape, stored.dtype, self.constants, stored.offset)
                 return view if view.flags.aligned else view.copy()
-            with (self.folder / stored.file).open("rb") as file:
+            with _path(self.folder, stored.file).open("rb") as file:
                 _require_within(stored, os.fstat(file.fileno()).st_size)
                 array = np.empty(stored.shape, stored.dtype)
                 file.seek(stored.offset)
@@ -124,7 +127,7 @@ class Matrix:
     @property
     def format(self) -> Format:
         if self.blocks is None:
-            return Format(8 * np.dtype(self.values.dtype).itemsize)
+            return Format(8 * _ITEM_BYTES[self.values.dtype])
         return Format(self.blocks.bits, self.blocks.size)
 
     @property
@@ -133,7 +136,7 @@ class Matrix:
         return [self.values, *(each for each in beside if isinstance(each, Stored))]
 
     def part(self, first: int, end: int) -> "Matrix":
-        return replace(self, first=self.first + first, end=self.first + end)
+        return Matrix(self.values, self.inputs, self.first + first, self.first + end, self.transposed, self.blocks)
 
     def fits(self) -> bool:
         """Whether its tensors have the sizes that its fields imply."""
@@ -203,6 +206,12 @@ class Constants:
 
     def get(self, stored: Stored) -> Array:
         return Files(Path(), self.data).read(stored).copy()
+
+
+@functools.lru_cache
+def _path(folder: Path, file: str) -> Path:
+    """Loading reads hundreds of chunks, and joining paths would be a tenth of its time."""
+    return folder / file
 
 
 def _require_within(stored: Stored, size: int) -> None:
