@@ -136,7 +136,9 @@ class Matrix:
         return [self.values, *(each for each in beside if isinstance(each, Stored))]
 
     def part(self, first: int, end: int) -> "Matrix":
-        return Matrix(self.values, self.inputs, self.first + first, self.first + end, self.transposed, self.blocks)
+        return Matrix(
+            self.values, self.inputs, self.first + first, self.first + end, self.transposed, self.blocks
+        )
 
     def fits(self) -> bool:
         """Whether its tensors have the sizes that its fields imply."""

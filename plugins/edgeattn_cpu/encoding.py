@@ -40,6 +40,7 @@ class CStep(Structure):
     _fields_ = (
         ("isa", c_void_p),
         ("threads", c_int64),
+        ("call_seconds", c_double),
         ("ops", c_void_p),
         ("op_count", c_int64),
         *fields(c_void_p, "buffers counts scratch seconds"),

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgeattn.errors import BadInput, Error, memory_errors
+from edgeattn.errors import BadInput, Error, OutOfMemory, memory_errors
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.op.program import Attend, Gather, Input, Program, Routine, require_weights, widths
 from edgeattn.op.weights import Files
-from edgeattn.plugin import Allocator, native
+from edgeattn.plugin import Allocator, StepPlan, native
 from edgeattn.plugin.compiling import Attending
 from edgeattn_cpu import library
 from edgeattn_cpu.arena import ArenaPlan
@@ -21,6 +21,7 @@ from edgeattn_cpu.scratch import Scratch
 from edgeattn_cpu.weights import Weights
 
 _SPARE_BYTES = 2**18  # the arena may be this much more than four times what a step needs, before it shrinks
+CALL_SECONDS = 0.25  # after this long, C returns between two ops, so that Python notices Ctrl-C
 _UNSET = np.zeros((1, 1, 1), np.float32)  # stands in for the rows of a call, which its op fills in
 
 
@@ -50,7 +51,7 @@ class CpuExecutable:
             self._weights = Weights(isa, ops, files, allocators[0], threads)
         try:
             for routine, plan in zip(program.routines, plans, strict=True):
-                step = CStep(addressof(isa), threads)
+                step = CStep(addressof(isa), threads, CALL_SECONDS)
                 self._routines.append(_Routine(routine, specs, plan, self._weights, self._arena, step))
         except BaseException:
             self.close()
@@ -75,6 +76,17 @@ class _Table(NamedTuple):
     own_count: int
     matrix_rows: int
     source_counts: list[int]
+
+
+class _Bound(NamedTuple):
+    """What stays of an attending from step to step."""
+
+    pool: CpuPool
+    spec: AttentionSpec
+    """It keeps alive what `binding` points to."""
+    binding: library.Binding
+    counts: set[int]
+    """Of its ops' rows."""
 
 
 class _Routine:
@@ -106,31 +118,35 @@ class _Routine:
             if isinstance(op, Gather)
         ]
         self._outputs = [(tensors[name].count, tensors[name].width) for name in plan.outputs]
+        self._floats = sorted({*range(plan.first_slot)} - {each.own_count for each in self._tables})
+        """The buffers of the Inputs and the outputs."""
         self._results = {name: tensors[each.source].buffer for name, each in routine.outputs.items()}
         self._placed: object = None
         """The counts, and the arena's address and size, for which the slots' addresses hold."""
-        self._bound: object = None
-        """The attendings' pools, layers and sizes for which the Attend ops are filled in."""
-        self._attended: list[set[int]] = []
-        """For each attending, the counts of its ops' rows."""
+        self._bound_for: object = None
+        """All about the attendings that the Attend ops and `_bound` were filled in from."""
+        self._bound: list[_Bound] = []
 
     def run(
         self, host: Mapping[str, Array], attendings: Sequence[Attending], seconds: dict[str, float] | None
     ) -> dict[str, Array]:
         arrays = [_given(op, host) for op in self._plan.given.values()]
         counts = list(map(len, arrays))
+        kept = []
         for count, rows, sources in self._tables:
-            arrays[count] = _checked_indices(arrays[count], rows + sum([counts[each] for each in sources]))
+            for source in sources:
+                rows += counts[source]
+            kept.append(indices := _checked_indices(arrays[count], rows))
+            self._buffers[count] = indices.buffer_info()[0]
         calls = self._enter(attendings, counts)
         if self._placed != (counts, self._arena.address, self._arena.nbytes):
             self._place(counts)
         try:
             arrays += [np.empty((counts[count], width), np.float32) for count, width in self._outputs]
-        except MemoryError:
-            with memory_errors():
-                raise
-        for at, x in enumerate(arrays):
-            self._buffers[at] = native.address(x)
+        except MemoryError as error:
+            raise OutOfMemory(f"the system refused memory for a step's outputs: {error}") from error
+        for at in self._floats:
+            self._buffers[at] = native.address(arrays[at])
         self._call(calls, seconds)
         given = len(counts)
         return {name: arrays[at] if at >= given else arrays[at].copy() for name, at in self._results.items()}
@@ -149,39 +165,40 @@ class _Routine:
 
     def _enter(self, attendings: Sequence[Attending], counts: list[int]) -> bytes:
         """Each one's `cpu_attending`, end to end."""
-        key = [(each.pool, each.layers, _sizes(each.spec)) for each in attendings]
-        if key != self._bound:
-            self._bound = None
+        key = [(each.pool, each.layers, _settings(each.spec)) for each in attendings]
+        if key != self._bound_for:
+            self._bound_for = None
             self._bind(attendings)
-            self._bound = [(pool, dict(layers), sizes) for pool, layers, sizes in key]
-        calls, plans = b"", dict[object, object]()
-        for each, attended in zip(attendings, self._attended, strict=True):
-            plan, pool = each.plan, each.pool
+            self._bound_for = [(pool, dict(layers), settings) for pool, layers, settings in key]
+        calls = b""
+        plans: dict[CpuPool, StepPlan] = {}
+        for each, (pool, _, binding, attended) in zip(attendings, self._bound, strict=True):
+            if (plan := plans.setdefault(pool, each.plan)) is not each.plan:
+                raise BadInput("a pool has two plans in one step: give all of its attentions the same")
             for count in attended:
                 if counts[count] != plan.queries:
                     raise BadInput(
                         f"the inputs do not fit the model: {counts[count]} rows meet {plan.queries} tokens"
                     )
-            if plans.setdefault(pool, plan) is not plan:
-                raise BadInput("a pool has two plans in one step")
-            assert isinstance(pool, CpuPool)
-            calls += bytes(pool.checked_binding(plan, each.spec))
-            calls += native.pack_call(each.spec, _UNSET, _UNSET, _UNSET, _UNSET)
+            pool.enter_checked(plan, each.spec, binding)
+            calls += bytes(binding) + native.pack_call(each.spec, _UNSET, _UNSET, _UNSET, _UNSET)
         return calls
 
     def _bind(self, attendings: Sequence[Attending]) -> None:
+        self._bound = []
+        for each in attendings:
+            assert isinstance(each.pool, CpuPool)
+            each.pool.scratches.add(self._arena)
+            self._bound.append(_Bound(each.pool, each.spec, each.pool.binding(0, each.spec), set()))
         places = {index: at for at, each in enumerate(attendings) for index in each.layers}
-        self._attended = [set() for _ in attendings]
         for name, encoded in zip(self._encoded.names, self._encoded.ops, strict=True):
             if isinstance(op := self._routine.ops[name], Attend):
                 at = places.get(op.index)
-                if at is None or not _serves(attendings[at], op.index, self._specs[op.index]):
+                layer = -1 if at is None else attendings[at].layers[op.index]
+                if at is None or not _serves(self._bound[at], layer, self._specs[op.index]):
                     raise BadInput(f"the model's attention {name!r} does not fit its cache: prepare it again")
-                encoded.attending, encoded.layer = at, attendings[at].layers[op.index]
-                self._attended[at].add(encoded.out.count)
-        for each in attendings:
-            if isinstance(each.pool, CpuPool):
-                each.pool.scratches.add(self._arena)
+                encoded.attending, encoded.layer = at, layer
+                self._bound[at].counts.add(encoded.out.count)
 
     def _call(self, calls: bytes, seconds: dict[str, float] | None) -> None:
         step, measured = self._step, None if seconds is None else np.zeros(len(self._encoded.ops))
@@ -195,18 +212,16 @@ class _Routine:
                 seconds[kind] = seconds.get(kind, 0) + each
 
 
-def _sizes(spec: AttentionSpec) -> tuple[int, ...]:
-    return spec.heads, spec.kv_heads, spec.head_dim, spec.value_dim
+def _settings(x: AttentionSpec) -> tuple[object, ...]:
+    """All but the mask and the rotation, which come with each call."""
+    options = (x.causal, x.window, x.scale, x.softcap, x.output_scale, id(x.alibi), id(x.sinks))
+    return x.heads, x.kv_heads, x.head_dim, x.value_dim, options
 
 
-def _serves(attending: Attending, index: int, spec: AttentionSpec) -> bool:
-    pool = attending.pool
-    return (
-        isinstance(pool, CpuPool)
-        and 0 <= attending.layers[index] < pool.layout.layers
-        and _sizes(spec) == _sizes(attending.spec)
-        and _sizes(spec)[1:] == (pool.layout.kv_heads, pool.layout.head_dim, pool.layout.value_dim)
-    )
+def _serves(bound: _Bound, layer: int, spec: AttentionSpec) -> bool:
+    layout = bound.pool.layout
+    sizes = {(x.kv_heads, x.head_dim, x.value_dim) for x in (spec, bound.spec, layout)}
+    return 0 <= layer < layout.layers and len(sizes) == 1 and spec.heads == bound.spec.heads
 
 
 def _given(op: Input | Gather, host: Mapping[str, Array]) -> Array:
@@ -222,10 +237,10 @@ def _given(op: Input | Gather, host: Mapping[str, Array]) -> Array:
     raise BadInput(f"the inputs do not fit the model: {name!r} is {x.dtype} {x.shape}, and not {wanted}")
 
 
-def _checked_indices(given: Array, rows: int) -> Array:
+def _checked_indices(given: Array, rows: int) -> "array[int]":
     """As int64, in memory of our own. As in ONNX, a negative one counts from the end."""
     indices = given.tolist()
     for index in indices:
         if not -rows <= index < rows:
             raise BadInput(f"the index {index} is outside a table of the model that has {rows} rows")
-    return np.array([index % rows for index in indices], np.int64)
+    return array("q", [index % rows for index in indices])

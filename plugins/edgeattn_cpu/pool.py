@@ -72,7 +72,7 @@ class CpuPool:
 
     def attend(self, plan: StepPlan, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
         if self._last is None or self._last[0] is not spec:
-            self._last, self._sized_for = (spec, self._binding(layer, spec)), None
+            self._last, self._sized_for = (spec, self.binding(layer, spec)), None
         binding = self._last[1]
         if self._sized_for is not plan:
             self._enter(plan, [binding])
@@ -93,21 +93,19 @@ class CpuPool:
         return self.attend(plan, 0, spec, q, q[:0], q[:0])
 
     def bind(self, layer: int, spec: AttentionSpec) -> native.Binding:
-        binding = self._bound[spec.heads, spec.window] = self._binding(layer, spec)
+        binding = self._bound[spec.heads, spec.window] = self.binding(layer, spec)
         function = cast(self._library.cpu_attend, c_void_p).value or 0
         return native.Binding(function, addressof(binding), keep=(self, binding, spec))
 
     def enter(self, plan: StepPlan) -> None:
         self._enter(plan, self._bound.values())
 
-    def checked_binding(self, plan: StepPlan, spec: AttentionSpec) -> library.Binding:
-        """For a program's step, which the pool enters. The caller sets the layer."""
+    def enter_checked(self, plan: StepPlan, spec: AttentionSpec, binding: library.Binding) -> None:
+        """For a program's step, whose sizes come from a file. `binding` is of `spec`."""
         require_fit(plan, spec, self.layout.page_size, len(self._addresses))
-        binding = self._binding(0, spec)
-        self._enter(plan, [binding])
-        return binding
+        self._enter(plan, (binding,))
 
-    def _binding(self, layer: int, spec: AttentionSpec) -> library.Binding:
+    def binding(self, layer: int, spec: AttentionSpec) -> library.Binding:
         alibi, sinks = (None if x is None else native.address(x) for x in (spec.alibi, spec.sinks))
         return library.Binding(
             addressof(self._state),

@@ -93,6 +93,16 @@ def test_a_step_without_logits_runs_no_head():
         assert {kind for kind, each in seconds.items() if each} == ({"gather", "product"} if rows else set())
 
 
+def test_a_long_step_returns_to_python_between_ops(monkeypatch):
+    sample, calls, cpu_run = Sample(4), [], library.load().cpu_run
+    host = sample.host(9)
+    right = run(sample, host)["head"]
+    monkeypatch.setattr("edgeattn_cpu.executable.CALL_SECONDS", 0)
+    monkeypatch.setattr(library.load(), "cpu_run", lambda *step: calls.append(step) or cpu_run(*step))
+    np.testing.assert_array_equal(run(sample, host)["head"], right)
+    assert 1 < len(calls) < len(sample.ops)
+
+
 def test_a_tied_table_is_held_once_and_halves_stay_halves():
     sample, allocator = Sample(16), testing.GuardedAllocator()
     table = sample.matrix(1024, 64)

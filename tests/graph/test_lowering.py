@@ -201,6 +201,17 @@ def test_blocks_mean_what_they_do_to_onnxruntime(bits, size, zeros):
     ops_that_agree(nodes, **quantised(bits, -(-32 // size), size, zeros))
 
 
+@pytest.mark.parametrize(("levels", "rounds"), [((4, 4), True), ((4, 0), False), ((3, 3), False)])
+def test_activations_may_be_rounded_only_where_every_node_allows_it(levels, rounds):
+    products = (
+        f"{x} = com.microsoft.MatMulNBits<K=32, N=20, block_size=32, accuracy_level={level}>(x, c, s)"
+        for x, level in zip("pv", levels, strict=True)
+    )
+    fused = lowered(f"{' '.join(products)} r = Relu(p) y = Mul(r, v)", **quantised(4, 1, 32, False))[1]
+    (routine,) = fused.lowered.program().routines
+    assert [op.rounds_activations for op in routine.ops.values() if isinstance(op, Product)] == [rounds]
+
+
 @pytest.mark.parametrize(("size", "whole"), [(16, True), (32, True), (16, False)])
 def test_zero_points_may_be_floats(size, whole):
     zeros = 8 + 5 * normal(20, 32 // size)

@@ -3,8 +3,6 @@
 
 #include "program.h"
 
-static const double CALL_SECONDS = 0.25; // after this long, Python gets its turn to notice Ctrl-C
-
 static void gather_row(const cpu_step *step, const cpu_op *op, int64_t row) {
     int64_t index = ((const int64_t *)step->buffers[op->x.buffer])[row];
     float *out = row_of(step, op->out, row, 0);
@@ -107,7 +105,8 @@ static const char *run_op(const cpu_step *step, const cpu_op *op, const cpu_atte
 EA_EXPORT const char *cpu_run(cpu_step *step, const cpu_attending *attendings) {
     const cpu_step fixed = *step; // other threads read it, so it must not share a cache line with `done`
     const double start = seconds_now();
-    for (double before = start; step->done < fixed.op_count && before - start < CALL_SECONDS; step->done++) {
+    for (double before = start; step->done < fixed.op_count; step->done++) {
+        if (before - start > fixed.call_seconds) break;
         const cpu_op *op = &fixed.ops[step->done];
         if (!row_count(&fixed, op)) continue;
         const char *failure = run_op(&fixed, op, attendings);

@@ -56,6 +56,7 @@ typedef struct {
 typedef struct {
     const cpu_isa *isa;
     int64_t threads;
+    double call_seconds; // a call starts no op after this long
     const cpu_op *ops;
     int64_t op_count;
     float *const *buffers;
