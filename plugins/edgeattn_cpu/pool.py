@@ -28,7 +28,7 @@ class CpuPool:
         self._addresses = array("Q")  # of each page
         self._scratch = Scratch(allocator)
         self.scratches: weakref.WeakSet[Scratch] = weakref.WeakSet()
-        """Those of programs, which give their memory back with the pool's own when it shrinks."""
+        """Programs' arenas. A resize frees them, so that the last prompt's leaves the budget to pages."""
         self._state = library.Pool(
             addressof(isa), threads, layout.kv_heads, layout.head_dim, layout.value_dim, self._format.struct
         )
@@ -46,8 +46,8 @@ class CpuPool:
         if pages <= len(self._addresses):
             del self._addresses[pages:]
             self._free_scratch()
-            for scratch in self.scratches:
-                scratch.release()
+        for scratch in self.scratches:
+            scratch.release()
         self._chunks.resize(pages // chunk_pages)
         for page in range(len(self._addresses), pages):
             chunk, index = divmod(page, chunk_pages)

@@ -126,15 +126,16 @@ def test_the_arena_follows_the_step_and_not_the_depth():
     assert held == [2 * 1000 * 1024, 2 * 1024] * 2
 
 
-def test_a_pool_that_shrinks_takes_the_arena_with_it():
-    sample, allocator = Sample(4), testing.GuardedAllocator()
-    host, pool = sample.host(9), new_pool(allocator=allocator)
-    with compiled(sample.program(), sample.files, allocators=(HostAllocator(), allocator)) as executable:
+def test_the_arena_gives_way_when_its_pool_grows_or_shrinks():
+    sample, arena = Sample(4), testing.GuardedAllocator()
+    host, pool = sample.host(9), new_pool()
+    with compiled(sample.program(), sample.files, allocators=(HostAllocator(), arena)) as executable:
         before = executable.run(0, host, [attending(pool, 9)])["head"]
-        pool.resize(0)
-        allocator.verify()
-        pool.resize(1)
-        np.testing.assert_array_equal(executable.run(0, host, [attending(pool, 9)])["head"], before)
+        for pages in (6, 1):
+            assert arena.held
+            pool.resize(pages)
+            arena.verify()
+            np.testing.assert_array_equal(executable.run(0, host, [attending(pool, 9)])["head"], before)
 
 
 def test_every_failed_allocation_leaves_nothing_behind_and_a_retry_works():
