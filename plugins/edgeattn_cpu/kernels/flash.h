@@ -83,10 +83,10 @@ static void start_rows(const task *t, workspace w) {
             }
 }
 
-// Each slab lies on memory pages of its own. Asking for them together lets the table walks overlap.
+// Each slab lies on memory pages of its own. Asking for them together lets the table walks overlap, but more
+// than a few for each slab hold up the reads behind them.
 INLINE void warm_tlb(const char *slab, int64_t size) {
-    for (int64_t i = 0; i < size; i += 4096) prefetch(slab, i);
-    prefetch(slab, size - 1);
+    for (int64_t i = 0; i < min64(size, 3 * 4096); i += 4096) prefetch(slab, i);
 }
 
 // The slab to prefetch while that of `key` is read: a block later, which may be in the worker's next task.

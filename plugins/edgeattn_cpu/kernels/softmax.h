@@ -38,10 +38,17 @@ INLINE floats highest_in(const float *scores, range panels, float so_far) {
     return highest[0];
 }
 
-// Scores become 2^(score - peak). Returns their total.
-INLINE float exponentiate(float *scores, range panels, float peak) {
+// Scores become 2^(score - peak). Returns their total. So that memory does not idle meanwhile, it makes a
+// start on the values of the next block.
+INLINE float exponentiate(const tile *t, int row, range panels, float peak, bool prefetching) {
+    enum { LINES = 2, BYTES_A_KEY = LINES * 64 / LANES };
+    const cpu_slab *shape = &t->pool->slab;
+    float *scores = t->at.scores + row * BLOCK_KEYS;
     floats total = {0};
     for (int64_t i = panels.first; i < panels.end; i += LANES) {
+        const int64_t ahead = shape->values_at + (row * BLOCK_KEYS + i) * BYTES_A_KEY;
+        if (prefetching && ahead < shape->bytes)
+            UNROLLED_FOR (int line = 0; line < LINES; line++) prefetch(t->block->ahead[0], ahead + line * 64);
         const floats weight = exp2_floats(load(scores + i) - peak, false);
         total += weight;
         store(scores + i, weight);
@@ -94,9 +101,8 @@ static void softmax(const task *work, tile *t) {
         peaks[i] = max_of_lanes(highest_in(scores, panels, least));
     }
     for (int i = 0; i < t->rows; i++) {
-        float *scores = t->at.scores + i * BLOCK_KEYS;
         const float total = int8 ? exponentiate_scaled(t, i, panels, peaks[i], lines, &largest[i])
-                                 : exponentiate(scores, panels, peaks[i]);
+                                 : exponentiate(t, i, panels, peaks[i], prefetching);
         t->factors[i] = merge_state(&t->at.result.states[i], (softmax_state){peaks[i], total});
     }
     for (int i = 0; int8 && i < t->rows; i++) {
