@@ -32,7 +32,7 @@ static float remove_offset(const task *t, int64_t token, int64_t slot, slab_floa
     const float weight = dot(key, page.key_offset, dim) / dot(page.key_offset, page.key_offset, dim);
     if (!isfinite(weight)) return 0;
     for (int64_t i = 0; i < dim; i += LANES)
-        store(key + i, fused(splat(-weight), load(page.key_offset + i), load(key + i)));
+        store(key + i, multiply_add(splat(-weight), load(page.key_offset + i), load(key + i)));
     return weight;
 }
 

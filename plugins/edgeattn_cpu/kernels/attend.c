@@ -23,8 +23,7 @@ typedef struct {
     int64_t splits;    // parts into which each task's keys are cut, when rows alone give too few tasks
     int64_t row_tasks; // before that
     int64_t partials;  // the most that the parts of one row task leave to be merged
-    bool tasks_append; // new tokens are appended by the one task that reads them, and need no pass of their
-                       // own
+    bool tasks_append; // each page has one task that reads it, which first appends the page's new tokens
     int64_t worker_bytes, split_bytes; // scratch for each worker, and for each row task that is split
 } schedule;
 

@@ -10,7 +10,6 @@
 #include <float.h>
 
 #include "task.h"
-#include "fused.h"
 #include "rows.h"
 #include "slab.h"
 #include "mask.h"
@@ -83,10 +82,11 @@ static void start_rows(const task *t, workspace w) {
             }
 }
 
-// Each slab lies on memory pages of its own. Asking for them together lets the table walks overlap, but more
-// than a few for each slab hold up the reads behind them.
+// Each slab lies on memory pages of its own. Asking for them together lets the table walks overlap. Many
+// walks hold up the reads behind them, though, so of a large slab only the first page is asked for.
 INLINE void warm_tlb(const char *slab, int64_t size) {
-    for (int64_t i = 0; i < min64(size, 3 * 4096); i += 4096) prefetch(slab, i);
+    const int64_t end = size <= 3 * 4096 ? size : 1;
+    for (int64_t i = 0; i < end; i += 4096) prefetch(slab, i);
 }
 
 // The slab to prefetch while that of `key` is read: a block later, which may be in the worker's next task.

@@ -37,7 +37,7 @@ static range allowed_part(const ea_mask *mask, const char *row, range keys) {
 // The lowest float stays finite in base 2, so a row that has it everywhere is uniform, as in the reference.
 INLINE float with_bias(float score, float bias) {
     const float lowest = -0x1.6p127f;
-    return bias == -INFINITY ? bias : fused_float(bias < lowest ? lowest : bias, (float)LOG2_E, score);
+    return bias == -INFINITY ? bias : multiply_add_one(bias < lowest ? lowest : bias, (float)LOG2_E, score);
 }
 
 // `scores` starts at key `first`.

@@ -9,7 +9,7 @@ typedef struct {
 } merge_factors;
 
 INLINE floats merge_sums(floats old, floats added, merge_factors by) {
-    return fused(old, splat(by.fade), added * by.gain);
+    return multiply_add(old, splat(by.fade), added * by.gain);
 }
 
 INLINE merge_factors merge_state(softmax_state *state, softmax_state added) {
@@ -17,7 +17,7 @@ INLINE merge_factors merge_state(softmax_state *state, softmax_state added) {
     const floats peaks = (floats)(((ints)splat(state->peak) & ~odd) | ((ints)splat(added.peak) & odd));
     const floats peak = max_floats(splat(state->peak), splat(added.peak));
     const floats factors = exp2_floats(peaks - peak, false);
-    *state = (softmax_state){peak[0], fused_float(state->total, factors[0], added.total * factors[1])};
+    *state = (softmax_state){peak[0], multiply_add_one(state->total, factors[0], added.total * factors[1])};
     return (merge_factors){factors[0], factors[1]};
 }
 

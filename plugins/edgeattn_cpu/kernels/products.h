@@ -33,7 +33,7 @@ INLINE void multiply_floats(element_type type, int rows, int panels, product p,
         }
         UNROLLED_FOR (int i = 0; i < rows; i++)
             UNROLLED_FOR (int j = 0; j < panels * PANEL_VECTORS; j++)
-                sums[i][j] = fused(splat(a[i * p.a_stride + k]), b[j], sums[i][j]);
+                sums[i][j] = multiply_add(splat(a[i * p.a_stride + k]), b[j], sums[i][j]);
     }
 }
 
@@ -72,7 +72,7 @@ INLINE void score_panels(element_type type, int rows, int panels, const tile *t,
             const query_row *row = &t->at.rows[i];
             const floats exact = to_floats(sums[i][j] - KEY_BIAS * row->sum);
             store(scores + i * BLOCK_KEYS + j * LANES,
-                  fused(exact, scale * row->step, weight * on_offset[i]));
+                  multiply_add(exact, scale * row->step, weight * on_offset[i]));
         }
     }
 }
@@ -85,7 +85,7 @@ INLINE void score_offset(int rows, const tile *t, int64_t page, float scores[TIL
     for (int64_t k = 0; k < dim; k += PANEL)
         UNROLLED_FOR (int j = 0; j < PANEL; j += LANES)
             UNROLLED_FOR (int i = 0; i < rows; i++)
-                sums[i] = fused(load(t->at.queries + i * dim + k + j), load(offset + k + j), sums[i]);
+                sums[i] = multiply_add(load(t->at.queries + i * dim + k + j), load(offset + k + j), sums[i]);
     UNROLLED_FOR (int i = 0; i < rows; i += 4) {
         const floats four = sums_of_lanes(sums + i);
         UNROLLED_FOR (int j = 0; j < 4; j++)

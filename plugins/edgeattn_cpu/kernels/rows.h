@@ -1,5 +1,15 @@
 // One token's channels, as a row of floats padded with zeros to whole panels.
 
+// multiply_add, for loops that the compiler vectorises: left to itself, it might fuse in a loop but not its
+// tail.
+INLINE float multiply_add_one(float a, float b, float c) {
+#if defined __FMA__ || defined __aarch64__ || defined __FP_FAST_FMAF
+    return fmaf(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
 INLINE const float *row_at(ea_rows rows, int64_t token, int64_t head) {
     return (const float *)((const char *)rows.data + token * rows.token + head * rows.head);
 }
@@ -19,13 +29,14 @@ static void load_turned_row(float *restrict row, const float *restrict from, int
     const float *cos = rotation->cos + token * pairs, *sin = rotation->sin + token * pairs;
     if (rotation->interleaved) {
         for (int64_t i = 0; i < pairs; i++) {
-            row[2 * i] = fused_float(from[2 * i], cos[i], -from[2 * i + 1] * sin[i]);
-            row[2 * i + 1] = fused_float(from[2 * i + 1], cos[i], from[2 * i] * sin[i]);
+            row[2 * i] = multiply_add_one(from[2 * i], cos[i], -from[2 * i + 1] * sin[i]);
+            row[2 * i + 1] = multiply_add_one(from[2 * i + 1], cos[i], from[2 * i] * sin[i]);
         }
     } else {
-        for (int64_t i = 0; i < pairs; i++) row[i] = fused_float(from[i], cos[i], -from[pairs + i] * sin[i]);
         for (int64_t i = 0; i < pairs; i++)
-            row[pairs + i] = fused_float(from[pairs + i], cos[i], from[i] * sin[i]);
+            row[i] = multiply_add_one(from[i], cos[i], -from[pairs + i] * sin[i]);
+        for (int64_t i = 0; i < pairs; i++)
+            row[pairs + i] = multiply_add_one(from[pairs + i], cos[i], from[i] * sin[i]);
     }
 }
 
@@ -35,7 +46,7 @@ INLINE void scale_row(float *row, int64_t count, float factor) {
 
 INLINE float dot(const float *a, const float *b, int64_t count) {
     floats sum = {0};
-    for (int64_t i = 0; i < count; i += LANES) sum = fused(load(a + i), load(b + i), sum);
+    for (int64_t i = 0; i < count; i += LANES) sum = multiply_add(load(a + i), load(b + i), sum);
     return sum_of_lanes(sum);
 }
 

@@ -17,7 +17,7 @@ INLINE void adjust_scores(const task *work, const tile *t, const query_row *row,
     if (row->slope) {
         for (int64_t i = panels.first; i < panels.end; i += LANES) {
             const ints distance = lane_numbers() + (int32_t)(t->block->first + i - row->slope_origin);
-            store(scores + i, fused(splat(row->slope), to_floats(distance), load(scores + i)));
+            store(scores + i, multiply_add(splat(row->slope), to_floats(distance), load(scores + i)));
         }
     }
     const range seen = visible(row, t->block, t->keys);

@@ -9,7 +9,8 @@
 //
 // Threads share a row's keys by taking whole segments. Each segment's result then waits in scratch for its
 // turn, so segments grow with their position: 16 of one block, and after them 8 for each doubling of the
-// context.
+// context. Sums of products are written with multiply_add, since a compiler may fuse differently in the
+// code for each height of tile.
 #ifndef EDGEATTN_TASK_H
 #define EDGEATTN_TASK_H
 
