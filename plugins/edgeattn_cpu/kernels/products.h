@@ -14,8 +14,8 @@ typedef struct {
     range keys;
     int rows;
     workspace at; // moved to the tile's first row
-    // Left by the softmax: new sums = fade * old sums + weights.step * (operands . values)
-    float fade[TILE_ROWS];
+    // Left by the softmax: the block's sums are weights.step * (operands . values), to be merged by these.
+    merge_factors factors[TILE_ROWS];
     quantised weights[TILE_ROWS];
 } tile;
 
@@ -33,7 +33,7 @@ INLINE void multiply_floats(element_type type, int rows, int panels, product p,
         }
         UNROLLED_FOR (int i = 0; i < rows; i++)
             UNROLLED_FOR (int j = 0; j < panels * PANEL_VECTORS; j++)
-                sums[i][j] += a[i * p.a_stride + k] * b[j];
+                sums[i][j] = multiply_add(splat(a[i * p.a_stride + k]), b[j], sums[i][j]);
     }
 }
 
@@ -71,7 +71,8 @@ INLINE void score_panels(element_type type, int rows, int panels, const tile *t,
         UNROLLED_FOR (int i = 0; i < rows; i++) {
             const query_row *row = &t->at.rows[i];
             const floats exact = to_floats(sums[i][j] - KEY_BIAS * row->sum);
-            store(scores + i * BLOCK_KEYS + j * LANES, exact * (scale * row->step) + weight * on_offset[i]);
+            store(scores + i * BLOCK_KEYS + j * LANES,
+                  multiply_add(exact, scale * row->step, weight * on_offset[i]));
         }
     }
 }
@@ -80,12 +81,16 @@ INLINE void score_panels(element_type type, int rows, int panels, const tile *t,
 INLINE void score_offset(int rows, const tile *t, int64_t page, float scores[TILE_ROWS]) {
     const int64_t dim = padded(t->pool->head_dim);
     const float *offset = floats_of(t->block->slabs[page], &t->pool->slab).key_offset;
-    floats sums[TILE_ROWS] = {0};
+    floats sums[(TILE_ROWS + 3) & -4] = {0};
     for (int64_t k = 0; k < dim; k += PANEL)
         UNROLLED_FOR (int j = 0; j < PANEL; j += LANES)
             UNROLLED_FOR (int i = 0; i < rows; i++)
-                sums[i] += load(t->at.queries + i * dim + k + j) * load(offset + k + j);
-    UNROLLED_FOR (int i = 0; i < rows; i++) scores[i] = sum_of_lanes(sums[i]);
+                sums[i] = multiply_add(load(t->at.queries + i * dim + k + j), load(offset + k + j), sums[i]);
+    UNROLLED_FOR (int i = 0; i < rows; i += 4) {
+        const floats four = sums_of_lanes(sums + i);
+        UNROLLED_FOR (int j = 0; j < 4; j++)
+            if (i + j < rows) scores[i + j] = four[j];
+    }
 }
 
 INLINE void score_as(element_type type, int rows, const tile *t) {
@@ -134,13 +139,16 @@ INLINE void weigh_panels(element_type type, int rows, int panels, const tile *t,
     }
 
     if (type == INT8) settle(rows, whole);
-    UNROLLED_FOR (int i = 0; i < rows; i++)
+    float *sums = t->at.result.sums + channel;
+    UNROLLED_FOR (int i = 0; i < rows; i++) {
+        const quantised weights = t->weights[i];
+        const merge_factors factors = t->factors[i];
         UNROLLED_FOR (int j = 0; j < panels * PANEL_VECTORS; j++) {
-            float *sum = t->at.sums + i * value_dim + channel + j * LANES;
-            const quantised *weights = &t->weights[i];
-            if (type == INT8) real[i][j] = to_floats(whole[i][j] - VALUE_BIAS * weights->sum) * weights->step;
-            store(sum, load(sum) * t->fade[i] + real[i][j]);
+            float *sum = sums + i * value_dim + j * LANES;
+            if (type == INT8) real[i][j] = to_floats(whole[i][j] - VALUE_BIAS * weights.sum) * weights.step;
+            store(sum, merge_sums(load(sum), real[i][j], factors));
         }
+    }
 }
 
 INLINE void weigh_as(element_type type, int rows, const tile *t) {

@@ -1,4 +1,4 @@
-// A tile's scores become weights, and the running softmax of each row takes them in.
+// A tile's scores become weights, and each row's softmax over the block is merged into its state.
 
 // The keys of `within` that causality and the window leave to a row. Both count from the block's first.
 INLINE range visible(const query_row *row, const block *b, range within) {
@@ -17,7 +17,7 @@ INLINE void adjust_scores(const task *work, const tile *t, const query_row *row,
     if (row->slope) {
         for (int64_t i = panels.first; i < panels.end; i += LANES) {
             const ints distance = lane_numbers() + (int32_t)(t->block->first + i - row->slope_origin);
-            store(scores + i, load(scores + i) + row->slope * to_floats(distance));
+            store(scores + i, multiply_add(splat(row->slope), to_floats(distance), load(scores + i)));
         }
     }
     const range seen = visible(row, t->block, t->keys);
@@ -38,10 +38,17 @@ INLINE floats highest_in(const float *scores, range panels, float so_far) {
     return highest[0];
 }
 
-// Scores become 2^(score - peak). Returns their total.
-INLINE float exponentiate(float *scores, range panels, float peak) {
+// Scores become 2^(score - peak). Returns their total. So that memory does not idle meanwhile, it makes a
+// start on the values of the next block.
+INLINE float exponentiate(const tile *t, int row, range panels, float peak, bool prefetching) {
+    enum { LINES = 2, BYTES_A_KEY = LINES * 64 / LANES };
+    const cpu_slab *shape = &t->pool->slab;
+    float *scores = t->at.scores + row * BLOCK_KEYS;
     floats total = {0};
     for (int64_t i = panels.first; i < panels.end; i += LANES) {
+        const int64_t ahead = shape->values_at + (row * BLOCK_KEYS + i) * BYTES_A_KEY;
+        if (prefetching && ahead < shape->bytes)
+            UNROLLED_FOR (int line = 0; line < LINES; line++) prefetch(t->block->ahead[0], ahead + line * 64);
         const floats weight = exp2_floats(load(scores + i) - peak, false);
         total += weight;
         store(scores + i, weight);
@@ -89,16 +96,14 @@ static void softmax(const task *work, tile *t) {
     for (int i = 0; i < t->rows; i++) {
         float *scores = t->at.scores + i * BLOCK_KEYS;
         adjust_scores(work, t, &t->at.rows[i], scores, panels);
-        peaks[i] = max_of_lanes(highest_in(scores, panels, t->at.states[i].peak));
+        // In place, values are added straight to the sums, so the weights must share the sums' peak.
+        const float least = work->in_place ? t->at.result.states[i].peak : -FLT_MAX;
+        peaks[i] = max_of_lanes(highest_in(scores, panels, least));
     }
     for (int i = 0; i < t->rows; i++) {
-        softmax_state *state = &t->at.states[i];
-        float *scores = t->at.scores + i * BLOCK_KEYS;
         const float total = int8 ? exponentiate_scaled(t, i, panels, peaks[i], lines, &largest[i])
-                                 : exponentiate(scores, panels, peaks[i]);
-        t->fade[i] = exp2_floats(splat(state->peak - peaks[i]), false)[0];
-        state->total = state->total * t->fade[i] + total;
-        state->peak = peaks[i];
+                                 : exponentiate(t, i, panels, peaks[i], prefetching);
+        t->factors[i] = merge_state(&t->at.result.states[i], (softmax_state){peaks[i], total});
     }
     for (int i = 0; int8 && i < t->rows; i++) {
         const int64_t first = i * BLOCK_KEYS + panels.first;
