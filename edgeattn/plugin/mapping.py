@@ -37,7 +37,7 @@ class Mapper:
     def map(self, nbytes: int) -> Array:
         with self._lock:
             self._handed_out += nbytes
-            if hasattr(mmap, "MADV_HUGEPAGE") and self._handed_out > _HUGE_AFTER and nbytes <= _REGION // 8:
+            if hasattr(mmap, "MADV_HUGEPAGE") and self._handed_out > _HUGE_AFTER:
                 with suppress(OSError):  # no huge pages, or no address space for a whole region
                     return self._cut(nbytes)
         if hasattr(mmap, "MAP_POPULATE"):  # one fault instead of hundreds
@@ -45,12 +45,18 @@ class Mapper:
         return np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), np.uint8)
 
     def _cut(self, nbytes: int) -> Array:
+        if nbytes > _REGION // 8:  # a model's weights get a region of their own
+            return np.frombuffer(_huge_region(nbytes), np.uint8)
         size = round_up(nbytes, mmap.PAGESIZE)
         if self._region is None or self._end + size > _REGION:
-            region = mmap.mmap(-1, _REGION, mmap.MAP_PRIVATE)
-            region.madvise(mmap.MADV_HUGEPAGE)
-            self._region, self._end = region, 0
+            self._region, self._end = _huge_region(_REGION), 0
         start, self._end = self._end, self._end + size
         data = np.frombuffer(self._region, np.uint8, nbytes, start)
         weakref.finalize(data, self._region.madvise, mmap.MADV_DONTNEED, start, size).atexit = False
         return data
+
+
+def _huge_region(nbytes: int) -> mmap.mmap:
+    region = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    region.madvise(mmap.MADV_HUGEPAGE)
+    return region
