@@ -1,4 +1,4 @@
-"""Build the CPU library for any architecture, and run the `edgeattn` command with it under qemu."""
+"""Build the CPU library for any architecture, and run Python or `edgeattn` with it under qemu."""
 
 import functools
 import os
@@ -57,7 +57,10 @@ class Workshop:
         return folder
 
     def command(self, build, cpu, *arguments):
-        """`edgeattn` with that build of the library, on qemu's `cpu`, or if None on this machine's."""
+        return self.python(build, cpu, "-m", "edgeattn", *arguments)
+
+    def python(self, build, cpu, *arguments):
+        """Python with that build of the library, on qemu's `cpu`, or if None on this machine's."""
         python, packages, emulator = sys.executable, sysconfig.get_path("platlib"), []
         if cpu is not None:
             emulator = [tool(f"qemu-{build.architecture}"), "-cpu", cpu]
@@ -70,7 +73,7 @@ class Workshop:
         # -S keeps the installed edgeattn out of sight.
         return [
             *("env", "-C", site, "-u", "EDGEATTN_CPU_ISA", "-u", "PYTHONDONTWRITEBYTECODE"),
-            *(f"PYTHONPATH={site}:{packages}", *emulator, python, "-S", "-m", "edgeattn", *arguments),
+            *(f"PYTHONPATH={site}:{packages}", *emulator, python, "-S", *arguments),
         ]
 
 

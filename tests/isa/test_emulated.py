@@ -1,4 +1,4 @@
-"""`edgeattn check cpu` on the instruction sets that this machine may lack."""
+"""`edgeattn check cpu` and the matmuls, on the instruction sets that this machine may lack."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +8,7 @@ import pytest
 from edgeattn import testing
 from emulation import Build
 from programs import HOST, run
+from support import ROOT
 
 ARM = [Build("aarch64", "gcc"), Build("aarch64", "clang")]
 X86 = None if HOST == "x86_64" else "max"  # qemu's has AVX2, but no AVX-512
@@ -51,6 +52,14 @@ def assert_conforms(workshop, isa, builds, patterns):
 @pytest.mark.parametrize("isa", MACHINES)
 def test_a_sample_passes_on_the_set_that_detection_picks(workshop, isa):
     assert_conforms(workshop, isa, MACHINES[isa][0], SAMPLE)
+
+
+@pytest.mark.parametrize("isa", MACHINES)
+def test_matmuls_are_accurate_and_keep_their_bits(workshop, isa):
+    builds, cpu = MACHINES[isa]
+    commands = [workshop.python(each, cpu, ROOT / "tests" / "matmuls.py") for each in builds]
+    with ThreadPoolExecutor() as together:
+        assert {output.strip() for output in together.map(run, commands)} == {isa}
 
 
 @pytest.mark.slow

@@ -45,17 +45,17 @@ typedef struct {
     const uint8_t *zeros; // [output][block]
 } cpu_weights;
 
-// Prepared activations lie in pairs of rows, group by group:
+// Prepared activations. For each group, a row has these four floats, and then its activations, as int8 or as
+// floats. Two rows take turns every eight bytes:
 //
-//   [pair][group]   group_terms[2 rows], then   int8    [input / 8][2 rows][8]
-//                                          or   float   [2 rows][input]
-//
-// A group's sum of codes times activations begins at `start`, which takes out the usual zero of 2^(bits - 1).
-typedef struct {
-    float start;
-    float minus_sum;   // of the activations: times a zero's distance from the usual, it takes that out too
-    float scale, bias; // int8: the product is scale * the sum + bias
-} group_terms;
+//   [pair of rows][group][byte / 8][2 rows][8 bytes]
+enum {
+    START,     // of the sum of codes times activations: it takes out the usual zero of 2^(bits - 1)
+    MINUS_SUM, // of the activations: times a zero's distance from the usual one, it takes that out too
+    SCALE,     // int8: the true sum is SCALE * the integers' sum + BIAS
+    BIAS,
+    TERMS,
+};
 
 typedef struct {
     int64_t first, end;
@@ -101,7 +101,7 @@ static inline int64_t packed_bytes(const cpu_matrix *m) {
 
 // The bytes of one group of a pair of prepared rows.
 static inline int64_t pair_bytes(int64_t group_size, bool int8) {
-    return 2 * ((int64_t)sizeof(group_terms) + group_size * (int8 ? 1 : 4));
+    return 2 * (4 * TERMS + group_size * (int8 ? 1 : 4));
 }
 
 static inline int64_t prepared_bytes(const cpu_matrix *m, int64_t rows) {

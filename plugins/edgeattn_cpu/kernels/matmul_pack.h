@@ -14,11 +14,13 @@ INLINE packed_panel panel_at(const cpu_matrix *m, int64_t index) {
 }
 
 // The bytes of one output that lie together.
-INLINE int unit_bytes(const cpu_matrix *m) { return m->bits == 16 ? 2 : m->int8_activations ? UNIT : 4; }
+INLINE int unit_bytes(int64_t width, bool int8) { return width == 16 ? 2 : int8 ? UNIT : 4; }
 
-// What is flipped in each byte of codes.
-INLINE int flipped_bits(const cpu_matrix *m) {
-    return SIGNED_CODES && m->int8_activations && m->bits == 8 ? 128 : 0;
+INLINE bool is_signed(int64_t width, bool int8) { return int8 && width & SIGNED_WIDTHS; }
+
+// What is flipped in each byte to make its codes signed.
+INLINE int sign_bits(const cpu_matrix *m) {
+    return !is_signed(m->bits, m->int8_activations) ? 0 : m->bits == 4 ? 0x88 : 0x80;
 }
 
 static bool fit_float16(const float *scales, int64_t count) {
@@ -55,14 +57,14 @@ static void pack(const cpu_matrix *m, const cpu_weights *from, span outputs) {
         const int64_t skipped = first - outputs.first, count = min64(PANEL, outputs.end - first);
         const packed_panel to = panel_at(m, first / PANEL);
         const char *values = from->values + skipped * from->stride;
-        switch (unit_bytes(m)) {
+        switch (unit_bytes(m->bits, m->int8_activations)) {
         case 2: interleave(2, values, from->stride, count, have, want, to.values); break;
         case 4: interleave(4, values, from->stride, count, have, want, to.values); break;
         default: interleave(UNIT, values, from->stride, count, have, want, to.values);
         }
         if (!is_quantized(m)) continue;
-        if (flipped_bits(m))
-            for (int64_t i = 0; i < want * PANEL; i++) to.values[i] ^= (char)128;
+        const char flipped = (char)sign_bits(m);
+        for (int64_t i = 0; flipped && i < want * PANEL; i++) to.values[i] ^= flipped;
 
         const int64_t blocks = block_count(m);
         for (int64_t b = 0; b < blocks; b++) {
@@ -87,7 +89,7 @@ INLINE float float_at(const char *floats_or_halves, int64_t size, int64_t index)
 
 static void dequantize(const cpu_matrix *m, int64_t output, float *to) {
     const packed_panel p = panel_at(m, output / PANEL);
-    const int64_t c = output % PANEL, width = m->bits, unit = unit_bytes(m);
+    const int64_t c = output % PANEL, width = m->bits, unit = unit_bytes(m->bits, m->int8_activations);
     if (!is_quantized(m)) {
         for (int64_t k = 0; k < m->inputs; k++) to[k] = float_at(p.values, width / 8, k * PANEL + c);
         return;
@@ -98,7 +100,7 @@ static void dequantize(const cpu_matrix *m, int64_t output, float *to) {
         for (const int64_t end = min64(k + m->block, m->inputs); k < end; k++) {
             const int64_t byte = k * width / 8;
             const int codes =
-                (uint8_t)p.values[(byte & -unit) * PANEL + c * unit + (byte & (unit - 1))] ^ flipped_bits(m);
+                (uint8_t)p.values[(byte & -unit) * PANEL + c * unit + (byte & (unit - 1))] ^ sign_bits(m);
             to[k] = scale * (float)((codes >> k * width % 8 & ((1 << width) - 1)) - zero);
         }
     }

@@ -7,11 +7,15 @@
 //   OPERAND_BITS           8 or 16: how finely queries and softmax weights are quantised
 //   KEY_BIAS, VALUE_BIAS   128 where that side of the dot product must be unsigned, else 0
 //   PAIRS_SATURATE         optional: two adjacent products are summed in 16 bits
+//   VECTOR_REGISTER        optional: how inline assembly asks for one
 //
 // and for the matmuls:
 //
 //   UNIT                   bytes of one output's codes that one instruction takes
-//   SIGNED_CODES           1 where 8-bit codes must be signed: they are packed with 128 taken off
+//   SIGNED_WIDTHS          4 | 8, 8 or 0: the codes that are packed signed, with their usual zero taken off
+//   PAIRED_ROWS            1 where an instruction picks its activations from a register that holds two rows'
+//   SHARED_VECTORS         vectors of outputs in a tile of several rows
+//   INT8_ROWS              rows in that tile with int8 activations; with floats it has TILE_ROWS
 //   ROOM_FOR_TOTALS        1 where registers hold a tile's float totals beside its integer sums
 //   FOLDS_BIAS             1 where a multiply-add is fused, and can overwrite a factor
 #include <math.h>
@@ -25,6 +29,7 @@
 #else
 #define UNROLLED_FOR _Pragma("GCC unroll 16") for
 #endif
+#define ROLLED_FOR _Pragma("GCC unroll 1") for
 
 #ifndef PAIRS_SATURATE
 #define PAIRS_SATURATE 0
@@ -60,25 +65,25 @@ typedef struct {
     ints of[2][2];
 } pair_sums;
 
-INLINE floats multiply_add(floats a, floats b, floats c); // rounded alike wherever it is inlined
-INLINE floats max_floats(floats a, floats b);             // b where either is NaN, or NaN
+INLINE floats fused(floats a, floats b, floats c); // the same for all: fused.h
+INLINE floats max_floats(floats a, floats b);      // b where either is NaN, or NaN
 INLINE bits max_bits(bits a, bits b);
+INLINE ints load_octets(const uint8_t *from);
 INLINE floats load_halves(const void *from);
 INLINE void store_halves(void *to, floats x);
 INLINE void store_operands(operand *to, const ints x[PANEL_VECTORS]); // the low bits of each
 // sums += a * b, in any order that `settle` then turns into [row][column].
 INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]);
 INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]);
-// A row's sum, which is start + codes . activations, in three steps. `width` is the codes' bits. They come a
-// byte each, as [output][UNIT], and meet the activations from input `k` on, in the layout of matmul.h.
-INLINE void start_sum(int width, pair_sums *sums, int row, ints start);
-INLINE void add_products(int width, pair_sums *sums, int row, const ints codes[UNIT / 4], const int8_t *pair,
-                         int k);
-INLINE ints finish_sum(int width, const pair_sums *sums, int row, ints start);
 
-INLINE const int8_t *activation_at(const int8_t *pair, int row, int k) {
-    return pair + k / 8 * 16 + row * 8 + k % 8;
-}
+// A matmul's sum for one row of a pair. `x` has the row's word `word` in every lane; with PAIRED_ROWS, it has
+// that word and its neighbour for the first row, then for the second.
+INLINE void add_float_products(floats *sum, int row, floats weights, ints x, int word);
+// With int8 it is start + codes . activations, in three steps. `width` is the codes' bits. They come a byte
+// each, as [output][UNIT]. A set adds the start first or last. With signed codes it is ROUNDER.
+INLINE void start_sum(int width, pair_sums *sums, int row, ints start);
+INLINE void add_products(int width, pair_sums *sums, int row, ints codes, ints x, int word);
+INLINE ints finish_sum(int width, const pair_sums *sums, int row, ints start);
 
 // Four bytes, in each lane.
 INLINE ints splat_word(const void *from) {
@@ -181,6 +186,20 @@ INLINE float largest_magnitude(bits x) {
     UNROLLED_FOR (int distance = LANES / 2; distance; distance /= 2)
         x = max_bits(x, (bits)swap_lanes((floats)x, distance));
     return ((floats)x)[0];
+}
+
+// Lane i of the result is the larger of lanes i and i ^ distance: of `b` where i has that bit, else of `a`.
+INLINE bits larger_of_two(bits a, bits b, int distance) {
+    const bits of_b = (bits)((lane_numbers() & distance) != 0);
+    return max_bits((a & ~of_b) | (b & of_b), (bits)swap_lanes((floats)((b & ~of_b) | (a & of_b)), distance));
+}
+
+// `largest_magnitude` of four vectors, in the first four lanes.
+INLINE floats largest_magnitudes(const bits x[4]) {
+    bits largest = larger_of_two(larger_of_two(x[0], x[1], 1), larger_of_two(x[2], x[3], 1), 2);
+    UNROLLED_FOR (int distance = 4; distance < LANES; distance *= 2)
+        largest = larger_of_two(largest, largest, distance);
+    return (floats)largest;
 }
 
 // Adding this leaves the nearest integer in the low bits of a float below 2^22.

@@ -3,6 +3,7 @@
 // the reach of their pairs. A tile is 6 rows by 16 columns, in 12 registers.
 #include <immintrin.h>
 
+#define VECTOR_REGISTER "x"
 #define LANES 8
 #define TILE_PANELS 1
 #define DEPTH 4
@@ -11,14 +12,19 @@
 #define VALUE_BIAS 0
 #define PAIRS_SATURATE 1
 #define UNIT 4
-#define SIGNED_CODES 0
+#define SIGNED_WIDTHS 0
+#define PAIRED_ROWS 0
+#define SHARED_VECTORS 2
+#define INT8_ROWS 6
 #define ROOM_FOR_TOTALS 0
 #define FOLDS_BIAS 1
 #include "../vector.h"
 
-INLINE floats multiply_add(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE floats max_floats(floats a, floats b) { return _mm256_max_ps(a, b); }
 INLINE bits max_bits(bits a, bits b) { return (bits)_mm256_max_epu32((__m256i)a, (__m256i)b); }
+INLINE ints load_octets(const uint8_t *from) {
+    return (ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)from));
+}
 INLINE floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE void store_halves(void *to, floats x) {
     _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -32,10 +38,11 @@ INLINE void store_operands(operand *to, const ints x[PANEL_VECTORS]) {
     _mm_storeu_si128((void *)to, _mm256_castsi256_si128(in_order));
 }
 
+static const bits ones = {0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001};
+
 // VNNI's vpdpbusd in three steps. As intrinsics, compilers reorder them, run out of registers and spill.
 // A full tile has no register left for the ones.
 INLINE ints dot_bytes(int rows, ints sum, __m256i unsigned_bytes, __m256i signed_bytes) {
-    static const bits ones = {0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001};
     ints partial;
 #define DOT_BYTES(ones_in)                                                                                   \
     __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"                                  \
@@ -69,26 +76,37 @@ INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][
 
 INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) { (void)rows, (void)sums; }
 
+INLINE void add_float_products(floats *sum, int row, floats weights, ints x, int word) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(*sum) : "x"(weights), "x"(x));
+    (void)row, (void)word;
+}
+
 // A whole group of 4-bit codes is summed in the 16-bit halves of a lane: each gets 16 products of 15 * 127.
 INLINE void start_sum(int width, pair_sums *sums, int row, ints start) {
     sums->of[row][0] = width == 4 ? (ints){0} : start;
 }
 
-INLINE void add_products(int width, pair_sums *sums, int row, const ints codes[UNIT / 4], const int8_t *pair,
-                         int k) {
-    const __m256i w = (__m256i)codes[0], x = (__m256i)splat_word(activation_at(pair, row, k));
+INLINE void add_products(int width, pair_sums *sums, int row, ints codes, ints x, int word) {
     ints *sum = &sums->of[row][0], products;
-    if (width == 8)
-        *sum = dot_bytes(TILE_ROWS, *sum, w, x);
-    else if (k == 0)
-        __asm__("vpmaddubsw %2, %1, %0" : "=x"(*sum) : "x"(w), "x"(x));
-    else
-        __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(*sum), "=&x"(products) : "x"(w), "x"(x));
+    if (width == 8) {
+        __asm__ volatile("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+                         : "+x"(*sum), "=&x"(products)
+                         : "x"(codes), "x"(x), "m"(ones));
+    } else if (word) {
+        __asm__ volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+                         : "+x"(*sum), "=&x"(products)
+                         : "x"(codes), "x"(x));
+    } else { // the compiler drops the addition where it knows that the sum is still zero
+        __asm__ volatile("vpmaddubsw %2, %1, %0" : "=x"(products) : "x"(codes), "x"(x));
+        *sum = (ints)_mm256_add_epi16((__m256i)*sum, (__m256i)products);
+    }
 }
 
 INLINE ints finish_sum(int width, const pair_sums *sums, int row, ints start) {
-    const ints sum = sums->of[row][0];
-    return width == 4 ? (ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)) + start : sum;
+    ints sum = sums->of[row][0];
+    if (width == 8) return sum;
+    __asm__("vpmaddwd %1, %0, %0" : "+x"(sum) : "m"(ones));
+    return sum + start;
 }
 
 #include "table.h"

@@ -2,6 +2,9 @@
 // keys, stored with 128 added, by queries. A tile is 6 rows by 64 columns, in 24 registers.
 #include <immintrin.h>
 
+#ifdef __AVX512F__ // not when emulated
+#define VECTOR_REGISTER "v"
+#endif
 #define LANES 16
 #define TILE_PANELS 4
 #define DEPTH 4
@@ -9,14 +12,19 @@
 #define KEY_BIAS 128
 #define VALUE_BIAS 0
 #define UNIT 4
-#define SIGNED_CODES 0
+#define SIGNED_WIDTHS 0
+#define PAIRED_ROWS 0
+#define SHARED_VECTORS 4
+#define INT8_ROWS 3
 #define ROOM_FOR_TOTALS 1
 #define FOLDS_BIAS 1
 #include "../vector.h"
 
-INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE floats max_floats(floats a, floats b) { return _mm512_max_ps(a, b); }
 INLINE bits max_bits(bits a, bits b) { return (bits)_mm512_max_epu32((__m512i)a, (__m512i)b); }
+INLINE ints load_octets(const uint8_t *from) {
+    return (ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from));
+}
 INLINE floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void store_halves(void *to, floats x) {
     _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -29,7 +37,7 @@ INLINE void store_operands(operand *to, const ints x[PANEL_VECTORS]) {
 // Left alone, GCC loads the same bytes again for other rows, and keeps some on the stack.
 INLINE __m512i load_once(const void *from) {
     __m512i x = _mm512_loadu_si512(from);
-#ifdef __AVX512F__ // not when emulated
+#ifdef VECTOR_REGISTER
     __asm__("" : "+v"(x));
 #endif
     return x;
@@ -56,15 +64,23 @@ INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][
 
 INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) { (void)rows, (void)sums; }
 
+#ifndef ACCUMULATE // tests emulate it
+#define ACCUMULATE(instruction, sum, a, b)                                                                   \
+    __asm__ volatile(#instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#endif
+
+INLINE void add_float_products(floats *sum, int row, floats weights, ints x, int word) {
+    ACCUMULATE(vfmadd231ps, *sum, weights, x);
+    (void)row, (void)word;
+}
+
 INLINE void start_sum(int width, pair_sums *sums, int row, ints start) {
     (void)width, sums->of[row][0] = start;
 }
 
-INLINE void add_products(int width, pair_sums *sums, int row, const ints codes[UNIT / 4], const int8_t *pair,
-                         int k) {
-    const __m512i x = (__m512i)splat_word(activation_at(pair, row, k));
-    sums->of[row][0] = (ints)_mm512_dpbusd_epi32((__m512i)sums->of[row][0], (__m512i)codes[0], x);
-    (void)width;
+INLINE void add_products(int width, pair_sums *sums, int row, ints codes, ints x, int word) {
+    ACCUMULATE(vpdpbusd, sums->of[row][0], codes, x);
+    (void)width, (void)word;
 }
 
 INLINE ints finish_sum(int width, const pair_sums *sums, int row, ints start) {

@@ -4,6 +4,8 @@
 #define OPERAND_BITS 16
 #define VALUE_BIAS 0
 #define UNIT 4
+#define SIGNED_WIDTHS 8
+#define INT8_ROWS 4
 #define ROOM_FOR_TOTALS 0
 #include "neon.h"
 
@@ -45,17 +47,18 @@ INLINE void start_sum(int width, pair_sums *sums, int row, ints start) {
     (void)width, (void)start, sums->of[row][0] = sums->of[row][1] = (ints){0};
 }
 
-INLINE void add_products(int width, pair_sums *sums, int row, const ints codes[UNIT / 4], const int8_t *pair,
-                         int k) {
-    const int8x16_t w = (int8x16_t)codes[0], x = (int8x16_t)splat_word(activation_at(pair, row, k));
-    ints *sum = sums->of[row];
-    if (width == 8) {
-        sum[0] = vpadalq_s16(sum[0], vmull_s8(vget_low_s8(w), vget_low_s8(x)));
-        sum[1] = vpadalq_s16(sum[1], vmull_high_s8(w, x));
-    } else {
-        sum[0] = (ints)vmlal_s8((int16x8_t)sum[0], vget_low_s8(w), vget_low_s8(x));
-        sum[1] = (ints)vmlal_high_s8((int16x8_t)sum[1], w, x);
-    }
+INLINE void add_products(int width, pair_sums *sums, int row, ints codes, ints x, int word) {
+    const ints own = x[lane_of(row, word)] - (ints){0};
+    ints *sum = sums->of[row], low, high;
+    if (width == 4)
+        __asm__ volatile("smlal %0.8h, %2.8b, %3.8b; smlal2 %1.8h, %2.16b, %3.16b"
+                         : "+&w"(sum[0]), "+w"(sum[1])
+                         : "w"(codes), "w"(own));
+    else
+        __asm__ volatile("smull %2.8h, %4.8b, %5.8b; smull2 %3.8h, %4.16b, %5.16b; sadalp %0.4s, %2.8h; "
+                         "sadalp %1.4s, %3.8h"
+                         : "+w"(sum[0]), "+w"(sum[1]), "=&w"(low), "=&w"(high)
+                         : "w"(codes), "w"(own));
 }
 
 INLINE ints finish_sum(int width, const pair_sums *sums, int row, ints start) {

@@ -4,6 +4,8 @@
 #define OPERAND_BITS 8
 #define VALUE_BIAS 128
 #define UNIT 4
+#define SIGNED_WIDTHS (4 | 8)
+#define INT8_ROWS 6
 #define ROOM_FOR_TOTALS 1
 #include "neon.h"
 
@@ -37,20 +39,11 @@ INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][
 INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) { (void)rows, (void)sums; }
 
 INLINE void start_sum(int width, pair_sums *sums, int row, ints start) {
-    (void)width, sums->of[row][0] = start;
+    (void)width, (void)start, sums->of[row][0] = load_rounder();
 }
 
-// One register has eight activations of both rows.
-INLINE void add_products(int width, pair_sums *sums, int row, const ints codes[UNIT / 4], const int8_t *pair,
-                         int k) {
-    const int8x16_t w = (int8x16_t)codes[0], x = vld1q_s8(activation_at(pair, 0, k & -8));
-    ints *sum = &sums->of[row][0];
-    switch (2 * row + k / 4 % 2) {
-    case 0: *sum = vdotq_laneq_s32(*sum, w, x, 0); break;
-    case 1: *sum = vdotq_laneq_s32(*sum, w, x, 1); break;
-    case 2: *sum = vdotq_laneq_s32(*sum, w, x, 2); break;
-    default: *sum = vdotq_laneq_s32(*sum, w, x, 3);
-    }
+INLINE void add_products(int width, pair_sums *sums, int row, ints codes, ints x, int word) {
+    BY_LANE("sdot %0.4s, %1.16b, %2.4b", sums->of[row][0], codes, x, lane_of(row, word))
     (void)width;
 }
 

@@ -6,6 +6,8 @@
 #define OPERAND_BITS 8
 #define VALUE_BIAS 0
 #define UNIT 8
+#define SIGNED_WIDTHS (4 | 8)
+#define INT8_ROWS 6
 #define ROOM_FOR_TOTALS 1
 #include "neon.h"
 
@@ -37,15 +39,13 @@ INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) {
 
 // The first row's turn does both rows, with a register for each two outputs.
 INLINE void start_sum(int width, pair_sums *sums, int row, ints start) {
-    if (row) start = (ints)vzip1q_s64((int64x2_t)sums->of[0][0], (int64x2_t)start);
-    (void)width, sums->of[0][0] = sums->of[0][1] = start;
+    if (!row) sums->of[0][0] = load_rounder(), sums->of[0][1] = load_rounder();
+    (void)width, (void)start;
 }
 
-INLINE void add_products(int width, pair_sums *sums, int row, const ints codes[UNIT / 4], const int8_t *pair,
-                         int k) {
-    const int8x16_t x = vld1q_s8(activation_at(pair, 0, k));
-    UNROLLED_FOR (int half = 0; half < 2; half++)
-        if (!row) sums->of[0][half] = vmmlaq_s32(sums->of[0][half], x, (int8x16_t)codes[half]);
+INLINE void add_products(int width, pair_sums *sums, int row, ints codes, ints x, int word) {
+    if (!row)
+        __asm__ volatile("smmla %0.4s, %1.16b, %2.16b" : "+w"(sums->of[0][word % 2]) : "w"(x), "w"(codes));
     (void)width;
 }
 

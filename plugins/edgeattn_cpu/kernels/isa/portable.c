@@ -6,7 +6,10 @@
 #define KEY_BIAS 0
 #define VALUE_BIAS 0
 #define UNIT 4
-#define SIGNED_CODES 0
+#define SIGNED_WIDTHS 0
+#define PAIRED_ROWS 0
+#define SHARED_VECTORS 2
+#define INT8_ROWS 2
 #define ROOM_FOR_TOTALS 0
 #define FOLDS_BIAS 0
 #include "../vector.h"
@@ -15,9 +18,9 @@ INLINE bits choose(ints condition, bits yes, bits no) {
     return ((bits)condition & yes) | (~(bits)condition & no);
 }
 
-INLINE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
 INLINE floats max_floats(floats a, floats b) { return (floats)choose(a > b, (bits)a, (bits)b); }
 INLINE bits max_bits(bits a, bits b) { return choose(a > b, a, b); }
+INLINE ints load_octets(const uint8_t *from) { return (ints){from[0], from[1], from[2], from[3]}; }
 
 // A half's bits, moved to a float's places, are its value times 2^-112, subnormals included.
 INLINE floats load_halves(const void *from) {
@@ -59,20 +62,22 @@ INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][
 
 INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) { (void)rows, (void)sums; }
 
+INLINE void add_float_products(floats *sum, int row, floats weights, ints x, int word) {
+    (void)row, (void)word, *sum = fused(weights, (floats)x, *sum);
+}
+
 INLINE void start_sum(int width, pair_sums *sums, int row, ints start) {
     (void)width, sums->of[row][0] = start;
 }
 
 // Each product fits 16 bits.
-INLINE void add_products(int width, pair_sums *sums, int row, const ints codes[UNIT / 4], const int8_t *pair,
-                         int k) {
+INLINE void add_products(int width, pair_sums *sums, int row, ints codes, ints x, int word) {
     typedef int16_t halves __attribute__((vector_size(4 * LANES)));
-    const halves x = (halves)splat_word(activation_at(pair, row, k)), w = (halves)codes[0];
-    const ints even = (ints)((w & 255) * ((halves)((bits)x << 8) >> 8)),
-               odd = (ints)((w >> 8 & 255) * (x >> 8));
+    const halves w = (halves)codes, even_x = (halves)((bits)x << 8) >> 8;
+    const ints even = (ints)((w & 255) * even_x), odd = (ints)((w >> 8 & 255) * ((halves)x >> 8));
     sums->of[row][0] +=
         ((ints)((bits)even << 16) >> 16) + (even >> 16) + ((ints)((bits)odd << 16) >> 16) + (odd >> 16);
-    (void)width;
+    (void)width, (void)word;
 }
 
 INLINE ints finish_sum(int width, const pair_sums *sums, int row, ints start) {

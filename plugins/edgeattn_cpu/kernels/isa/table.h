@@ -1,6 +1,6 @@
 // Each instruction set's file ends with this: every algorithm, compiled over its primitives.
 #include "../flash.h"
-#include "../matmul_tiles.h"
+#include "../matmul_multiply.h"
 #include "../elementwise.h"
 
 #define DEFINE_ISA(symbol, name)                                                                             \

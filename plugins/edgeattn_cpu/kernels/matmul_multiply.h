@@ -1,0 +1,165 @@
+// The matmul, written once and compiled once per instruction set. In each lane, for one output:
+//
+//   for each group of inputs, in order
+//       sum = start + codes . activations      in integers or, input by input, in floats
+//       total += sum * the block's scale
+//
+// Float weights go straight into the total, input by input.
+//
+// One row is bound by memory: it unpacks the weights in registers as they stream by. More rows are bound by
+// arithmetic: a chunk of weights is unpacked into a buffer, which their tiles share. `multiply_tile` does
+// both.
+#include "matmul.h"
+#include "matmul_pack.h"
+#include "matmul_prepare.h"
+#include "matmul_unpack.h"
+#include "matmul_tile.h"
+
+enum {
+    BUFFER_SLOTS = 26 * 1024 / sizeof(buffer_slot), // it stays in the first cache
+    ROW_CHUNK_BYTES = 4096,                         // of a panel: how far ahead one row prefetches
+    ANY_INT8_ROWS =
+        ROOM_FOR_TOTALS && INT8_ROWS > 4 ? 4 : INT8_ROWS, // an unusual format needs more registers
+    // Where a tile is narrower than a panel, they take turns.
+    TURNS = SHARED_PANELS * PANEL_VECTORS / SHARED_VECTORS,
+};
+
+// ---- Sums stay in registers only if the format and the number of rows are known when compiling.
+
+typedef void tile_kernel(const chunk *, const tile_place *);
+
+typedef struct {
+    void (*unpack)(const chunk *, int first, span lines, buffer_slot *to);
+    tile_kernel *one_row[2];       // [usual]
+    tile_kernel *const *shared[2]; // [usual][rows]
+} format_kernels;
+
+#define TILE(name, rows, ...)                                                                                \
+    static inline void matmul_##name##_##rows(const chunk *c, const tile_place *at) {                        \
+        multiply_tile((format){__VA_ARGS__}, rows, c, *at);                                                  \
+    }
+
+// Tiles have `most` rows, or an even number below it.
+#define HEIGHT(name, rows, most)                                                                             \
+    [rows] = rows == (int)most || (rows < (int)most && rows % 2 == 0) ? matmul_##name##_##rows : NULL
+#define SHARED_TILES(name, most, ...)                                                                        \
+    TILE(name, 2, __VA_ARGS__)                                                                               \
+    TILE(name, 3, __VA_ARGS__)                                                                               \
+    TILE(name, 4, __VA_ARGS__) TILE(name, 6, __VA_ARGS__) static tile_kernel *const tiles_##name[] = {       \
+        HEIGHT(name, 2, most), HEIGHT(name, 3, most), HEIGHT(name, 4, most), HEIGHT(name, 6, most)}
+
+#define UNPACK(name, bits, int8)                                                                             \
+    static void unpack_##name(const chunk *c, int first, span lines, buffer_slot *to) {                      \
+        unpack_chunk((format){bits, int8, false}, c, first, lines, to);                                      \
+    }
+
+#define CODES(name, shared, bits, int8)                                                                      \
+    UNPACK(name, bits, int8)                                                                                 \
+    TILE(name, 1, bits, int8, true)                                                                          \
+    TILE(any_##name, 1, bits, int8, false)                                                                   \
+    static const format_kernels name = {                                                                     \
+        unpack_##name, {matmul_any_##name##_1, matmul_##name##_1}, {tiles_any_##shared, tiles_##shared}}
+
+#define FLOATS(name, bits)                                                                                   \
+    UNPACK(name, bits, false)                                                                                \
+    TILE(name, 1, bits, false, true)                                                                         \
+    static const format_kernels name = {unpack_##name, {[true] = matmul_##name##_1}, {[true] = tiles_f32}}
+
+// Once in the buffer, float16 is float32, and codes that meet floats are alike in any width.
+SHARED_TILES(q4_int8, INT8_ROWS, 4, true, true);
+SHARED_TILES(any_q4_int8, ANY_INT8_ROWS, 4, true, false);
+SHARED_TILES(q8_int8, INT8_ROWS, 8, true, true);
+SHARED_TILES(any_q8_int8, ANY_INT8_ROWS, 8, true, false);
+SHARED_TILES(q8_float, TILE_ROWS, 8, false, true);
+SHARED_TILES(any_q8_float, TILE_ROWS, 8, false, false);
+SHARED_TILES(f32, TILE_ROWS, 32, false, true);
+CODES(q4_int8, q4_int8, 4, true);
+CODES(q8_int8, q8_int8, 8, true);
+CODES(q4_float, q8_float, 4, false);
+CODES(q8_float, q8_float, 8, false);
+FLOATS(f16, 16);
+FLOATS(f32, 32);
+
+INLINE const format_kernels *kernels_for(const cpu_matrix *m) {
+    if (!is_quantized(m)) return m->bits == 16 ? &f16 : &f32;
+    if (m->int8_activations) return m->bits == 4 ? &q4_int8 : &q8_int8;
+    return m->bits == 4 ? &q4_float : &q8_float;
+}
+
+INLINE bool is_usual(const cpu_matrix *m) { return group_size(m) == GROUP && !m->has_zeros; }
+
+// ---- A call.
+
+// The next `count` of a group's cache lines, or those that are left.
+INLINE span next_lines(const chunk *c, span last, int64_t count) {
+    return (span){last.end, min64(last.end + count, c->group_bytes / CACHE_LINE)};
+}
+
+// An even number of rows, by a chunk. The first tiles share the prefetching with the unpacking, so that a few
+// rows keep the memory busy all along.
+static void multiply_shared(const cpu_matrix *m, const chunk *c, int64_t rows, const char *x, float *out) {
+    const format_kernels *kernels = kernels_for(m);
+    const int64_t most = !m->int8_activations ? TILE_ROWS : is_usual(m) ? INT8_ROWS : ANY_INT8_ROWS;
+    const int64_t lines = c->group_bytes / CACHE_LINE / TURNS, tiles = ceil_div(rows, most);
+    const int64_t own = lines / (tiles + 1), share = ceil_div(lines - own, tiles);
+    buffer_slot buffer[BUFFER_SLOTS];
+    tile_place at = {.x = x, .buffer = buffer};
+    for (int first = 0; first < TURNS * SHARED_VECTORS; first += SHARED_VECTORS) {
+        kernels->unpack(c, first, at.lines = next_lines(c, at.lines, own), buffer);
+        for (int64_t row = 0, height; row < rows; row += height) {
+            const int64_t left = rows - row; // two more than a tile are halved
+            height = left <= most ? left : left <= most + 2 && left % 4 == 0 ? left / 2 : most;
+            at.row = row, at.out = out + row * c->out_stride + first * LANES;
+            at.lines = next_lines(c, at.lines, share);
+            kernels->shared[is_usual(m)][height](c, &at);
+        }
+    }
+}
+
+// One row, or an even number.
+static void multiply_rows(const cpu_matrix *m, const char *x, int64_t rows, span outputs, float *out,
+                          int64_t stride) {
+    const int64_t groups = group_count(m), size = group_size(m), each = pair_bytes(size, m->int8_activations);
+    const int64_t panels = rows == 1 ? ROW_PANELS : SHARED_PANELS;
+    const int64_t most = rows == 1
+                             ? ROW_CHUNK_BYTES / group_bytes(m)
+                             : BUFFER_SLOTS / (WEIGHTS_SLOT + words_for(m->int8_activations, (int)size));
+    const int64_t length = ceil_div(groups, ceil_div(groups, most));
+    chunk c = {
+        .group_bytes = group_bytes(m),
+        .pair_stride = groups * each,
+        .out_stride = stride,
+        .group_size = (int)size,
+        .scale_bytes = (int)m->scale_bytes,
+        .block_shift = is_quantized(m) ? __builtin_ctzll((uint64_t)(m->block / size)) : 0,
+        .has_zeros = m->has_zeros,
+    };
+    for (int64_t first = outputs.first; first < outputs.end; first += panels * PANEL, out += panels * PANEL) {
+        for (int p = 0; p < panels; p++) {
+            c.columns[p] = min64(p * PANEL, (outputs.end - 1 - first) & -PANEL);
+            c.panels[p] = panel_at(m, (first + c.columns[p]) / PANEL);
+            for (int64_t row = 0; row < rows; row++)
+                memset(out + row * stride + c.columns[p], 0, PANEL * sizeof(float));
+        }
+        for (int64_t group = 0; group < groups; group += length) {
+            c.groups = (span){group, min64(group + length, groups)};
+            c.ahead = c.groups.end < groups ? length : panels * groups - group;
+            if (rows == 1)
+                kernels_for(m)->one_row[is_usual(m) && m->scale_bytes != 4 && !c.block_shift](
+                    &c, &(tile_place){.x = x + group * each, .out = out});
+            else
+                multiply_shared(m, &c, rows, x + group * each, out);
+        }
+    }
+}
+
+static void multiply(const cpu_matrix *m, const char *prepared, span rows, span outputs, float *out,
+                     int64_t stride) {
+    const int64_t pair = group_count(m) * pair_bytes(group_size(m), m->int8_activations);
+    const int64_t count = rows.end - rows.first, even = count & -2;
+    const char *x = prepared + rows.first / 2 * pair;
+    if (even) multiply_rows(m, x, even, outputs, out, stride);
+    if (even < count) multiply_rows(m, x + even / 2 * pair, 1, outputs, out + even * stride, stride);
+}
+
+static const struct matmul_kernels matmul = {fit_float16, pack, dequantize, prepare, multiply};
