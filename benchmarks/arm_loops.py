@@ -1,6 +1,6 @@
 """llvm-mca's estimates of the matmuls' inner loops on Arm cores, in cycles for 1,000 multiply-adds.
 
-python benchmarks/arm_loops.py [--mca llvm-mca-22] [--peer SET OBJECT_FILE ONE_ROW_FUNCTION MANY_ROWS_FUNCTION]
+python benchmarks/arm_loops.py [--mca llvm-mca-22] [--peer SET OBJECT_FILE GEMV_FUNCTION GEMM_FUNCTION]
 
 It cross-compiles the library with GCC and with Clang, by the project's own CMake files, so it needs what
 `source .ci/emulators` installs. An estimate assumes that every load hits the first cache.
