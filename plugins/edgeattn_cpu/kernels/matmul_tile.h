@@ -157,7 +157,7 @@ INLINE void finish_sums(format f, int rows, const char *const terms[], tile_ints
 INLINE void take_out_zeros(int rows, const char *const terms[], const floats zeros[], tile_floats sums) {
     EACH_ROW {
         const floats minus_sum = read_term(terms[i], MINUS_SUM);
-        EACH_VECTOR sums[i][j] = fused(zeros[j], minus_sum, sums[i][j]);
+        EACH_VECTOR sums[i][j] = multiply_add(zeros[j], minus_sum, sums[i][j]);
         pin_floats(rows, sums[i]);
     }
 }
@@ -165,7 +165,7 @@ INLINE void take_out_zeros(int rows, const char *const terms[], const floats zer
 INLINE void apply_row_scales(int rows, const char *const terms[], tile_floats sums) {
     EACH_ROW {
         const floats scale = read_term(terms[i], SCALE), bias = read_term(terms[i], BIAS);
-        EACH_VECTOR sums[i][j] = fused(sums[i][j], scale, bias);
+        EACH_VECTOR sums[i][j] = multiply_add(sums[i][j], scale, bias);
         pin_floats(rows, sums[i]);
     }
 }
@@ -220,7 +220,7 @@ INLINE void multiply_tile(format f, int rows, const chunk *shared, tile_place at
                 EACH_VECTOR sums[i][j] *= scales[j];
                 pin_floats(rows, sums[i]);
             } else {
-                EACH_VECTOR totals[i][j] = fused(sums[i][j], scales[j], totals[i][j]);
+                EACH_VECTOR totals[i][j] = multiply_add(sums[i][j], scales[j], totals[i][j]);
                 if (!in_registers) EACH_VECTOR store(totals_at(c, at.out, i, j), totals[i][j]);
             }
         }

@@ -65,8 +65,8 @@ typedef struct {
     ints of[2][2];
 } pair_sums;
 
-INLINE floats fused(floats a, floats b, floats c); // the same for all: fused.h
-INLINE floats max_floats(floats a, floats b);      // b where either is NaN, or NaN
+INLINE floats multiply_add(floats a, floats b, floats c); // rounded alike wherever it is inlined
+INLINE floats max_floats(floats a, floats b);             // b where either is NaN, or NaN
 INLINE bits max_bits(bits a, bits b);
 INLINE ints load_octets(const uint8_t *from);
 INLINE floats load_halves(const void *from);

@@ -6,12 +6,14 @@
 #define EDGEATTN_EMULATED_IMMINTRIN_H
 
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/loadu.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/set1.h>
 
 #define __m512i simde__m512i
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
+#define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_loadu_si512 simde_mm512_loadu_si512
 #define _mm512_max_epu32 simde_mm512_max_epu32
 #define _mm512_max_ps simde_mm512_max_ps

@@ -20,6 +20,7 @@
 #define FOLDS_BIAS 1
 #include "../vector.h"
 
+INLINE floats multiply_add(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE floats max_floats(floats a, floats b) { return _mm256_max_ps(a, b); }
 INLINE bits max_bits(bits a, bits b) { return (bits)_mm256_max_epu32((__m256i)a, (__m256i)b); }
 INLINE ints load_octets(const uint8_t *from) {

@@ -10,6 +10,7 @@
 #define FOLDS_BIAS 0
 #include "../vector.h"
 
+INLINE floats multiply_add(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
 INLINE floats max_floats(floats a, floats b) { return vmaxq_f32(a, b); }
 INLINE bits max_bits(bits a, bits b) { return vmaxq_u32(a, b); }
 INLINE ints load_octets(const uint8_t *from) {

@@ -18,6 +18,7 @@ INLINE bits choose(ints condition, bits yes, bits no) {
     return ((bits)condition & yes) | (~(bits)condition & no);
 }
 
+INLINE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
 INLINE floats max_floats(floats a, floats b) { return (floats)choose(a > b, (bits)a, (bits)b); }
 INLINE bits max_bits(bits a, bits b) { return choose(a > b, a, b); }
 INLINE ints load_octets(const uint8_t *from) { return (ints){from[0], from[1], from[2], from[3]}; }
@@ -63,7 +64,7 @@ INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][
 INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) { (void)rows, (void)sums; }
 
 INLINE void add_float_products(floats *sum, int row, floats weights, ints x, int word) {
-    (void)row, (void)word, *sum = fused(weights, (floats)x, *sum);
+    (void)row, (void)word, *sum = multiply_add(weights, (floats)x, *sum);
 }
 
 INLINE void start_sum(int width, pair_sums *sums, int row, ints start) {
