@@ -8,13 +8,11 @@ import onnx_ir as ir
 from edgeattn.errors import Unsupported
 from edgeattn.graph import manifest as names
 from edgeattn.graph import source, tidy, tokens
-from edgeattn.graph.chain import chain_layers
 from edgeattn.graph.context import weight_nbytes
 from edgeattn.graph.embedding import gather_first
 from edgeattn.graph.facts import PAST
 from edgeattn.graph.fused import Fused
 from edgeattn.graph.lengths import feed_length
-from edgeattn.graph.linear import fuse_linears
 from edgeattn.graph.manifest import Generation, Unfused
 from edgeattn.graph.nodes import attribute, kind, made_by
 from edgeattn.graph.ports import TOKENS
@@ -74,10 +72,7 @@ def fuse(path: Path) -> Fused:
     )
     context = min(filter(None, (fused.manifest.context_length, lengths.limit)), default=None)
     manifest = replace(fused.manifest, generation=generation, context_length=context)
-    # These serve onnxruntime alone, so they come after all that reads the graph.
-    gather_first(rewrite.builder)
-    fuse_linears(facts)
-    chain_layers(facts)
+    gather_first(rewrite.builder)  # for onnxruntime alone, so after all that reads the graph
     return replace(fused, graph=loaded.serialize(), manifest=manifest)
 
 

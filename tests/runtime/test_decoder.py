@@ -8,7 +8,6 @@ import sys
 
 import numpy as np
 import onnx
-import onnx.inliner
 import pytest
 
 import edgeattn
@@ -52,8 +51,7 @@ def test_slices_single_tokens_and_batches_give_the_logits_of_one_pass(tmp_path, 
 )
 def test_no_past_is_fed_and_all_after_the_last_attention_sees_only_the_wanted_rows(tmp_path, name):
     fuse_decoder(exports.path(name), tmp_path)
-    model = onnx.load(tmp_path / "fused.onnx", load_external_data=False)
-    graph = onnx.inliner.inline_selected_functions(model, [("edgeattn.chain", "Chain")]).graph
+    graph = onnx.load(tmp_path / "fused.onnx", load_external_data=False).graph
     assert [each.name for each in graph.output] == ["logits"]
     assert not [each.name for each in graph.input if "past" in each.name or "mask" in each.name]
     last = [node for node in graph.node if node.op_type == "FusedAttention"][-1]
