@@ -16,6 +16,7 @@ from typing import Literal
 
 from edgeattn.errors import BadInput
 from edgeattn.op import KV, AttentionSpec, checks
+from edgeattn.op.feeds import Feeds
 
 VERSION = 1
 DOMAIN, OP = "edgeattn", "FusedAttention"
@@ -165,6 +166,8 @@ class Generation:
     """Of the weights that each step reads whole."""
     rope_switch: int | None = None
     """A sequence longer than this turns all of its tokens by other angles, as Phi-3's does."""
+    feeds: Feeds | None = None
+    """What the program's host graph gives. With them, nothing needs to run that graph."""
 
 
 @dataclass(frozen=True)
