@@ -61,7 +61,11 @@ class Answer:
         if token in self._settings.stop_tokens:
             stats.finish = "stop"
             return self._show(self._ended(self._detokenizer.rest()), token)
-        self._append(token)
+        count = len(self.tokens)
+        if count == len(self._store):
+            self._store = joined(self._store, [0] * _ROOM)
+        self._store[count] = token
+        self.tokens = self._store[: count + 1]
         stats.answer_tokens += 1
         piece = self._ended(self._detokenizer.add(token))
         if stats.answer_tokens in (self._settings.max_tokens, self._room):
@@ -69,10 +73,10 @@ class Answer:
             piece += self._detokenizer.rest().rstrip("\ufffd")
         return self._show(piece, token)
 
-    def shown(self) -> tuple[Array, str]:
-        """The prompt and `text` as tokens, and any end of `text` that is only part of a token."""
-        characters, tokens = next(end for end in reversed(self._ends) if end[0] <= len(self.text))
-        return self.tokens[:tokens], self.text[characters:]
+    def shown(self, text: str) -> tuple[Array, str]:
+        """For what `text` once was: the prompt and it as tokens, and any end that is only part of a token."""
+        characters, tokens = next(end for end in reversed(self._ends) if end[0] <= len(text))
+        return self.tokens[:tokens], text[characters:]
 
     def timed(self, since: float, computed: int) -> None:
         """Count the step that began at `since`, in which the model computed that many tokens."""
@@ -82,13 +86,6 @@ class Answer:
             stats.decode_seconds += seconds
         else:
             stats.prefilled_tokens, stats.prefill_seconds = computed, seconds
-
-    def _append(self, token: int) -> None:
-        count = len(self.tokens)
-        if count == len(self._store):
-            self._store = joined(self._store, [0] * _ROOM)
-        self._store[count] = token
-        self.tokens = self._store[: count + 1]
 
     def _ended(self, piece: str) -> str:
         if piece:

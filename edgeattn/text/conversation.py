@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
+from functools import partial
 from itertools import dropwhile
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from edgeattn.decode.prefix_cache import CachedSequence
 from edgeattn.decode.scheduler import Scheduler
@@ -25,6 +26,11 @@ if TYPE_CHECKING:
 
     from edgeattn.text.options import Options
 
+_LazyHistory: TypeAlias = History | Callable[[], History]
+"""During an answer, the history is built only if someone looks: doing so for each token would slow it."""
+
+_MOVED_ON = "the conversation has moved on since this answer began: send the message again"
+
 
 class Conversation:
     """Made by `Model.conversation` or `Model.resume`. A call that fails leaves it as it was."""
@@ -33,7 +39,8 @@ class Conversation:
         self, scheduler: Scheduler, prompts: Prompts, saver: Saver, history: History, sequence: CachedSequence
     ) -> None:
         self._scheduler, self._prompts, self._saver = scheduler, prompts, saver
-        self._history, self._sequence = history, sequence
+        self._state: _LazyHistory = history
+        self._sequence = sequence
         sequence.head = prompts.head(history.messages)
 
     def __len__(self) -> int:
@@ -83,14 +90,14 @@ class Conversation:
         after = self._history.fed(new)
         rows = len(new) if all_logits else 1
         logits = self._scheduler.logits(self._sequence, after.tokens, self._history.tokens, rows)
-        self._history = after
+        self._state = after
         return logits.reshape(rows, size) if all_logits else logits
 
     def undo(self) -> None:
         """Take back the last `send` or `feed`."""
         if not self._history.turns:
             raise BadInput("there is nothing to undo: the conversation is empty")
-        self._history = self._history.undone()
+        self._state = self._history.undone()
         self._scheduler.rewind(self._sequence, self._history.tokens)
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -102,9 +109,13 @@ class Conversation:
         with self._scheduler.lock:
             self._sequence.drop()
 
+    @property
+    def _history(self) -> History:
+        return self._state if isinstance(self._state, History) else self._state()
+
     def _ask(self, history: History, asked: Message, options: Mapping[str, Any]) -> Stream:
         answer = self._prompts.answer(self._prompt(history, asked), options)
-        return Stream(self._reply(self._history, history, asked, answer), answer)
+        return Stream(self._reply(self._state, history, asked, answer), answer)
 
     def _prompt(self, history: History, asked: Message) -> Array:
         """Earlier answers stay as the model wrote them, though their text might tokenise otherwise."""
@@ -122,34 +133,29 @@ class Conversation:
         return joined(fed, tokens)
 
     def _reply(
-        self, before: History, base: History, asked: Message, answer: Answer
+        self, before: _LazyHistory, base: History, asked: Message, answer: Answer
     ) -> Generator[str, None, None]:
         """Add a turn to `base`, as far as it has been read. An error goes back to `before`."""
         ours = before
 
-        def keep() -> None:
-            nonlocal ours
-            tokens, rest = answer.shown()
+        def with_answer(text: str) -> History:
+            tokens, rest = answer.shown(text)
             if rest:
                 tokens = joined(tokens, self._prompts.files.chat.words(rest))
-            self._history = ours = base.then(tokens, [asked, message("assistant", answer.text)])
-
-        def require_unchanged() -> None:
-            if self._history is not ours:
-                raise BadInput(
-                    "the conversation has moved on since this answer began: send the message again"
-                )
+            return base.then(tokens, [asked, message("assistant", text)])
 
         try:
-            require_unchanged()
+            if self._state is not ours:
+                raise BadInput(_MOVED_ON)
             with closing(stream(self._scheduler, self._sequence, answer)) as pieces:
                 for piece in pieces:
-                    keep()
+                    self._state = ours = partial(with_answer, answer.text)
                     yield piece
-                    require_unchanged()
-            keep()
+                    if self._state is not ours:
+                        raise BadInput(_MOVED_ON)
+            self._state = ours = with_answer(answer.text)
         except Exception:
-            if self._history is ours:
-                self._history = before
-                self._scheduler.rewind(self._sequence, before.tokens)
+            if self._state is ours:
+                self._state = before
+                self._scheduler.rewind(self._sequence, self._history.tokens)
             raise

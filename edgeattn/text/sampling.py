@@ -3,10 +3,8 @@
 All but the processors is in runtime/sampling.c.
 """
 
-import ctypes
-import functools
 import random
-from ctypes import POINTER, Structure, c_double, c_int64, c_uint64, c_void_p
+from ctypes import Structure, byref, c_double, c_int64, c_uint64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -40,15 +38,15 @@ class Sampler:
         greedy = settings.temperature < _LEAST_TEMPERATURE or settings.top_k == 1
         temperature = 0 if greedy else min(settings.temperature, _MOST_TEMPERATURE)
         seed = random.Random(settings.seed).getrandbits(64)
-        state = _State(temperature, settings.top_p, settings.min_p, settings.top_k, seed)
-        self._sample = functools.partial(_function(), ctypes.pointer(state))
+        self._state = byref(_State(temperature, settings.top_p, settings.min_p, settings.top_k, seed))
+        self._sample = _function()
         self._process = LogitsProcessor(settings, prompt) if LogitsProcessor.is_needed(settings) else None
 
     def __call__(self, logits: Array) -> int:
         """Contiguous float32 (vocab,), which it leaves as they are."""
         assert logits.strides == (4,)
         scores = logits if self._process is None else self._process(logits)
-        token: int = self._sample(native.address(scores), len(scores))
+        token: int = self._sample(self._state, c_void_p(native.address(scores)), c_int64(len(scores)))
         if token < 0 and np.isfinite(logits.max()):
             raise Error("the model's generation config leaves no token that may come next: ban fewer in it")
         if token < 0:
@@ -59,6 +57,7 @@ class Sampler:
 
 
 def _function() -> Any:
+    """Its arguments must be ctypes' own objects: converting them by `argtypes` is slower."""
     function = library().ea_sample_avx2 if has_x86_kernels() else library().ea_sample
-    function.argtypes, function.restype = (POINTER(_State), c_void_p, c_int64), c_int64
+    function.restype = c_int64
     return function
