@@ -34,6 +34,7 @@ class DecodeRequest:
         """Whether logits are wanted. Until this is false again, only the scheduler may touch the request."""
         self.thread = 0
         """The one that wants them."""
+        self.served_at = 0.0
         self.prefill: Prefill | None = None
         self.logits = NO_TOKENS
         self.error: Exception | None = None

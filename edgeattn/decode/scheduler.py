@@ -31,6 +31,7 @@ from edgeattn.op.spec import MAX_TOKENS
 MAX_BATCH = 32
 _SMALL_CHUNK = 128
 _LONGEST_PAUSE = 0.005  # seconds
+_PLACE_KEPT = 1.0  # seconds
 
 _schedulers: "weakref.WeakSet[Scheduler]" = weakref.WeakSet()
 
@@ -76,7 +77,7 @@ class Scheduler:
     def step(self) -> list[DecodeRequest]:
         """Run the model once, if a request is pending. Returns those that now have their `result`."""
         with self.lock:
-            return self._step()
+            return self._run(self._admit())
 
     def wait(self, requests: Collection[DecodeRequest]) -> None:
         """Step until one of these has its `result`, unless another thread's step brings it first.
@@ -92,9 +93,12 @@ class Scheduler:
                         return
                     if self._requests.get(request.sequence) is not request:
                         raise BadInput("two calls are using one conversation: give each thread its own")
-                if not self._awaited_threads or (pause := self._awaited_until - time.perf_counter()) <= 0:
-                    self._step()
-                    continue
+                pause = self._awaited_until - time.perf_counter() if self._awaited_threads else 0
+                if pause <= 0:
+                    if running := self._admit():
+                        self._run(running)
+                        continue
+                    pause = _LONGEST_PAUSE
             time.sleep(pause)
 
     def cancel(self, request: DecodeRequest, *, retire: bool = False) -> None:
@@ -144,12 +148,22 @@ class Scheduler:
             self.prefixes.drop_all()
             self.failover.close()
 
-    def _step(self) -> list[DecodeRequest]:
-        running = []
-        for request in self._requests.copy().values():  # another thread may be adding one
+    def _admit(self) -> list[DecodeRequest]:
+        """The oldest pending requests that have a place in the batch.
+
+        While memory is short, another thread's request keeps its place between two tokens. Otherwise a
+        younger one would take its pages, and the two would rebuild their caches in turns.
+        """
+        running, places = [], self._batch_size
+        for request in [*self._requests.values()]:  # a copy, since another thread may add one
+            if not places:
+                break
             if request.pending:
                 running.append(request)
-        return self._run(running[: self._batch_size])
+                places -= 1
+            elif self._batch_size < MAX_BATCH and request.thread != get_ident():
+                places -= time.perf_counter() < request.served_at + _PLACE_KEPT
+        return running
 
     def _run(self, running: list[DecodeRequest]) -> list[DecodeRequest]:
         """One step, whatever it takes. The remedies are in the order of docs/full.md."""
@@ -203,19 +217,21 @@ class Scheduler:
         begun = time.perf_counter()
         logits = decoder.forward(batch, lengths=lengths, all_logits=all_logits)
 
-        for row, request in enumerate(served):
+        row = 0
+        for request in served:
             request.logits = logits[row]
             request.sequence.computed += 1
+            row += 1
         if chunks:
-            served += self._take(chunks, logits[len(served) :], all_logits)
+            served += self._take(chunks, logits[row:], all_logits)
+        now = time.perf_counter()
         if len(self._requests) > 1:
-            now = time.perf_counter()
             self._awaited_threads = {each.thread for each in served}
             self._awaited_until = now + min((now - begun) / 2, _LONGEST_PAUSE)
         for request in served:
             if capacity.slides and request.pending:
                 capacity.count_dropped(request.sequence, len(request.tokens))
-            request.pending = False
+            request.served_at, request.pending = now, False
         return served
 
     def _take(self, chunks: list[PromptChunk], logits: Array, all_logits: bool) -> list[DecodeRequest]:

@@ -118,6 +118,27 @@ def test_threads_can_share_a_model(load):
         assert list(threads.map(lambda prompt: text(model, prompt, max_tokens=20), prompts)) == expected
 
 
+def test_an_abandoned_answer_gets_no_more_work_and_keeps_no_memory(load):
+    model = load()
+    answer = model.generate("one")
+    next(answer)
+    drawn = answer.tokens
+    text(model, "two", max_tokens=9)
+    assert answer.tokens == drawn
+    del answer
+    model.trim()
+    assert model.cache_nbytes == 0
+
+
+def test_answers_read_in_turns_go_on_under_a_budget_that_holds_only_one(load):
+    model, prompts = load(budget=2 * 2**15, backend="reference"), ["x" * 70, "y" * 70]
+    answers = [model.generate(prompt, max_tokens=6) for prompt in prompts]
+    for _ in range(6):
+        for answer in answers:
+            next(answer, None)
+    assert [answer.text for answer in answers] == [text(load(), prompt, max_tokens=6) for prompt in prompts]
+
+
 def test_an_answer_ends_where_the_context_does(load, tmp_path):
     answer = load(write_chat_model(tmp_path, max_position_embeddings=32)).generate("Why?")
     list(answer)
