@@ -30,7 +30,7 @@ def token(arguments, ids: list[int]) -> None:
         decoder.forward([(cache := decoder.manager.new(), ids[:_DECODED])])
         for each in ids[_DECODED : 2 * _DECODED]:
             before, start = Counter(counts), time.thread_time()
-            decoder.decode(cache, each)
+            decoder.forward([(cache, [each])])
             seconds.append(time.thread_time() - start)
         last = counts - before
     names = ("submits", "reads", "dispatches", "bytes sent", "bytes read")
