@@ -11,7 +11,7 @@ from edgeattn.graph.manifest import Manifest
 from edgeattn.op import Array
 from edgeattn.runtime.decoder import PREFILL_SIZE
 from edgeattn.runtime.engine import translated
-from edgeattn.runtime.loading import FATAL
+from edgeattn.runtime.loading import FATAL, onnxruntime_session
 from edgeattn.runtime.probes import Probe
 from edgeattn.text.model import load
 
@@ -50,7 +50,7 @@ def onnxruntime_lap(path: Path, manifest: Manifest, course: Course, *, threads: 
             yield int(tokens[0])
 
     try:
-        session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        session = onnxruntime_session(str(path), options, providers=["CPUExecutionProvider"])
         return run_lap(continued, generation.vocab_size, course)
     except Exception as error:
         raise translated(error, "plain onnxruntime cannot run this model") from error

@@ -1,8 +1,8 @@
 """The manager and its step as our own runtime needs them. What these add is not public."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +13,6 @@ from edgeattn.cache.step import Step, stepping
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.op.rounding import ceil_div
 from edgeattn.plugin import Allocator, PageLayout, Pool, SequencePlan, StepPlan
-
-T = TypeVar("T")
 
 
 class RuntimeStep(Step):
@@ -30,6 +28,11 @@ class RuntimeStep(Step):
     def plans(self) -> Sequence[StepPlan]:
         """What each of the manager's `pools` must enter."""
         return [draft.plan for draft in self._drafts]
+
+    @property
+    def sequences(self) -> Sequence[SequencePlan]:
+        """For their counts and lengths, which are the same in every pool."""
+        return self._drafts[0].plan.sequences
 
     def place(self, layer: int) -> tuple[Pool, int, StepPlan]:
         """The pool that holds `layer`, the layer's number there, and the pool's plan."""
@@ -61,25 +64,6 @@ class RuntimeManager(CacheManager):
     def uneven_step(self, tokens: Iterable[tuple[KVCache, int, int]]) -> AbstractContextManager[RuntimeStep]:
         """`step` with (cache, new tokens, queries), as cross attention needs."""
         return stepping(self._store, self._requests(tokens), RuntimeStep)
-
-    def step_in_page(self, cache: KVCache, run: Callable[[int, list[StepPlan]], T], token: int) -> T | None:
-        """A step of one token, all or nothing, which `run` takes natively under each pool's plan.
-
-        None if the token needs a new page or a copy of one, or is otherwise a case for `uneven_step`.
-        """
-        store, tables, plans = self._store, [], []
-        with store.change():
-            if cache._store is not store:
-                return None
-            for shelf, before in zip(store.shelves, store.tables(cache._key), strict=True):
-                if (table := shelf.extend_in_page(before)) is None or table.length > store.max_tokens:
-                    return None
-                plans.append(StepPlan((SequencePlan(1, 1, table.length, table.start, table.pages),)))
-                tables.append(table if shelf.window is None else shelf.behind_window_dropped(table))
-            result = run(token, plans)
-            if cache._key in store.sequences:
-                store.commit({cache._key: tuple(tables)})
-        return result
 
     @contextmanager
     def atomically(self, caches: Sequence[KVCache]) -> Iterator[None]:

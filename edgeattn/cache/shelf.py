@@ -85,15 +85,6 @@ class Shelf:
                 self.mark_written(extended[-1], length)
         return extended
 
-    def extend_in_page(self, table: Table) -> Table | None:
-        """`extend` by one token, if that takes no page: its slot comes right after the last one written."""
-        length, start, pages, first, smoothing = table
-        slot = length % self.layout.page_size
-        if not slot or self._written[page := pages.item(-1)] != slot:
-            return None
-        self._written[page] = slot + 1
-        return Table(length + 1, start, pages, first, smoothing)
-
     def take(self, count: int, drafts: Iterable[Table] = ()) -> Array:
         """Pages that neither a table nor a draft lists, the lowest first. The pool grows if it must."""
         if not count:

@@ -48,6 +48,7 @@ def command(
             report = model.report
             where = {
                 "backend": report.backend,
+                "whole_model": report.whole_model,
                 "on_device": report.on_device,
                 "cache_nbytes": model.cache_nbytes,
             }

@@ -11,8 +11,8 @@ from edgeattn.plugin import Allocator, Block, Place
 from edgeattn.plugin.choice import Choice
 from edgeattn.plugin.interface import Accelerates
 from edgeattn.plugin.registry import registry
+from edgeattn.runtime.compiled import choose_for
 from edgeattn.runtime.decoder import Decoder
-from edgeattn.runtime.offload import choose_for
 
 _log = logging.getLogger("edgeattn")
 

@@ -65,6 +65,12 @@ class AttentionSpec:
             used.add("output_scale")
         return frozenset(used)
 
+    def with_rotation(self, rotation: "Rotation") -> "AttentionSpec":
+        """As `dataclasses.replace`, in a tenth of the time: every step of a decoder calls it."""
+        spec = object.__new__(AttentionSpec)
+        vars(spec).update(vars(self), rotation=rotation)
+        return spec
+
     def mask_of(self, sequence: int, queries: int, keys: int) -> Array | None:
         """One sequence's mask, as a view (heads or 1, queries, keys)."""
         if self.mask is None:

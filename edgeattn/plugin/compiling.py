@@ -52,6 +52,11 @@ class Compiles(Protocol):
         """`allocators` are for weights, and for activations. After Unsupported, it gets only attention."""
 
 
+def compiles_for_gpu(backend: object) -> bool:
+    """A backend whose programs run on the host's own processor says so with an attribute, `on_host = True`."""
+    return isinstance(backend, Compiles) and not getattr(backend, "on_host", False)
+
+
 @runtime_checkable
 class Profiles(Protocol):
     def profile(self, target: Target) -> AbstractContextManager[dict[str, float]]:

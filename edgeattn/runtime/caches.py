@@ -21,9 +21,9 @@ from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan
 from edgeattn.plugin.choice import Choice
 from edgeattn.plugin.native import NativePool
 from edgeattn.runtime.bridge import Planned, Sizes
+from edgeattn.runtime.compiled import Stepping
 from edgeattn.runtime.feeds import WrongFeed
 from edgeattn.runtime.lengths import Lengths, require_right_padding
-from edgeattn.runtime.offload import Stepping
 from edgeattn.runtime.present import BufferCopy, Present, Snapshot, Stale, first_held
 
 

@@ -1,6 +1,8 @@
 """The model as it was, in onnxruntime, for a run whose feeds break what fusing took for granted."""
 
 import logging
+import mmap
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -30,7 +32,7 @@ class Fallback:
         opener: Callable[[Fused], Engine],
     ) -> None:
         """`files` are the model's, as the session found them."""
-        self._model = model
+        self._model = model if isinstance(model, Path) else _set_aside(model)
         self._manifest, self._files, self._opener = manifest, files, opener
         self._engine: Engine | None = None
 
@@ -53,9 +55,19 @@ class Fallback:
     def _opened(self) -> Engine:
         from edgeattn.graph import source
 
-        with source.refusing(self._model):
-            graph = source.load(self._model).serialize()
+        model = self._model if isinstance(self._model, Path) else self._model[:]
+        with source.refusing(model):
+            graph = source.load(model).serialize()
         engine = self._opener(Fused(graph, replace(self._manifest, attentions=(), caches=())))
         for each in self._files:
             each.require_unchanged()
         return engine
+
+
+def _set_aside(model: bytes) -> mmap.mmap | bytes:
+    """In a file with no name, where it takes no memory until it is wanted."""
+    with suppress(OSError), tempfile.TemporaryFile() as file:
+        file.write(model)
+        file.flush()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return model

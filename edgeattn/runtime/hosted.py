@@ -5,65 +5,71 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from edgeattn.cache import RuntimeManager, RuntimeStep
 from edgeattn.graph import manifest as names
 from edgeattn.graph.fused import Fused
-from edgeattn.graph.manifest import Attention
+from edgeattn.graph.manifest import Attention, Generation
 from edgeattn.graph.smoothing import stored_factors
 from edgeattn.op import Array, AttentionSpec
-from edgeattn.plugin import StepPlan
 from edgeattn.plugin.native import NativePool
-from edgeattn.runtime.bridge import Bridge
+from edgeattn.runtime.bridge import Bridge, Sizes
+from edgeattn.runtime.decoder_inputs import DecoderInputs
 from edgeattn.runtime.engine import Engine
+from edgeattn.runtime.executor import Chunk
 from edgeattn.runtime.loading import own_options
 
 
-class Hosted:
+class GraphExecutor:
     def __init__(
         self,
         fused: Fused,
+        generation: Generation,
         specs: Sequence[AttentionSpec],
         manager: RuntimeManager,
         threads: int,
         trace: Path | None,
     ) -> None:
-        attentions, generation = fused.manifest.attentions, fused.manifest.generation
-        assert generation is not None
-        options = own_options()
+        """With `trace`, onnxruntime times each node, and at `close` writes a file whose name starts so."""
+        attentions, options = fused.manifest.attentions, own_options()
         # A pattern is one more block for each count of tokens: it costs memory, and measures no faster.
         options.enable_mem_pattern = False
         if trace is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(trace)
-        self.engine = Engine(fused, options, threads)
+        self.mixes_sequences = generation.mixes_sequences
+        self._engine = engine = Engine(fused, options, threads)
+        self._inputs = DecoderInputs(fused.manifest, engine.inputs)
         self._outputs = [generation.logits, *(name for each in generation.unfused for name in each.present)]
+        self._unfused = list(enumerate(specs))[len(attentions) :]
+
         factors = stored_factors(fused.manifest, specs)
         self._bridge = bridge = Bridge(attentions, specs, 1, asks_for_plans=False, factors=factors)
-        self._ticket = {names.TICKET: bridge.ticket} if names.TICKET in self.engine.inputs else {}
+        self._ticket = {names.TICKET: bridge.ticket} if names.TICKET in engine.inputs else {}
         bound = [bridge.bind(layer, *manager.pool(layer)) for layer in range(len(attentions))]
-        self.native = all(bound)
-        """Whether a run never calls back into Python, and so needs no step."""
-        self._entrances = [pool.enter if isinstance(pool, NativePool) else None for pool in manager.pools]
+        self._calls_back = not all(bound)
+        self._pools = manager.pools
 
-    def run(
-        self,
-        feeds: dict[str, Array],
-        plans: Sequence[StepPlan],
-        shape: tuple[int, int, int],
-        step: RuntimeStep | None = None,
-    ) -> list[Array]:
-        """The logits (1, rows, vocab), then the presents of unfused layers. `shape` is (1, tokens, keys)."""
-        for enter, plan in zip(self._entrances, plans, strict=True):
-            if enter:
-                enter(plan)
-        planned = self._bridge.planned[0]
-        planned.batch, planned.queries, planned.keys = shape
-        planned.appended, planned.native = shape[1], True
-        feeds.update(self._ticket)
-        work = partial(self.engine.run, self._outputs, feeds)
-        return self._bridge.run(work, None if step is None else _Host(step), calls_back=not self.native)
+    def run(self, step: RuntimeStep, chunks: Sequence[Chunk], ids: Array, rows: Array) -> Array:
+        for pool, plan in zip(self._pools, step.plans, strict=True):
+            if isinstance(pool, NativePool):
+                pool.enter(plan)
+        keys = step.sequences[0].length if len(chunks) == 1 else 1
+        self._bridge.planned[0].expect(Sizes(1, len(ids), len(ids)), keys=keys)
+        work = partial(self._engine.run, self._outputs, self._inputs(step, chunks, ids, rows) | self._ticket)
+        logits, *presents = self._bridge.run(work, _StepHost(step), calls_back=self._calls_back)
+
+        # A layer that was left in onnxruntime attends there, but the cache still holds its tokens.
+        new = [each[0, :, -len(ids) :].transpose(1, 0, 2).astype(np.float32) for each in presents]
+        for (layer, spec), k, v in zip(self._unfused, new[::2], new[1::2], strict=True):
+            step.append(layer, spec, k, v)
+        return logits[0].astype(np.float32, copy=False)  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        vars(self).pop("_engine", None)
 
 
-class _Host(NamedTuple):
+class _StepHost(NamedTuple):
     step: RuntimeStep
 
     def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:

@@ -13,9 +13,11 @@ class Report:
     """Those that stay in onnxruntime, each with `.node` and `.reason`."""
     backend: str
     obstacle: str | None
-    """What keeps the rest of the model off the backend's device."""
+    """What keeps the backend from running the rest of the model."""
+    on_device: bool
+    """Whether the whole model runs on a GPU."""
 
     @property
-    def on_device(self) -> bool:
-        """Whether the whole model runs there."""
+    def whole_model(self) -> bool:
+        """Whether the backend runs the whole model, be it the CPU or a GPU."""
         return self.obstacle is None

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from edgeattn import forks
 from edgeattn.cache import RuntimeManager
 from edgeattn.errors import BadInput, DeviceLost, OutOfMemory, Unsupported, memory_errors
 from edgeattn.files import as_path
@@ -21,17 +21,18 @@ from edgeattn.graph.smoothing import stored_factors
 from edgeattn.op import KV, Array, AttentionSpec, checks
 from edgeattn.plugin import HostAllocator
 from edgeattn.plugin.choice import Choice, choose
-from edgeattn.plugin.compiling import Compiles
+from edgeattn.plugin.compiling import compiles_for_gpu
 from edgeattn.plugin.registry import registry
 from edgeattn.runtime.bridge import Bridge, Sizes
 from edgeattn.runtime.caches import Kept, Scratch
 from edgeattn.runtime.calibration import calibrated
+from edgeattn.runtime.compiled import Stepping, choose_for, gpus_get_models, whole_model
 from edgeattn.runtime.engine import Engine
 from edgeattn.runtime.fallback import Fallback
 from edgeattn.runtime.feeds import Feeds, WrongFeed
 from edgeattn.runtime.lengths import GRAPH_INPUTS, Lengths, read_lengths
 from edgeattn.runtime.loading import own_options
-from edgeattn.runtime.offload import Offloaded, Opener, Stepping, choose_for, offload, wanted
+from edgeattn.runtime.offload import Opener, SessionProgram
 from edgeattn.runtime.present import Present
 from edgeattn.runtime.report import Report
 from edgeattn.snapshot import Snapshot
@@ -85,7 +86,7 @@ class InferenceSession:
         snapshot = Snapshot([] if isinstance(model, bytes) else [model])
         fused = fuse_model(
             model,
-            lowers=wanted() and isinstance(choose(backend, threads, [], race=False).backend, Compiles),
+            lowers=gpus_get_models() and compiles_for_gpu(choose(backend, threads, [], race=False).backend),
         )
         weights = Snapshot(Path(fused.manifest.weights_folder, name) for name in fused.manifest.weights)
         if held == "int8":
@@ -110,9 +111,9 @@ class InferenceSession:
             )
 
         choice, found = _placed(fused, backend, threads, specs, opened)
-        self._offloaded = None if isinstance(found, str) else found
-        if self._offloaded is not None:
-            self._engine, self._inputs = self._offloaded.engine, self._offloaded.inputs
+        self._program = None if isinstance(found, str) else found
+        if self._program is not None:
+            self._engine, self._inputs = self._program.engine, self._program.inputs
         else:
             self._engine = opened(fused, choice.target.threads)
             self._inputs = self._engine.inputs
@@ -137,9 +138,9 @@ class InferenceSession:
         self._shaped = [name for name in self._inputs if name.startswith(SHAPE_OF)]
         self._of_lengths = [name for name in GRAPH_INPUTS if name in self._inputs]
         self._outputs = dict.fromkeys(each.name for each in manifest.outputs)
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         obstacle = found if isinstance(found, str) else None
-        self.report = Report(len(manifest.attentions), manifest.left, choice.name, obstacle)
+        self.report = Report(len(manifest.attentions), manifest.left, choice.name, obstacle, not obstacle)
 
     def get_inputs(self) -> list[NodeArg]:
         return [NodeArg(each.name, each.type, list(each.shape or ())) for each in self._manifest.inputs]
@@ -159,6 +160,7 @@ class InferenceSession:
                 raise BadInput(f"the model has no output {name!r}: see session.get_outputs()")
         with memory_errors(), self._lock:
             feeds = self._feeds.checked(input_feed)
+            self._reset()  # a forked child may find another thread's run half done
             try:
                 results = self._run(names, self._feeds.as_assumed(feeds), run_options)
             except BadInput as refusal:
@@ -166,8 +168,7 @@ class InferenceSession:
                     raise
                 return self._fallback.run(names, feeds, run_options, refusal)
             finally:
-                for kept in self._kept:
-                    kept.reset()
+                self._reset()
         return [results[name] for name in names]
 
     def __getattr__(self, name: str) -> Any:
@@ -175,6 +176,10 @@ class InferenceSession:
             return getattr(self._engine.session, name)
         hint = ": feed each present back through run()" if "binding" in name else ""
         raise AttributeError(f"edgeattn.InferenceSession has no {name}{hint}")
+
+    def _reset(self) -> None:
+        for kept in self._kept:
+            kept.reset()
 
     def _run(self, names: Sequence[str], feeds: dict[str, Any], run_options: Any) -> dict[str, Any]:
         run = _Run(self._caches, feeds, self._evicts)
@@ -188,10 +193,10 @@ class InferenceSession:
         self._take_sinks(feeds)
         try:
             with run.steps:
-                if self._offloaded is None:
+                if self._program is None:
                     results = self._run_engine(names, inputs, run, run_options)
                 else:
-                    results = self._offloaded.run({**feeds, **inputs}, run.stepping, run_options)
+                    results = self._program.run({**feeds, **inputs}, run.stepping, run_options)
         except BadInput as error:
             if error.__cause__ is None:  # it is ours, and not onnxruntime's
                 raise
@@ -259,16 +264,20 @@ class _Run:
 
 def _placed(
     fused: Fused, backend: str, threads: int | None, specs: Sequence[AttentionSpec], opener: Opener
-) -> tuple[Choice, Offloaded | str]:
+) -> tuple[Choice, SessionProgram | str]:
     """The backend, and the model on its device or why it is not. `auto` leaves a GPU that has no room."""
     choice = choose_for(fused, backend, threads, specs)
+    if not compiles_for_gpu(choice.backend):
+        return choice, f"backend {choice.name} gets only the attention of an InferenceSession"
     try:
-        return choice, offload(fused, choice, specs, (HostAllocator(), HostAllocator()), opener)
+        return choice, whole_model(
+            fused, choice, lambda: SessionProgram(fused, choice, specs, HostAllocator(), opener)
+        )
     except (OutOfMemory, DeviceLost) as error:
         if backend.strip().lower() != "auto":
             raise
-        compiling = [name for name, each in registry().backends.items() if isinstance(each, Compiles)]
-        other = choose(backend, threads, specs, without=compiling)
+        gpus = [name for name, each in registry().backends.items() if compiles_for_gpu(each)]
+        other = choose(backend, threads, specs, without=gpus)
         _log.warning(f"moving from backend {choice.name} to {other.name}, because {error}")
         return other, str(error)
 

@@ -20,6 +20,7 @@ class CpuBackend:
     name = "cpu"
     interface = 1
     priority: int | None = 50
+    on_host = True
 
     def __init__(self) -> None:
         self._timings = Timings()

@@ -236,17 +236,18 @@ def test_a_forged_node_is_stopped_before_a_kernel_sees_it(tmp_path, place, array
 
 
 @pytest.mark.parametrize("name", ["genai011-mistral-fp32", "optimum-gemma2", "optimum-gpt2"])
-def test_decode_is_forward_across_pages_and_windows_and_beside_a_fork(tmp_path, name):
+def test_token_by_token_crosses_pages_and_windows_beside_a_fork(tmp_path, name):
     decoder = open_decoder(tmp_path, name)
-    quick, general = decoder.manager.new(), decoder.manager.new()
-    decoder.forward([(quick, IDS[:50])]), decoder.forward([(general, IDS[:50])])
-    fork, expected = quick.fork(), decoder.forward([(general.fork(), [7, 8])])[0]
-    for token in IDS[50:90].tolist():
-        np.testing.assert_array_equal(decoder.decode(quick, token), decoder.forward([(general, [token])])[0])
-    decoder.decode(fork, 7)  # its page has been written beyond its end
-    assert_close(name, decoder.decode(fork, 8), expected)
-    for layer in range(2):
-        np.testing.assert_array_equal(quick.read(layer), general.read(layer))
+    cache, whole = (
+        decoder.manager.new(),
+        decoder.forward([(decoder.manager.new(), IDS[:90])], all_logits=True),
+    )
+    decoder.forward([(cache, IDS[:50])])
+    fork, expected = cache.fork(), decoder.forward([(decoder.manager.new(), [*IDS[:50], 7, 8])])
+    singly = [decoder.forward([(cache, [token])])[0] for token in IDS[50:90].tolist()]
+    assert_close(name, np.array(singly), whole[50:])
+    decoder.forward([(fork, [7])])  # its page has been written beyond its end
+    assert_close(name, decoder.forward([(fork, [8])]), expected)
     with pytest.raises(BadInput, match="256 is outside"):
-        decoder.decode(quick, 256)
-    assert (len(quick), len(fork)) == (90, 52)
+        decoder.forward([(cache, [256])])
+    assert (len(cache), len(fork)) == (90, 52)

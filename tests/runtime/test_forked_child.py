@@ -110,6 +110,18 @@ def test_a_child_uses_a_model_that_another_thread_was_running(folder):
         in_child(model.close)
 
 
+def test_a_child_uses_a_session_that_another_thread_was_running():
+    name = "optimum-gpt2"
+
+    def make(backend):
+        return edgeattn.InferenceSession(exports.path(name), backend=backend, threads=2)
+
+    with stopped_in_attention(make, lambda session: Loop(session, name).step(IDS)) as (session, _):
+        other = IDS[:, 5:16]
+        result = in_child(lambda: Loop(session, name).step(other))
+    exports.assert_close(name, result, Loop(exports.plain(name), name).step(other))
+
+
 _EXIT = """
 import os, sys, edgeattn
 

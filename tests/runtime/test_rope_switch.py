@@ -93,7 +93,7 @@ def test_each_sequence_of_a_sliced_batch_is_turned_by_its_whole_length(tmp_path,
     decoder.forward([(cache, IDS[:3]) for cache in caches], lengths=counts)
     decoder.forward([(each, IDS[3 : n - 1]) for each, n in zip(caches, counts, strict=True)], lengths=counts)
     cut = [decoder.forward([(caches[0], IDS[32:33])])[0]]
-    cut += [decoder.decode(each, int(IDS[len(each)])) for each in caches[1:]]
+    cut += [decoder.forward([(each, [int(IDS[len(each)])])])[0] for each in caches[1:]]
     np.testing.assert_allclose(cut, expected, atol=1e-3)
 
 
@@ -109,7 +109,7 @@ def test_the_context_ends_where_a_cache_could_not_follow_the_angles(tmp_path, fo
     cache = decoder.manager.new()
     np.testing.assert_allclose(decoder.forward([(cache, IDS[:40])]), one_pass(source, 40), atol=1e-3)
     with pytest.raises(edgeattn.Error, match="context is full at 40"):
-        decoder.decode(cache, 5)
+        decoder.forward([(cache, [5])])
 
 
 @pytest.mark.parametrize(

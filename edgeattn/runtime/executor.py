@@ -1,0 +1,28 @@
+"""What runs one step of a decoder: its program on a backend, or its graph in onnxruntime."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from edgeattn.cache import KVCache, RuntimeStep
+from edgeattn.op import Array
+
+
+class Chunk(NamedTuple):
+    """A sequence's part in one step."""
+
+    cache: KVCache
+    tokens: list[int]
+    length: int
+    """The sequence's, once its whole prompt is in. It tells which side of RoPE's switch the tokens are on."""
+    is_last: bool = True
+    """Whether it ends the sequence's tokens, so that the logits after it are wanted."""
+
+
+class Executor(Protocol):
+    mixes_sequences: bool
+    """Whether a step may have more than one chunk."""
+
+    def run(self, step: RuntimeStep, chunks: Sequence[Chunk], ids: Array, rows: Array) -> Array:
+        """Append the tokens `ids` in every layer, and give float32 (rows, vocab): the logits after those."""
+
+    def close(self) -> None: ...
