@@ -2,12 +2,12 @@
 
 import os
 
-LACKING = ("huggingface_hub", "ml_dtypes", "onnx", "onnx_ir", "pyopencl", "safetensors")
+LACKING = ("huggingface_hub", "ml_dtypes", "onnx", "onnx_ir", "onnxruntime", "pyopencl", "safetensors")
 ON_DEVICE = """
 import sys, edgeattn
 
 model = edgeattn.load(sys.argv[1], backend=sys.argv[2])
-assert model.report.on_device, model.report
+assert model.report.whole_model and model.report.on_device == (sys.argv[2] != "cpu"), model.report
 """
 
 

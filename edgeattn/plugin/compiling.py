@@ -53,7 +53,7 @@ class Compiles(Protocol):
 
 
 def compiles_for_gpu(backend: object) -> bool:
-    """A backend whose programs run on the host's own processor says so with an attribute, `on_host = True`."""
+    """A backend whose programs run on the host's own processor says so with `on_host = True`."""
     return isinstance(backend, Compiles) and not getattr(backend, "on_host", False)
 
 

@@ -26,7 +26,7 @@ PREFILL_SIZE = 256
 
 
 class Decoder:
-    """Runs what `edgeattn.graph.fuse_decoder` made. It needs no onnx package, and as a program no onnxruntime.
+    """Runs what `edgeattn.graph.fuse_decoder` made. A program needs neither onnx nor onnxruntime.
 
     `prefill_size` bounds the tokens of one step, and with them the memory for activations.
     `trace` is for a graph that onnxruntime runs: see `GraphExecutor`.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeattn import forks
-from edgeattn.errors import BadInput
+from edgeattn.errors import BadInput, Unsupported
 from edgeattn.graph.fused import Fused
 from edgeattn.graph.manifest import Manifest
 from edgeattn.plugin.cores import thread_limit
@@ -34,7 +34,13 @@ def onnxruntime_session(*arguments: Any, **named: Any) -> Any:
 
 
 def own_options() -> Any:
-    import onnxruntime
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise Unsupported(
+            f"this model or backend needs onnxruntime ({error}): install it. Only a decoder that runs whole "
+            "on its backend, from a folder that this edgeattn prepared, does without"
+        ) from error
 
     options = onnxruntime.SessionOptions()
     # Threads take ever smaller shares of a product, so that none waits long for the last: 4% of a decode.

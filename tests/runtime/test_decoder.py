@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -21,6 +22,11 @@ from edgeattn.runtime.decoder import Decoder
 from exports import Loop, assert_close
 
 IDS = np.random.default_rng(0).integers(3, 250, 100)
+
+
+def in_onnxruntime(folder):
+    """As if the graph had not lowered."""
+    return Decoder(replace(Fused.read(folder), lowered=None), backend="cpu")
 
 
 def open_decoder(folder, name, **options):
@@ -157,7 +163,8 @@ def test_a_model_that_is_no_text_decoder_is_refused(tmp_path, name):
     assert not list(tmp_path.iterdir())
 
 
-def test_running_needs_no_onnx_and_exhausted_memory_loses_nothing(tmp_path):
+@pytest.mark.parametrize(("name", "refused"), [("optimum-llama", "MiB"), ("optimum-falcon", "onnxruntime")])
+def test_running_needs_no_onnx_and_exhausted_memory_loses_nothing(tmp_path, name, refused):
     script = """
 import resource, sys
 from pathlib import Path
@@ -178,12 +185,12 @@ assert (decoder.forward([(cache, [1, 2])]) == expected).all()
 """
     if "asan" in os.environ.get("LD_PRELOAD", ""):
         pytest.skip("the sanitizer needs its address space")
-    fuse_decoder(exports.path("optimum-llama"), tmp_path)
+    fuse_decoder(exports.path(name), tmp_path)
     result = subprocess.run(
         [sys.executable, "-c", script, tmp_path], capture_output=True, text=True, timeout=120
     )
     assert (result.returncode, result.stderr) == (0, "")
-    assert "refused onnxruntime more memory" in result.stdout
+    assert f"{refused} more" in result.stdout
 
 
 @pytest.mark.parametrize(
@@ -207,7 +214,7 @@ def test_a_manifest_that_is_damaged_or_belies_its_graph_is_refused(tmp_path, cha
     change(manifest)
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(edgeattn.Error, match=message):
-        decoder = Decoder(Fused.read(tmp_path))
+        decoder = in_onnxruntime(tmp_path)
         decoder.forward([(decoder.manager.new(), IDS)])
 
 
@@ -231,7 +238,7 @@ def test_a_forged_node_is_stopped_before_a_kernel_sees_it(tmp_path, place, array
     next(node for node in graph.graph.node if node.op_type == "FusedAttention").input[place] = "forged"
     (tmp_path / "fused.onnx").write_bytes(graph.SerializeToString())
     with pytest.raises(BadInput, match=message):
-        decoder = Decoder(Fused.read(tmp_path))
+        decoder = in_onnxruntime(tmp_path)
         decoder.forward([(decoder.manager.new(), IDS[:5])])
 
 
