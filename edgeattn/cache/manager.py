@@ -91,7 +91,7 @@ class CacheManager:
 
     @property
     def nbytes(self) -> int:
-        """What the pages take. Scratch, which does not grow with the context, comes on top."""
+        """What the pages take. Scratch comes on top."""
         return sum(shelf.size * shelf.pool.page_nbytes for shelf in self._store.shelves)
 
     def new(self) -> KVCache:
