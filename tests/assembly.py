@@ -7,9 +7,9 @@ from programs import run, tool
 
 _LINE = re.compile(r"^ *([0-9a-f]+):\s+(\S+)[ \t]*([^#<\n]*(?:#-?[0-9][^<\n]*)?)", re.MULTILINE)
 _BRANCH = re.compile(r"j[a-z]+|b|b\.\w+|[ct]bn?z")
-_MULTIPLY = re.compile(r"vfmadd\d+ps|vpdpbusd|vpmaddwd|fmla|smlal2?|[su]dot|u?smmla")
+_MULTIPLY = re.compile(r"vfmadd\d+ps|vpdpbusd|vpmaddwd|fmla|smlal2?|sadalp|[su]dot|u?smmla")
 _VECTOR = re.compile(r"%[xyz]mm\d|\b[vqd]\d+\b")
-_STACK = re.compile(r"\(%rsp[,)]|-0x\w+\(%rbp\)|\[(sp|x29)\b")
+_STACK = re.compile(r"\(%rsp[,)]|-0x\w+\(%rbp\)|\[sp\b|\[x29, #-")
 _COPY = re.compile(r"(v\d+\.\w+|%[xyz]mm\d+), (v\d+\.\w+|%[xyz]mm\d+)")
 
 

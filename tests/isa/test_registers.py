@@ -31,3 +31,16 @@ def test_every_tile_stays_in_registers(workshop, isa, compiler):
         for kind, sizes in by_type.items():
             wanted = heights if kind == "int8" else 6
             assert len(set(sizes)) >= wanted, f"{function} has clean {kind} loops only of sizes {sizes}"
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize("isa", SETS)
+def test_every_matmul_tile_stays_in_registers(workshop, isa, compiler):
+    (path,) = workshop.built(Build(SETS[isa][0], compiler)).rglob(f"{isa}.c.o")
+    loops = [loop for loop in inner_loops(path) if loop.function.startswith("matmul_") and loop.multiplies]
+    for loop in loops:
+        assert not loop.spills, f"{loop.function} spills:\n{loop}"
+    found = {loop.function for loop in loops}
+    for name in ("q4_int8", "any_q4_int8", "q8_float", "any_q8_float", "f32"):
+        heights = {each.rpartition("_")[2] for each in found if each.startswith(f"matmul_{name}_")}
+        assert heights > {"1", "2"}, f"matmul_{name} has loops only for {heights} rows"

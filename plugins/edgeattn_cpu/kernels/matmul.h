@@ -5,6 +5,8 @@
 //   each step     prepare    each row of activations
 //                 multiply   some prepared rows by some outputs' weights
 //
+// matmul_multiply.h has the algorithm.
+//
 // On one instruction set, an output's bits depend only on its row of activations and its weights: not on the
 // other rows, nor on how rows and outputs are cut into calls.
 #ifndef EDGEATTN_MATMUL_H
@@ -27,6 +29,8 @@ enum {
 //   zeros    [panel][block][16 outputs]           bytes, if `has_zeros`. Otherwise all are 2^(bits - 1)
 //
 //   weight = scale * (code - zero)
+//
+// Codes that an instruction wants signed have their top bit flipped.
 typedef struct {
     int64_t inputs, outputs;
     int64_t bits;             // 4 and 8 are codes, 16 and 32 floats

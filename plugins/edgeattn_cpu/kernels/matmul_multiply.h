@@ -7,8 +7,7 @@
 // Float weights go straight into the total, input by input.
 //
 // One row is bound by memory: it unpacks the weights in registers as they stream by. More rows are bound by
-// arithmetic: a chunk of weights is unpacked into a buffer, which their tiles share. `multiply_tile` does
-// both.
+// arithmetic: a chunk of weights is unpacked into a buffer, which their tiles share. One tile serves both.
 #include "matmul.h"
 #include "matmul_pack.h"
 #include "matmul_prepare.h"
@@ -18,9 +17,9 @@
 enum {
     BUFFER_SLOTS = 26 * 1024 / sizeof(buffer_slot), // it stays in the first cache
     ROW_CHUNK_BYTES = 4096,                         // of a panel: how far ahead one row prefetches
-    ANY_INT8_ROWS =
-        ROOM_FOR_TOTALS && INT8_ROWS > 4 ? 4 : INT8_ROWS, // an unusual format needs more registers
-    // Where a tile is narrower than a panel, they take turns.
+    // An unusual format needs more registers.
+    ANY_INT8_ROWS = ROOM_FOR_TOTALS && INT8_ROWS > 4 ? 4 : INT8_ROWS,
+    // Where a tile is narrower than a panel, the panel's parts take turns in the buffer.
     TURNS = SHARED_PANELS * PANEL_VECTORS / SHARED_VECTORS,
 };
 
@@ -28,9 +27,14 @@ enum {
 
 typedef void tile_kernel(const chunk *, const tile_place *);
 
+// Those that read packed weights.
 typedef struct {
     void (*unpack)(const chunk *, int first, span lines, buffer_slot *to);
-    tile_kernel *one_row[2];       // [usual]
+    tile_kernel *one_row;
+} packed_kernels;
+
+typedef struct {
+    packed_kernels packed[2];      // [usual]
     tile_kernel *const *shared[2]; // [usual][rows]
 } format_kernels;
 
@@ -42,28 +46,30 @@ typedef struct {
 // Tiles have `most` rows, or an even number below it.
 #define HEIGHT(name, rows, most)                                                                             \
     [rows] = rows == (int)most || (rows < (int)most && rows % 2 == 0) ? matmul_##name##_##rows : NULL
-#define SHARED_TILES(name, most, ...)                                                                        \
+#define TILES(name, ...)                                                                                     \
     TILE(name, 2, __VA_ARGS__)                                                                               \
-    TILE(name, 3, __VA_ARGS__)                                                                               \
-    TILE(name, 4, __VA_ARGS__) TILE(name, 6, __VA_ARGS__) static tile_kernel *const tiles_##name[] = {       \
-        HEIGHT(name, 2, most), HEIGHT(name, 3, most), HEIGHT(name, 4, most), HEIGHT(name, 6, most)}
+    TILE(name, 3, __VA_ARGS__) TILE(name, 4, __VA_ARGS__) TILE(name, 6, __VA_ARGS__)
+#define SHARED_TILES(name, most, ...)                                                                        \
+    TILES(name, __VA_ARGS__)                                                                                 \
+    static tile_kernel *const tiles_##name[] = {HEIGHT(name, 2, most), HEIGHT(name, 3, most),                \
+                                                HEIGHT(name, 4, most), HEIGHT(name, 6, most)}
 
-#define UNPACK(name, bits, int8)                                                                             \
+#define READERS(name, ...)                                                                                   \
+    TILE(name, 1, __VA_ARGS__)                                                                               \
     static void unpack_##name(const chunk *c, int first, span lines, buffer_slot *to) {                      \
-        unpack_chunk((format){bits, int8, false}, c, first, lines, to);                                      \
+        unpack_chunk((format){__VA_ARGS__}, c, first, lines, to);                                            \
     }
+#define PACKED(name)                                                                                         \
+    { unpack_##name, matmul_##name##_1 }
 
 #define CODES(name, shared, bits, int8)                                                                      \
-    UNPACK(name, bits, int8)                                                                                 \
-    TILE(name, 1, bits, int8, true)                                                                          \
-    TILE(any_##name, 1, bits, int8, false)                                                                   \
-    static const format_kernels name = {                                                                     \
-        unpack_##name, {matmul_any_##name##_1, matmul_##name##_1}, {tiles_any_##shared, tiles_##shared}}
+    READERS(name, bits, int8, true)                                                                          \
+    READERS(any_##name, bits, int8, false) static const format_kernels name = {                              \
+        {PACKED(any_##name), PACKED(name)}, {tiles_any_##shared, tiles_##shared}}
 
 #define FLOATS(name, bits)                                                                                   \
-    UNPACK(name, bits, false)                                                                                \
-    TILE(name, 1, bits, false, true)                                                                         \
-    static const format_kernels name = {unpack_##name, {[true] = matmul_##name##_1}, {[true] = tiles_f32}}
+    READERS(name, bits, false, true)                                                                         \
+    static const format_kernels name = {{[true] = PACKED(name)}, {[true] = tiles_f32}}
 
 // Once in the buffer, float16 is float32, and codes that meet floats are alike in any width.
 SHARED_TILES(q4_int8, INT8_ROWS, 4, true, true);
@@ -88,6 +94,11 @@ INLINE const format_kernels *kernels_for(const cpu_matrix *m) {
 
 INLINE bool is_usual(const cpu_matrix *m) { return group_size(m) == GROUP && !m->has_zeros; }
 
+INLINE packed_kernels readers_for(const cpu_matrix *m) {
+    return kernels_for(m)
+        ->packed[!is_quantized(m) || (m->block == GROUP && !m->has_zeros && m->scale_bytes == 2)];
+}
+
 // ---- A call.
 
 // The next `count` of a group's cache lines, or those that are left.
@@ -95,23 +106,27 @@ INLINE span next_lines(const chunk *c, span last, int64_t count) {
     return (span){last.end, min64(last.end + count, c->group_bytes / CACHE_LINE)};
 }
 
+// Rather 4 and 4 than 6 and 2, and 2 and 2 than 3 and 1. So a tile of even height starts at an even row.
+INLINE int64_t tile_height(int64_t left, int64_t most) {
+    return left <= most ? left : left <= most + 2 && left % 4 == 0 ? left / 2 : most;
+}
+
 // An even number of rows, by a chunk. The first tiles share the prefetching with the unpacking, so that a few
 // rows keep the memory busy all along.
 static void multiply_shared(const cpu_matrix *m, const chunk *c, int64_t rows, const char *x, float *out) {
-    const format_kernels *kernels = kernels_for(m);
+    tile_kernel *const *tile_of = kernels_for(m)->shared[is_usual(m)];
     const int64_t most = !m->int8_activations ? TILE_ROWS : is_usual(m) ? INT8_ROWS : ANY_INT8_ROWS;
     const int64_t lines = c->group_bytes / CACHE_LINE / TURNS, tiles = ceil_div(rows, most);
     const int64_t own = lines / (tiles + 1), share = ceil_div(lines - own, tiles);
     buffer_slot buffer[BUFFER_SLOTS];
     tile_place at = {.x = x, .buffer = buffer};
     for (int first = 0; first < TURNS * SHARED_VECTORS; first += SHARED_VECTORS) {
-        kernels->unpack(c, first, at.lines = next_lines(c, at.lines, own), buffer);
+        readers_for(m).unpack(c, first, at.lines = next_lines(c, at.lines, own), buffer);
         for (int64_t row = 0, height; row < rows; row += height) {
-            const int64_t left = rows - row; // two more than a tile are halved
-            height = left <= most ? left : left <= most + 2 && left % 4 == 0 ? left / 2 : most;
+            height = tile_height(rows - row, most);
             at.row = row, at.out = out + row * c->out_stride + first * LANES;
             at.lines = next_lines(c, at.lines, share);
-            kernels->shared[is_usual(m)][height](c, &at);
+            tile_of[height](c, &at);
         }
     }
 }
@@ -145,8 +160,7 @@ static void multiply_rows(const cpu_matrix *m, const char *x, int64_t rows, span
             c.groups = (span){group, min64(group + length, groups)};
             c.ahead = c.groups.end < groups ? length : panels * groups - group;
             if (rows == 1)
-                kernels_for(m)->one_row[is_usual(m) && m->scale_bytes != 4 && !c.block_shift](
-                    &c, &(tile_place){.x = x + group * each, .out = out});
+                readers_for(m).one_row(&c, &(tile_place){.x = x + group * each, .out = out});
             else
                 multiply_shared(m, &c, rows, x + group * each, out);
         }

@@ -23,28 +23,22 @@ typedef pair_sums tile_ints[TILE_ROWS / 2][ROW_VECTORS];
 
 INLINE int vectors_beside(int rows) { return rows == 1 ? ROW_VECTORS : SHARED_VECTORS; }
 
-#define EACH_ROW UNROLLED_FOR (int i = 0; i < rows; i++)
+// After a loop of one turn, Clang would leave the arrays in memory.
+#define EACH_ROW                                                                                             \
+    UNROLLED_FOR (int i = 0; i < rows + (rows == 1); i++)                                                    \
+        if (i < rows)
 #define EACH_VECTOR UNROLLED_FOR (int j = 0; j < vectors_beside(rows); j++)
 
-#ifdef VECTOR_REGISTER
 // Has a row of vectors computed, and in registers, at this point.
-#define PIN(rows, v)                                                                                         \
-    if (vectors_beside(rows) == 2)                                                                           \
-        __asm__ volatile("" : "+" VECTOR_REGISTER(v[0]), "+" VECTOR_REGISTER(v[1]));                         \
-    else                                                                                                     \
-        __asm__ volatile(""                                                                                  \
-                         : "+" VECTOR_REGISTER(v[0]), "+" VECTOR_REGISTER(v[1]), "+" VECTOR_REGISTER(v[2]),  \
-                           "+" VECTOR_REGISTER(v[3]))
-#else
-#define PIN(rows, v) (void)0
+INLINE void pin(int rows, floats v[ROW_VECTORS]) {
+#ifdef VECTOR_REGISTER
+#define PINNED(j) "+" VECTOR_REGISTER(v[j])
+    if (vectors_beside(rows) == 2)
+        __asm__ volatile("" : PINNED(0), PINNED(1));
+    else
+        __asm__ volatile("" : PINNED(0), PINNED(1), PINNED(2), PINNED(3));
 #endif
-INLINE void pin_ints(int rows, ints v[ROW_VECTORS]) {
     (void)rows, (void)v;
-    PIN(rows, v);
-}
-INLINE void pin_floats(int rows, floats v[ROW_VECTORS]) {
-    (void)rows, (void)v;
-    PIN(rows, v);
 }
 
 // Word `word` of a row, as the primitives take it: in every lane, or among its neighbours in the pair.
@@ -68,29 +62,30 @@ INLINE void add_word(format f, tile_ints whole, tile_floats sums, int i, int j, 
 INLINE void sum_one_row(format f, const chunk *c, const tile_cursor *t, int words, tile_ints whole,
                         tile_floats sums) {
     const int rows = 1;
-    ints x = {0}, packed[ROW_VECTORS] = {0}, before[ROW_VECTORS] = {0}, weights[ROW_VECTORS];
+    ints x = {0};
+    floats packed[ROW_VECTORS] = {0}, before[ROW_VECTORS] = {0}, weights[ROW_VECTORS];
     UNROLLED_FOR (int word = 0; word < words; word++) {
         if (!PAIRED_ROWS || word % 2 == 0) x = read_activations(t->rows, 0, word);
         EACH_VECTOR {
-            const ints last = packed[j], earlier = words_together(f) == 2 ? before[j] : last;
+            const floats last = packed[j], earlier = words_together(f) == 2 ? before[j] : last;
             before[j] = last, packed[j] = read_packed(f, c, t->packed, j, word, earlier);
         }
-        if (PAIRED_ROWS) pin_ints(rows, packed);
+        if (PAIRED_ROWS) pin(rows, packed);
         EACH_VECTOR weights[j] = unpacked(f, packed[j], word);
-        if (PAIRED_ROWS) pin_ints(rows, weights);
-        EACH_VECTOR add_word(f, whole, sums, 0, j, weights[j], x, word);
+        if (PAIRED_ROWS) pin(rows, weights);
+        EACH_VECTOR add_word(f, whole, sums, 0, j, (ints)weights[j], x, word);
     }
 }
 
 // Each row's activations are loaded, used and dropped, which takes the fewest registers.
 INLINE void sum_rows(format f, int rows, const tile_cursor *t, int words, tile_ints whole, tile_floats sums) {
     UNROLLED_FOR (int word = 0; word < words; word++) {
-        ints weights[ROW_VECTORS];
-        EACH_VECTOR weights[j] = (ints)t->buffer[word][j];
-        pin_ints(rows, weights);
+        floats weights[ROW_VECTORS];
+        EACH_VECTOR weights[j] = t->buffer[word][j];
+        pin(rows, weights);
         EACH_ROW {
             const ints x = read_activations(t->rows, i, word);
-            EACH_VECTOR add_word(f, whole, sums, i, j, weights[j], x, word);
+            EACH_VECTOR add_word(f, whole, sums, i, j, (ints)weights[j], x, word);
         }
     }
 }
@@ -114,7 +109,7 @@ INLINE void sum_paired_rows(format f, int rows, const tile_cursor *t, int words,
 
 // In unrolled steps. One row prefetches as it reads.
 INLINE void sum_group(format f, int rows, const chunk *c, tile_cursor *t, tile_ints whole, tile_floats sums) {
-    const int inputs = !f.int8 ? 8 : f.usual ? GROUP : GROUP / 2, words = words_for(f.int8, inputs);
+    const int inputs = inputs_a_step(f), words = words_for(f.int8, inputs);
     const int size = size_of_group(f, c), lines = bytes_of_inputs(f, inputs) / CACHE_LINE;
     int done = 0;
     do {
@@ -150,7 +145,7 @@ INLINE void finish_sums(format f, int rows, const char *const terms[], tile_ints
         const floats start = read_term(terms[i], START);
         EACH_VECTOR sums[i][j] =
             (floats)finish_sum(f.bits, &whole[i / 2][j], i % 2, (ints)start) - (FOLDS_BIAS ? 0 : ROUNDER);
-        pin_floats(rows, sums[i]);
+        pin(rows, sums[i]);
     }
 }
 
@@ -158,7 +153,7 @@ INLINE void take_out_zeros(int rows, const char *const terms[], const floats zer
     EACH_ROW {
         const floats minus_sum = read_term(terms[i], MINUS_SUM);
         EACH_VECTOR sums[i][j] = multiply_add(zeros[j], minus_sum, sums[i][j]);
-        pin_floats(rows, sums[i]);
+        pin(rows, sums[i]);
     }
 }
 
@@ -166,13 +161,39 @@ INLINE void apply_row_scales(int rows, const char *const terms[], tile_floats su
     EACH_ROW {
         const floats scale = read_term(terms[i], SCALE), bias = read_term(terms[i], BIAS);
         EACH_VECTOR sums[i][j] = multiply_add(sums[i][j], scale, bias);
-        pin_floats(rows, sums[i]);
+        pin(rows, sums[i]);
     }
 }
 
 INLINE float *totals_at(const chunk *c, float *out, int i, int j) {
     const int64_t column = j < PANEL_VECTORS ? 0 : c->columns[j / PANEL_VECTORS];
     return out + i * c->out_stride + column + j % PANEL_VECTORS * LANES;
+}
+
+// Otherwise each group loads and stores them.
+INLINE bool totals_in_registers(format f, int rows) {
+    return f.bits > 8 || (ROOM_FOR_TOTALS && (f.int8 || rows == 1));
+}
+
+// Without FOLDS_BIAS the rows' scales are still due, and come last.
+INLINE void add_to_totals(format f, int rows, const chunk *c, const char *const terms[],
+                          const floats scales[], tile_floats sums, tile_floats totals, float *out) {
+    const bool row_scales_due = f.int8 && !FOLDS_BIAS;
+    ints row_scales[TILE_ROWS];
+    if (row_scales_due) EACH_ROW {
+            row_scales[i] = PAIRED_ROWS && i % 2 ? row_scales[i - 1] : read_activations(terms, i, SCALE);
+            EACH_VECTOR sums[i][j] *= scales[j];
+            pin(rows, sums[i]);
+        }
+    EACH_ROW {
+        if (!totals_in_registers(f, rows)) EACH_VECTOR totals[i][j] = load(totals_at(c, out, i, j));
+        EACH_VECTOR
+        if (row_scales_due)
+            add_float_products(&totals[i][j], i % 2, sums[i][j], row_scales[i], SCALE);
+        else
+            totals[i][j] = multiply_add(sums[i][j], scales[j], totals[i][j]);
+        if (!totals_in_registers(f, rows)) EACH_VECTOR store(totals_at(c, out, i, j), totals[i][j]);
+    }
 }
 
 // Adds a chunk's share to a tile of `out`.
@@ -184,14 +205,12 @@ INLINE void multiply_tile(format f, int rows, const chunk *shared, tile_place at
 
     tile_ints whole;
     tile_floats sums, totals;
-    const bool in_registers = f.bits > 8 || (ROOM_FOR_TOTALS && (f.int8 || rows == 1));
-    if (in_registers) EACH_ROW EACH_VECTOR totals[i][j] = load(totals_at(c, at.out, i, j));
+    if (totals_in_registers(f, rows)) EACH_ROW EACH_VECTOR totals[i][j] = load(totals_at(c, at.out, i, j));
 
     int64_t group = c->groups.first;
     do {
         if (rows == 1) prefetch_scales(f, c, group, ROW_PANELS);
-        if (rows > 1 && __builtin_expect(at.lines.first < at.lines.end, 0))
-            prefetch_share(shared, group, at.lines);
+        if (rows > 1) prefetch_share(shared, group, at.lines);
         const char *terms[TILE_ROWS];
         buffer_slot *const slots = t.buffer;
         EACH_ROW terms[i] = t.rows[i], t.rows[i] += place_of_word(TERMS);
@@ -203,7 +222,6 @@ INLINE void multiply_tile(format f, int rows, const chunk *shared, tile_place at
         start_sums(f, rows, terms, whole, sums);
         sum_group(f, rows, c, &t, whole, sums);
 
-        ints row_scales[TILE_ROWS];
         floats zeros[ROW_VECTORS], scales[ROW_VECTORS];
         if (f.int8) finish_sums(f, rows, terms, whole, sums);
         if (!f.usual) {
@@ -212,25 +230,11 @@ INLINE void multiply_tile(format f, int rows, const chunk *shared, tile_place at
         }
         if (f.int8 && FOLDS_BIAS) apply_row_scales(rows, terms, sums);
         EACH_VECTOR scales[j] = rows == 1 ? read_scales(f, c, group, j) : slots[SCALES_SLOT][j];
-        pin_floats(rows, scales);
-        EACH_ROW {
-            if (!in_registers) EACH_VECTOR totals[i][j] = load(totals_at(c, at.out, i, j));
-            if (f.int8 && !FOLDS_BIAS) {
-                row_scales[i] = PAIRED_ROWS && i % 2 ? row_scales[i - 1] : read_activations(terms, i, SCALE);
-                EACH_VECTOR sums[i][j] *= scales[j];
-                pin_floats(rows, sums[i]);
-            } else {
-                EACH_VECTOR totals[i][j] = multiply_add(sums[i][j], scales[j], totals[i][j]);
-                if (!in_registers) EACH_VECTOR store(totals_at(c, at.out, i, j), totals[i][j]);
-            }
-        }
-        if (f.int8 && !FOLDS_BIAS) EACH_ROW {
-                EACH_VECTOR add_float_products(&totals[i][j], i % 2, sums[i][j], row_scales[i], SCALE);
-                if (!in_registers) EACH_VECTOR store(totals_at(c, at.out, i, j), totals[i][j]);
-            }
+        pin(rows, scales);
+        add_to_totals(f, rows, c, terms, scales, sums, totals, at.out);
     } while (++group < c->groups.end);
     __asm__("" : "+r"(at.out)); // or GCC keeps every total's address all through the loop
-    if (in_registers) EACH_ROW EACH_VECTOR store(totals_at(c, at.out, i, j), totals[i][j]);
+    if (totals_in_registers(f, rows)) EACH_ROW EACH_VECTOR store(totals_at(c, at.out, i, j), totals[i][j]);
 }
 
 #undef EACH_ROW

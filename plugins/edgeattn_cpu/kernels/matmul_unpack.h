@@ -13,7 +13,7 @@ enum {
 typedef struct {
     int bits;
     bool int8;  // activations
-    bool usual; // groups of 32 and no zeros. For one row, also a float16 scale for each
+    bool usual; // groups of 32 and no zeros. Where weights are read packed, also a float16 scale a group
 } format;
 
 // Some groups of inputs, for a few adjacent panels. Past the last panel that is wanted, that one stands in.
@@ -30,6 +30,7 @@ typedef struct {
 
 INLINE int words_for(bool int8, int inputs) { return int8 ? inputs / 4 : inputs; }
 INLINE int size_of_group(format f, const chunk *c) { return f.usual ? GROUP : c->group_size; }
+INLINE int inputs_a_step(format f) { return !f.int8 ? 8 : f.usual ? GROUP : GROUP / 2; } // that is unrolled
 INLINE int bytes_of_inputs(format f, int count) { return count * (PANEL * f.bits / 8); }
 
 // ---- Vector `j` of a chunk's outputs, for a word that is counted from byte `at` of each panel.
@@ -43,24 +44,24 @@ INLINE bool starts_unit(format f, int word) {
 
 // The register with a word's weights. `earlier` is that of the word `words_together` before it. Codes that
 // meet floats are taken from the low 16 bits of each lane.
-INLINE ints read_packed(format f, const chunk *c, int64_t at, int j, int word, ints earlier) {
+INLINE floats read_packed(format f, const chunk *c, int64_t at, int j, int word, floats earlier) {
     const int unit = unit_bytes(f.bits, f.int8), bit = bit_of_word(f, word);
-    if (!starts_unit(f, word)) return !f.int8 && bit % 32 == 16 ? (ints)((bits)earlier >> 16) : earlier;
+    if (!starts_unit(f, word)) return !f.int8 && bit % 32 == 16 ? (floats)((bits)earlier >> 16) : earlier;
     const char *from =
         c->panels[j / PANEL_VECTORS].values + at + (bit / 8 * PANEL + j % PANEL_VECTORS * LANES * unit);
-    return (ints)(f.bits == 16 ? load_halves(from)
-                               : load_bytes(from + word % words_together(f) * sizeof(ints)));
+    if (f.bits == 16) return load_halves(from);
+    return load_bytes(from + word % words_together(f) * sizeof(floats));
 }
 
 // For int8, a byte a code: a 4-bit unit gives its low halves, then its high. For floats, a code times its
 // place value, which matmul_prepare.h has taken out of the activation.
-INLINE ints unpacked(format f, ints packed, int word) {
+INLINE floats unpacked(format f, floats packed, int word) {
     typedef uint8_t octets __attribute__((vector_size(4 * LANES)));
     if (f.bits > 8 || (f.int8 && f.bits == 8)) return packed;
-    if (is_signed(4, f.int8))
-        return (ints)(starts_unit(f, word) ? (octets)packed << 4 : (octets)packed & 0xf0);
-    if (f.int8) return (ints)(starts_unit(f, word) ? (octets)packed & 15 : (octets)packed >> 4);
-    return (ints)to_floats(packed & ((1 << f.bits) - 1) << place_of_code(f.bits, word));
+    if (!f.int8) return to_floats((ints)packed & ((1 << f.bits) - 1) << place_of_code(f.bits, word));
+    const octets codes = (octets)packed;
+    if (is_signed(4, true)) return (floats)(starts_unit(f, word) ? codes << 4 : codes & 0xf0);
+    return (floats)(starts_unit(f, word) ? codes & 15 : codes >> 4);
 }
 
 INLINE int64_t place_of_block(format f, const chunk *c, int64_t group) {
@@ -89,6 +90,7 @@ INLINE void prefetch_line(const chunk *c, int panels, int64_t at) {
 }
 
 INLINE void prefetch_share(const chunk *c, int64_t group, span lines) {
+    if (__builtin_expect(lines.first == lines.end, 1)) return; // as for most of many rows
     ROLLED_FOR (int64_t line = lines.first; line < lines.end; line++)
         prefetch_line(c, SHARED_PANELS, group * c->group_bytes + line * CACHE_LINE);
 }
@@ -118,20 +120,19 @@ INLINE void unpack_chunk(format f, const chunk *shared, int first, span lines, b
     for (int64_t group = c.groups.first; group < c.groups.end; group++) {
         prefetch_share(shared, group, lines);
         prefetch_scales(f, &c, group, SHARED_PANELS);
-        if (f.bits <= 8)
-            UNROLLED_FOR (int j = 0; j < SHARED_VECTORS; j++)
-                to[SCALES_SLOT][j] = read_scales(f, &c, group, j),
-                to[ZEROS_SLOT][j] = read_zeros(f, &c, group, j);
+        UNROLLED_FOR (int j = 0; j < SHARED_VECTORS; j++) {
+            if (f.bits <= 8) to[SCALES_SLOT][j] = read_scales(f, &c, group, j);
+            if (!f.usual) to[ZEROS_SLOT][j] = read_zeros(f, &c, group, j);
+        }
         to += WEIGHTS_SLOT;
-        const int inputs = f.int8 ? 16 : 8, words = words_for(f.int8, inputs);
-        ROLLED_FOR (int done = 0; done < c.group_size;
-                    done += inputs, to += words, at += bytes_of_inputs(f, inputs))
+        const int inputs = inputs_a_step(f), words = words_for(f.int8, inputs), size = size_of_group(f, &c);
+        ROLLED_FOR (int done = 0; done < size; done += inputs, to += words, at += bytes_of_inputs(f, inputs))
             UNROLLED_FOR (int j = 0; j < SHARED_VECTORS; j++) {
-                ints packed[2] = {0};
+                floats packed[2] = {0};
                 UNROLLED_FOR (int word = 0; word < words; word++) {
-                    ints *own = &packed[word % words_together(f)];
+                    floats *own = &packed[word % words_together(f)];
                     *own = read_packed(f, &c, at, j, word, *own);
-                    to[word][j] = (floats)unpacked(f, *own, word);
+                    to[word][j] = unpacked(f, *own, word);
                 }
             }
     }
