@@ -3,24 +3,24 @@
 import json
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from edgeattn import gpu
 from edgeattn.bench.lap import Course
-from edgeattn.cache import KVCache
+from edgeattn.gpu import GpuBackend
 from edgeattn.gpu.bandwidth import bandwidth
 from edgeattn.graph.fused import Fused
 from edgeattn.op.rounding import ceil_div
-from edgeattn.plugin.choice import choose
-from edgeattn.runtime.bridge import library
+from edgeattn.plugin.choice import Choice, choose
+from edgeattn.plugin.compiling import Profiles
 from edgeattn.runtime.decoder import Decoder
 
 _BEYOND_CACHES = 256 * 2**20
@@ -32,7 +32,7 @@ class Phase:
     """Seconds a token. Timing each kernel slows the whole, so their sum may pass a lap's time."""
 
     host: dict[str, float]
-    """By op. A fused attention includes its wait for the device."""
+    """By the program's op, or by onnxruntime's. There, a fused attention includes its wait for the device."""
     device: dict[str, float]
     """By the GPU's kernel."""
 
@@ -42,37 +42,41 @@ class Profile:
     prefill: Phase
     decode: Phase
     weight_nbytes: int
-    """What each decoded token reads: less than is stored, where scales are kept in float16."""
+    """What each decoded token reads."""
     cache_nbytes: int
     bandwidth: float
     """Bytes a second: in a plain read, or for a model that is wholly on a GPU in a copy there."""
 
 
+class _Timed(NamedTuple):
+    """A prefill or a decode."""
+
+    tokens: int
+    runs: int
+    """Of the model."""
+    seconds: Mapping[str, float]
+    """As the backend timed them."""
+
+
 def profile(fused: Fused, course: Course, *, backend: str, kv: str, threads: int) -> Profile:
+    """The backend times what it runs, and onnxruntime's trace has the rest."""
     with tempfile.TemporaryDirectory(prefix="edgeattn-") as scratch:
-        saved_before = library().ea_saved_bytes()
         decoder = Decoder(fused, backend=backend, kv=kv, threads=threads, trace=Path(scratch, "trace"))
-        weight_nbytes = decoder.weight_nbytes - (library().ea_saved_bytes() - saved_before)
         with closing(decoder):
-            rng, runs = np.random.default_rng(0), [0]
-
-            def feed(cache: KVCache, tokens: int, times: int) -> dict[str, float]:
-                with _device_times(backend) as seconds:
-                    for _ in range(times):
-                        decoder.forward([(cache, rng.integers(decoder.vocab_size, size=tokens))])
-                runs.append(runs[-1] + times * ceil_div(tokens, decoder.prefill_size))
-                return seconds
-
-            for context, tokens in (course.warm_up, course):
-                with decoder.manager.new() as cache:
-                    on_device = feed(cache, context, 1), feed(cache, 1, tokens)
+            choice = choose(decoder.report.backend, threads, [])
+            timed = [each for part in (course.warm_up, course) for each in _run(decoder, choice, part)]
             cache_nbytes = decoder.manager.nbytes_for(course.context)
         traced = _traced_runs(Path(scratch))
-    prefill, decode = (
-        Phase(_per_token(sum(traced[first:end], Counter()), tokens), _per_token(seconds, tokens))
-        for first, end, seconds, tokens in zip(runs[2:], runs[3:], on_device, course, strict=False)
-    )
-    return Profile(prefill, decode, weight_nbytes, cache_nbytes, _bandwidth(decoder, threads))
+
+    phases = []
+    for tokens, runs, seconds in timed:
+        own = _per_token([seconds], tokens)
+        if decoder.report.obstacle is None:
+            phases.append(Phase({}, own) if decoder.report.on_device else Phase(own, {}))
+        else:
+            phases.append(Phase(_per_token(islice(traced, runs), tokens), own))
+    *_, prefill, decode = phases
+    return Profile(prefill, decode, decoder.weight_nbytes, cache_nbytes, _bandwidth(decoder, choice))
 
 
 def host_bandwidth(threads: int) -> float:
@@ -87,29 +91,39 @@ def host_bandwidth(threads: int) -> float:
     return _BEYOND_CACHES / min(seconds)
 
 
-def _bandwidth(decoder: Decoder, threads: int) -> float:
-    choice = choose(decoder.report.backend, None, [])
-    if decoder.report.on_device and isinstance(choice.backend, gpu.GpuBackend):
+def _run(decoder: Decoder, choice: Choice, course: Course) -> Iterator[_Timed]:
+    rng, backend = np.random.default_rng(0), choice.backend
+    with decoder.manager.new() as cache:
+        for tokens, times in ((course.context, 1), (1, course.tokens)):
+            timer = backend.profile(choice.target) if isinstance(backend, Profiles) else nullcontext({})
+            with timer as seconds:
+                for _ in range(times):
+                    decoder.forward([(cache, rng.integers(decoder.vocab_size, size=tokens))])
+            yield _Timed(tokens * times, times * ceil_div(tokens, decoder.prefill_size), seconds)
+
+
+def _bandwidth(decoder: Decoder, choice: Choice) -> float:
+    if decoder.report.on_device and isinstance(choice.backend, GpuBackend):
         return bandwidth(choice.backend.gpu(choice.target.device))
-    return host_bandwidth(threads)
+    return host_bandwidth(choice.target.threads)
 
 
-def _device_times(backend: str) -> AbstractContextManager[dict[str, float]]:
-    on_gpu = isinstance(choose(backend, None, []).backend, gpu.GpuBackend)
-    return gpu.profile(backend) if on_gpu else nullcontext({})
-
-
-def _traced_runs(folder: Path) -> list[Any]:
+def _traced_runs(folder: Path) -> Iterator[dict[str, float]]:
     """For each run of the graph, its seconds by op. onnxruntime writes a run's event after its nodes'."""
-    runs: list[Any] = [Counter()]
+    runs: list[dict[str, float]] = [defaultdict(float)]
     for path in folder.iterdir():
         for event in json.loads(path.read_bytes()):
             if event["name"].endswith(_KERNEL):
                 runs[-1][event["args"]["op_name"]] += event["dur"] / 1e6
             elif event["name"] == "model_run":
-                runs.append(Counter())
-    return runs
+                runs.append(defaultdict(float))
+    return iter(runs)
 
 
-def _per_token(seconds: Mapping[str, float], tokens: int) -> dict[str, float]:
-    return {name: each / tokens for name, each in sorted(seconds.items(), key=lambda pair: -pair[1])}
+def _per_token(runs: Iterable[Mapping[str, float]], tokens: int) -> dict[str, float]:
+    """Summed over the runs, with the longest first."""
+    total: dict[str, float] = defaultdict(float)
+    for run in runs:
+        for name, seconds in run.items():
+            total[name] += seconds / tokens
+    return dict(sorted(total.items(), key=lambda pair: -pair[1]))

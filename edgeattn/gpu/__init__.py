@@ -14,4 +14,4 @@ def profile(backend: str) -> AbstractContextManager[dict[str, float]]:
     choice = choose(backend, None, [])
     if not isinstance(choice.backend, GpuBackend):
         raise BadInput(f"backend {choice.name} has no kernels to time: name a GPU backend")
-    return choice.backend.gpu(choice.target.device).profile()
+    return choice.backend.profile(choice.target)

@@ -5,6 +5,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from edgeattn import forks
@@ -89,6 +90,9 @@ class GpuBackend:
         }
         kernels = Kernels(gpu, {bits: selector.tiles(bits, len(specs)) for bits in sorted(formats)})
         return GpuExecutable(gpu, kernels, program, files, specs, allocators)
+
+    def profile(self, target: Target) -> AbstractContextManager[dict[str, float]]:
+        return self.gpu(target.device).profile()
 
     def gpu(self, index: int) -> "Gpu":
         """Opened once, and again after it was lost."""

@@ -60,4 +60,4 @@ def compiles_for_gpu(backend: object) -> bool:
 @runtime_checkable
 class Profiles(Protocol):
     def profile(self, target: Target) -> AbstractContextManager[dict[str, float]]:
-        """The seconds in each kind of op, for all that the backend's executables run inside the block."""
+        """The seconds in each kind of op or kernel, for what the backend runs inside the block."""

@@ -4,10 +4,15 @@ from xml.etree import ElementTree
 
 import pytest
 
+import exports
+import gpus
 from commands import assert_mistake, edgeattn_here
 from edgeattn.bench.lap import Course, Lap, apart, run_lap
+from edgeattn.bench.profile import profile
 from edgeattn.bench.results import in_turns, with_spread
 from edgeattn.errors import Error, OutOfMemory
+from edgeattn.graph import fuse_decoder
+from edgeattn.graph.fused import Fused
 
 QUICK = ("--backend", "cpu", "--kv", "int8", "--rounds", 1, "--tokens", 4, "--threads", 1)
 
@@ -25,11 +30,28 @@ def test_it_measures_beside_onnxruntime_and_draws_and_profiles(folder, tmp_path)
     assert all(
         each["prefill"] > 0 < each["decode"] and each["peak_nbytes"] > 2**20 for each in found["results"]
     )
-    (profile,) = found["profiles"].values()
-    assert "FusedAttention" in profile["prefill"]["host"].keys() & profile["decode"]["host"].keys()
-    assert profile["weight_nbytes"] > 0 < profile["cache_nbytes"]
+    (times,) = found["profiles"].values()
+    for phase in (times["prefill"], times["decode"]):
+        assert phase["host"]["attend"] > 0 < phase["host"]["product"] and not phase["device"]
+    assert times["weight_nbytes"] > 0 < times["cache_nbytes"]
     words = {each.text for each in ElementTree.parse(picture).iter()}
     assert {"cpu int8", "onnxruntime", "Decode, tokens/s"} <= words
+
+
+def profiled(name, backend, folder):
+    fuse_decoder(exports.path(name), folder)
+    found = profile(Fused.read(folder), Course(9, 2), backend=backend, kv="int8", threads=1)
+    return found.prefill, found.decode
+
+
+def test_a_graph_that_runs_in_onnxruntime_is_profiled_by_its_nodes(tmp_path):
+    for phase in profiled("genai-llama-fp32", "reference", tmp_path):
+        assert phase.host["FusedAttention"] > 0 and not phase.device
+
+
+def test_a_model_on_a_gpu_is_profiled_by_its_kernels(tmp_path):
+    for phase in profiled("genai-llama-fp32", gpus.need("vulkan").name, tmp_path):
+        assert phase.device["product"] > 0 < phase.device["flash"] and not phase.host
 
 
 def test_the_table_has_a_ratio_to_onnxruntime(folder):
