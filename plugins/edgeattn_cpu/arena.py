@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from edgeattn.errors import BadInput
-from edgeattn.gpu.model.rows import slots
+from edgeattn.op.memory_planning import assign_slots
 from edgeattn.op.program import Gather, Input, Routine, operands
 from edgeattn.op.rounding import round_up
 from edgeattn.plugin.memory import ALIGNMENT
@@ -33,7 +33,7 @@ class ArenaPlan:
         """Counts that meet in an op."""
         self._widest: dict[int, dict[int, int]] = defaultdict(dict)
         """For each slot, by count."""
-        slot_of = slots(routine, widths)
+        slot_of = assign_slots(routine, widths)
         for name, op in routine.ops.items():
             if name not in counts:
                 counts[name], *others = (counts[each] for each in operands(op))

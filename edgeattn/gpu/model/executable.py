@@ -19,6 +19,7 @@ from edgeattn.gpu.model.weights import Weights
 from edgeattn.gpu.pool import GpuPool
 from edgeattn.gpu.scratch import Scratch
 from edgeattn.op import Array, AttentionSpec
+from edgeattn.op.memory_planning import assign_slots
 from edgeattn.op.program import Attend, Gather, Input, Program, Routine, widths
 from edgeattn.op.weights import Files
 from edgeattn.plugin import Allocator
@@ -45,7 +46,7 @@ class _Routine:
 
     def __init__(self, routine: Routine, specs: Sequence[AttentionSpec]) -> None:
         self.routine, self.widths = routine, widths(routine, specs)
-        self.slots = rows.slots(routine, self.widths)
+        self.slots = assign_slots(routine, self.widths)
         self.inputs = {name: op for name, op in routine.ops.items() if isinstance(op, Input)}
         self.gathers = {name: op for name, op in routine.ops.items() if isinstance(op, Gather)}
         self.attends = {op.index: name for name, op in routine.ops.items() if isinstance(op, Attend)}
