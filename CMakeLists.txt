@@ -29,5 +29,6 @@ if(EDGEATTN_SANITIZE)
 endif()
 
 add_subdirectory(edgeattn/runtime)
+add_subdirectory(edgeattn/text)
 add_subdirectory(plugins/edgeattn_cpu)
 install(DIRECTORY kernels_cl/ DESTINATION edgeattn_opencl/kernels PATTERN ".*" EXCLUDE)

@@ -1,4 +1,4 @@
-"""Build the CPU library for any architecture, and run Python or `edgeattn` with it under qemu."""
+"""Build the CPU's library and the sampler for any architecture, and run Python or `edgeattn` with them."""
 
 import functools
 import os
@@ -28,7 +28,7 @@ class Workshop:
         self.built = functools.cache(self._build)
 
     def _build(self, build):
-        """The folder in which the project's own CMake files have built the library, with -Werror."""
+        """The folder in which the project's own CMake files have built the libraries, with -Werror."""
         folder, triple = self._folder / str(build), f"{build.architecture}-linux-gnu"
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
@@ -52,7 +52,8 @@ class Workshop:
                 *(f"-D{key}={value}" for key, value in settings.items()),
             ]
         )
-        run([tool("cmake"), "--build", folder, "--target", "edgeattn_cpu", "--parallel", os.cpu_count()])
+        targets = ["--target", "edgeattn_cpu", "edgeattn_sampling"]
+        run([tool("cmake"), "--build", folder, *targets, "--parallel", os.cpu_count()])
         _install(folder)
         return folder
 
@@ -60,7 +61,7 @@ class Workshop:
         return self.python(build, cpu, "-m", "edgeattn", *arguments)
 
     def python(self, build, cpu, *arguments):
-        """Python with that build of the library, on qemu's `cpu`, or if None on this machine's."""
+        """Python with that build of the libraries, on qemu's `cpu`, or if None on this machine's."""
         python, packages, emulator = sys.executable, sysconfig.get_path("platlib"), []
         if cpu is not None:
             emulator = [tool(f"qemu-{build.architecture}"), "-cpu", cpu]
@@ -82,6 +83,7 @@ def _install(folder):
     shutil.copytree(ROOT / "edgeattn", site / "edgeattn")
     shutil.copytree(ROOT / package, site / package.name)
     shutil.copy(folder / package / "libedgeattn_cpu.so", site / package.name)
+    shutil.copy(folder / "edgeattn/text/libedgeattn_sampling.so", site / "edgeattn/text")
     (metadata := site / "edgeattn-0.dist-info").mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: edgeattn\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text(

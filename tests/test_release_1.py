@@ -52,6 +52,19 @@ def test_a_conversation_goes_on_with_either_form_of_its_model(name, form):
         assert conversation.messages == expected["messages"][:1]
 
 
+@pytest.mark.native
+@pytest.mark.parametrize("name", ["gemma3_text", "genai-llama-tied-int4", "llama"])
+def test_onnxruntime_runs_the_functions_of_an_old_graph_for_a_backend_that_only_attends(name):
+    """Its matmuls are calls of Linear functions. A Llama's layers, with their attention, are in a Chain."""
+    expected = json.loads((stored(name) / "expected.json").read_text())
+    graph = (stored(name) / "prepared" / "fused.onnx").read_bytes()
+    assert (b"Linear" in graph, b"Chain" in graph) == (True, "llama" in name)
+    with edgeattn.load(stored(name) / "prepared", kv=expected["kv"], backend="reference") as model:
+        logits = model.resume(stored(name) / "chat.edgeattn").feed([9])
+    wanted = np.array(expected["logits_after_token_9"])
+    assert np.linalg.norm(logits - wanted) / np.linalg.norm(wanted) < MOST_ERROR["int8"]
+
+
 def writable(name, tmp_path):
     folder = shutil.copytree(stored(name) / "original", tmp_path / name, copy_function=shutil.copyfile)
     folder.chmod(0o755)

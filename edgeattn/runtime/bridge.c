@@ -1,13 +1,12 @@
-// edgeattn.FusedAttention as a custom op of onnxruntime. graph/manifest.py describes the node.
+// Run a FusedAttention node on its session's backend.
 //
 // A graph is untrusted, and kernels check nothing. So all that a node says is checked here, against
 // what bridge.py set up from the manifest and against the step that the backend was given.
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "ops.h"
+#include "bridge.h"
 
 // The sizes of a node's inputs. `queries` and `appended` count the tokens of one row of the batch.
 typedef struct {
@@ -67,24 +66,14 @@ EA_EXPORT void ea_close(ea_session *session, int64_t ticket) {
 }
 
 static ea_session *session_of(const tensor *x) {
-    const int64_t ticket = x->type == ORT_TYPE_INT64 && x->count == 1 ? *(const int64_t *)x->data : 0;
+    const int64_t ticket = x->count == 1 ? *(const int64_t *)x->data : 0;
     if (ticket <= 0 || places[ticket % PLACES].ticket != ticket) return NULL;
     ea_session *session = places[ticket % PLACES].session;
     return session->running ? session : NULL;
 }
 
-static bool is_native(const ea_node *node) { return node->attend && node->planned->native; }
-
-bool never_calls_python(const tensor *ticket) {
-    const ea_session *session = session_of(ticket);
-    for (int64_t index = 0; session && index < session->count; index++)
-        if (!is_native(&session->nodes[index])) return false;
-    return session && !session->plan;
-}
-
 // ---- A node's inputs.
 
-enum { TICKET, Q, K, V, MASK, BIAS, COS, SIN, INPUTS };
 static const int64_t MAX_ROWS = 1 << 30;
 
 // Whether x is (batch, tokens, heads * dim) or (batch, tokens, heads, dim).
@@ -99,7 +88,7 @@ static ea_rows rows(const char *data, int64_t heads, int64_t dim) {
 
 static const char *describe_rows(const ea_node *node, const tensor *in, ea_sizes *sizes, ea_call *call) {
     int64_t batch = in[Q].sizes[0], queries = in[Q].sizes[1];
-    int64_t appended = node->packed ? queries : given(&in[K]) ? in[K].sizes[1] : 0;
+    int64_t appended = node->packed ? queries : in[K].given ? in[K].sizes[1] : 0;
     int64_t heads = node->heads + (node->packed ? 2 * node->kv_heads : 0);
     if (!has_shape(&in[Q], batch, queries, heads, node->head_dim))
         return "the queries do not have the heads that the manifest gives";
@@ -110,7 +99,7 @@ static const char *describe_rows(const ea_node *node, const tensor *in, ea_sizes
     if (node->packed && in[Q].count) {
         call->k.data = in[Q].data + node->heads * call->q.head;
         call->v.data = in[Q].data + (node->heads + node->kv_heads) * call->q.head;
-    } else if (!node->packed && (given(&in[K]) || given(&in[V]))) {
+    } else if (!node->packed && (in[K].given || in[V].given)) {
         if (!has_shape(&in[K], batch, appended, node->kv_heads, node->head_dim) ||
             !has_shape(&in[V], batch, appended, node->kv_heads, node->value_dim))
             return "the keys and values do not match the queries in batch or heads, or each other in length";
@@ -144,19 +133,19 @@ static bool changes_nothing(const tensor *mask, bool additive) {
 }
 
 static const char *describe_mask(const ea_node *node, const tensor *in, ea_call *call) {
-    const tensor *x = given(&in[BIAS]) ? &in[BIAS] : &in[MASK];
-    if (!given(x)) return NULL;
+    const tensor *x = in[BIAS].given ? &in[BIAS] : &in[MASK];
+    if (!x->given) return NULL;
     const ea_planned *planned = node->planned;
     int64_t full[MAX_RANK] = {planned->sizes.batch, node->heads, planned->sizes.queries, planned->keys};
-    int64_t strides[MAX_RANK], stride = given(&in[BIAS]) ? sizeof(float) : 1;
+    int64_t strides[MAX_RANK], stride = in[BIAS].given ? sizeof(float) : 1;
     for (int axis = MAX_RANK - 1; axis >= 0; axis--) {
         if (x->rank != MAX_RANK || (x->sizes[axis] != 1 && x->sizes[axis] != full[axis]))
             return "the mask does not broadcast to (batch, heads, queries, keys)";
         strides[axis] = x->sizes[axis] == 1 ? 0 : stride;
         stride *= x->sizes[axis];
     }
-    if (!changes_nothing(x, given(&in[BIAS])))
-        call->mask = (ea_mask){x->data, given(&in[BIAS]), strides[0], strides[1], strides[2], strides[3]};
+    if (!changes_nothing(x, in[BIAS].given))
+        call->mask = (ea_mask){x->data, in[BIAS].given, strides[0], strides[1], strides[2], strides[3]};
     return NULL;
 }
 
@@ -211,42 +200,28 @@ static bool smooth(ea_session *session, const ea_node *node, ea_call *call) {
 
 static const char *attend(ea_session *session, int64_t index, const ea_call *call) {
     const ea_node *node = &session->nodes[index];
-    if (is_native(node)) return node->attend(node->binding, call);
+    if (node->attend && node->planned->native) return node->attend(node->binding, call);
     session->done = false;
     session->attend(index, call);
     return session->done ? NULL : RAISED;
 }
 
-static ort_status run(const op_call *from) {
-    const tensor *in = from->in;
+ort_status run_attention(const node_run *run) {
+    const tensor *in = run->in;
     ea_session *session = session_of(&in[TICKET]);
     if (!session) return refuse("FusedAttention runs only in the session that edgeattn made");
 
-    ea_call call = {.parallel = from->parallel, .parallel_context = from->parallel_context};
-    const char *failure = prepare(session, from->index, in, &call);
+    ea_call call = {.parallel = on_session_threads, .parallel_context = run->context};
+    const char *failure = prepare(session, run->index, in, &call);
     if (!failure) {
-        const ea_node *node = &session->nodes[from->index];
+        const ea_node *node = &session->nodes[run->index];
         int64_t sizes[] = {in[Q].sizes[0], in[Q].sizes[1], node->heads * node->value_dim};
-        ort_status status = make_output(from, sizes, 3, &call.out);
+        ort_status status = make_output(run->context, sizes, &call.out);
         if (status) return status;
         if (node->smoothing && !smooth(session, node, &call)) return refuse("out of memory");
-        failure = attend(session, from->index, &call);
+        failure = attend(session, run->index, &call);
     }
     if (!failure) return NULL;
-    session->failure = failure, session->failed_node = from->index;
+    session->failure = failure, session->failed_node = run->index;
     return refuse(failure);
 }
-
-const op attention_op = {
-    .inputs = INPUTS,
-    .required = Q + 1,
-    .types = {[TICKET] = ORT_TYPE_INT64,
-              ORT_TYPE_FLOAT,
-              ORT_TYPE_FLOAT,
-              ORT_TYPE_FLOAT,
-              [MASK] = ORT_TYPE_BOOL,
-              ORT_TYPE_FLOAT,
-              ORT_TYPE_FLOAT,
-              ORT_TYPE_FLOAT},
-    .run = run,
-};

@@ -20,7 +20,6 @@ from edgeattn.graph.manifest import Attention
 from edgeattn.op import Array, AttentionSpec, Rotation
 from edgeattn.op.smoothing import packed_gain
 from edgeattn.plugin import Pool, native
-from edgeattn.plugin.cores import forced_isa
 
 T = TypeVar("T")
 
@@ -90,24 +89,11 @@ def library_path() -> Path:
 
 
 @functools.cache
-def library() -> ctypes.CDLL:
+def _library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(library_path()))
     loaded.ea_open.argtypes, loaded.ea_open.restype = (POINTER(_Session), c_int64), c_bool
     loaded.ea_close.argtypes, loaded.ea_close.restype = (POINTER(_Session), c_int64), None
-    loaded.ea_choose_kernels.argtypes, loaded.ea_choose_kernels.restype = (c_char_p, c_int64, c_bool), None
-    loaded.ea_has_kernels.argtypes, loaded.ea_has_kernels.restype = (c_char_p,), c_bool
-    loaded.ea_saved_bytes.restype = c_int64
     return loaded
-
-
-def has_x86_kernels() -> bool:
-    """Whether the processor, and EDGEATTN_CPU_ISA, allow AVX2 or better. If not, onnxruntime multiplies."""
-    return bool(library().ea_has_kernels(os.fsencode(forced_isa())))
-
-
-def choose_kernels(threads: int, *, chained: bool) -> None:
-    """For the next session. Without `chained`, onnxruntime runs a Chain's links as nodes."""
-    library().ea_choose_kernels(os.fsencode(forced_isa()), threads, chained)
 
 
 class Bridge:
@@ -150,11 +136,11 @@ class Bridge:
         self._session.nodes, self._session.count = self._nodes, len(attentions)
 
         tickets = (int.from_bytes(os.urandom(8), "little") >> 1 for _ in range(1000))
-        ticket = next((each for each in tickets if library().ea_open(self._session, each)), None)
+        ticket = next((each for each in tickets if _library().ea_open(self._session, each)), None)
         if ticket is None:
             raise Unsupported("thousands of edgeattn sessions are open at once: close some")
         self.ticket = np.array(ticket, np.int64)
-        weakref.finalize(self, library().ea_close, self._session, ticket).atexit = False
+        weakref.finalize(self, _library().ea_close, self._session, ticket).atexit = False
 
     def bind(self, index: int, pool: Pool, layer: int) -> bool:
         """Let a node call `pool` directly, if it is native."""

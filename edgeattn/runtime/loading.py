@@ -11,7 +11,7 @@ from edgeattn.errors import BadInput, Unsupported
 from edgeattn.graph.fused import Fused
 from edgeattn.graph.manifest import Manifest
 from edgeattn.plugin.cores import thread_limit
-from edgeattn.runtime.bridge import choose_kernels, library_path
+from edgeattn.runtime.bridge import library_path
 
 FATAL = 4  # onnxruntime logs each error that it also raises
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -73,7 +73,6 @@ def _open(fused: Fused, options: Any, threads: int, arguments: dict[str, Any]) -
     import onnxruntime
 
     if not _entry(options, _REGISTERED):
-        choose_kernels(threads, chained=not options.enable_profiling)  # a trace times whole nodes
         options.register_custom_ops_library(str(library_path()))
         options.add_session_config_entry(_REGISTERED, "1")
     if fused.manifest.weights:

@@ -8,9 +8,9 @@
 #include <stdint.h>
 
 enum { ORT_TABLE_VERSION = 17, ORT_OP_VERSION = 16 };
-enum { ORT_TYPE_ANY = 0, ORT_TYPE_FLOAT = 1, ORT_TYPE_UINT8 = 2, ORT_TYPE_INT64 = 7, ORT_TYPE_BOOL = 9 };
+enum { ORT_TYPE_FLOAT = 1, ORT_TYPE_INT64 = 7, ORT_TYPE_BOOL = 9 };
 enum { ORT_CODE_FAIL = 1 };
-enum { ORT_PORT_REQUIRED = 0, ORT_PORT_OPTIONAL = 1, ORT_PORT_VARIADIC = 2 };
+enum { ORT_PORT_REQUIRED = 0, ORT_PORT_OPTIONAL = 1 };
 enum { ORT_MEMORY_DEFAULT = 0 };
 
 typedef struct ort_failure *ort_status; // NULL for success
@@ -27,20 +27,13 @@ typedef void (*ort_function)(void);
     X(61, GetDimensionsCount, ort_status, (const void *shape, size_t *rank))                                 \
     X(62, GetDimensions, ort_status, (const void *shape, int64_t *sizes, size_t rank))                       \
     X(65, GetTensorTypeAndShape, ort_status, (const void *value, void **shape))                              \
-    X(85, KernelInfoGetAttribute_float, ort_status, (const void *info, const char *name, float *number))     \
     X(86, KernelInfoGetAttribute_int64, ort_status, (const void *info, const char *name, int64_t *number))   \
     X(90, KernelContext_GetInput, ort_status, (const void *context, size_t index, const void **value))       \
     X(91, KernelContext_GetOutput, ort_status,                                                               \
       (void *context, size_t index, const int64_t *sizes, size_t rank, void **value))                        \
     X(93, ReleaseStatus, void, (ort_status status))                                                          \
     X(99, ReleaseTensorTypeAndShapeInfo, void, (void *shape))                                                \
-    X(162, KernelInfoGetAttributeArray_float, ort_status,                                                    \
-      (const void *info, const char *name, float *numbers, size_t *count))                                   \
-    X(163, KernelInfoGetAttributeArray_int64, ort_status,                                                    \
-      (const void *info, const char *name, int64_t *numbers, size_t *count))                                 \
     X(230, KernelInfo_GetInputCount, ort_status, (const void *info, size_t *count))                          \
-    X(249, KernelInfoGetConstantInput_tensor, ort_status,                                                    \
-      (const void *info, size_t index, int *is_constant, const void **value))                                \
     X(274, KernelContext_ParallelFor, ort_status,                                                            \
       (const void *context, void (*work)(void *, size_t), size_t total, size_t batches, void *data))
 
@@ -63,8 +56,8 @@ typedef struct {
     int (*GetInputCharacteristic)(const void *op, size_t index);
     int (*GetOutputCharacteristic)(const void *op, size_t index);
     int (*GetInputMemoryType)(const void *op, size_t index);
-    int (*GetVariadicInputMinArity)(const void *op);
-    int (*GetVariadicInputHomogeneity)(const void *op);
+    ort_function GetVariadicInputMinArity;
+    ort_function GetVariadicInputHomogeneity;
     ort_function GetVariadicOutputMinArity;
     ort_function GetVariadicOutputHomogeneity;
     ort_status (*CreateKernelV2)(const void *op, const void *api, const void *info, void **kernel);

@@ -1,18 +1,20 @@
 """From logits to a token, in transformers' order: the processors, temperature, top-k, top-p, then min-p.
 
-All but the processors is in runtime/sampling.c.
+All but the processors is in sampling.c.
 """
 
+import functools
 import random
-from ctypes import Structure, byref, c_double, c_int64, c_uint64, c_void_p
+from ctypes import CDLL, Structure, byref, c_bool, c_double, c_int64, c_uint64, c_void_p
 from typing import Any
 
 import numpy as np
 
 from edgeattn.errors import Error
+from edgeattn.files import installed_file
 from edgeattn.op import Array
 from edgeattn.plugin import native
-from edgeattn.runtime.bridge import has_x86_kernels, library
+from edgeattn.plugin.cores import forced_isa
 from edgeattn.text.options import Settings
 from edgeattn.text.processors import LogitsProcessor
 
@@ -39,7 +41,7 @@ class Sampler:
         temperature = 0 if greedy else min(settings.temperature, _MOST_TEMPERATURE)
         seed = random.Random(settings.seed).getrandbits(64)
         self._state = byref(_State(temperature, settings.top_p, settings.min_p, settings.top_k, seed))
-        self._sample = _function()
+        self._sample = _function(forced_isa())
         self._process = LogitsProcessor(settings, prompt) if LogitsProcessor.is_needed(settings) else None
 
     def __call__(self, logits: Array) -> int:
@@ -56,8 +58,11 @@ class Sampler:
         return token
 
 
-def _function() -> Any:
+@functools.cache
+def _function(isa: str) -> Any:
     """Its arguments must be ctypes' own objects: converting them by `argtypes` is slower."""
-    function = library().ea_sample_avx2 if has_x86_kernels() else library().ea_sample
+    library = CDLL(str(installed_file("edgeattn.text", "libedgeattn_sampling.so")))
+    library.ea_has_avx2.restype = c_bool
+    function = library.ea_sample_avx2 if isa != "portable" and library.ea_has_avx2() else library.ea_sample
     function.restype = c_int64
     return function

@@ -1,4 +1,4 @@
-// Draw a token from logits, for text/sampling.py. NumPy's twenty calls would cost a tenth of a step.
+// Draw a token from logits, for sampling.py. NumPy's twenty calls would cost a tenth of a step.
 //
 // Nothing is sorted. A token is drawn from all, and is within top-p if the likelier ones weigh less than p.
 // If it is not, neither is any less likely one, and the draw is repeated among the likelier. That is exact.
@@ -9,8 +9,12 @@
 
 #include "native.h"
 
+#ifdef __ARM_NEON
+#include <arm_neon.h>
+#endif
+
 #ifndef LANES
-#define LANES 4
+#define LANES 4 // NEON's and SSE's
 #endif
 
 enum { MOST_BLOCKS = 1024, RUN = 64 };
@@ -41,6 +45,8 @@ static inline floats larger(floats a, floats b) {
     return __builtin_ia32_maxps256(a, b);
 #elif defined __SSE__
     return __builtin_ia32_maxps(a, b);
+#elif defined __ARM_NEON
+    return vmaxq_f32(a, b);
 #else
     return (floats)(((a > b) & (ints)a) | (~(a > b) & (ints)b));
 #endif
@@ -197,3 +203,18 @@ EA_EXPORT int64_t ea_sample(ea_sampler *s, const float *logits, int64_t count) {
         if ((total = weigh(&r, least)) < limit) return token;
     }
 }
+
+// Whether this processor, and its system, can run ea_sample_avx2.
+#ifndef __x86_64__
+EA_EXPORT bool ea_has_avx2(void) { return false; }
+#elif LANES == 4
+#include <cpuid.h>
+
+EA_EXPORT bool ea_has_avx2(void) {
+    unsigned a, b, c, d;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_FMA) || !(c & bit_OSXSAVE)) return false;
+    __asm__("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+    const bool saves_ymm = (a & 6) == 6;
+    return saves_ymm && __get_cpuid_count(7, 0, &a, &b, &c, &d) && b & bit_AVX2;
+}
+#endif

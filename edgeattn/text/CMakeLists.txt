@@ -1,0 +1,11 @@
+add_library(edgeattn_sampling MODULE sampling.c)
+target_link_libraries(edgeattn_sampling PRIVATE $<$<NOT:$<PLATFORM_ID:Windows>>:m>)
+target_compile_options(edgeattn_sampling PRIVATE -ffp-contract=fast -fno-math-errno)
+
+include(CheckSymbolExists)
+check_symbol_exists(__x86_64__ "" TARGET_IS_X86_64)
+if(TARGET_IS_X86_64)
+  target_sources(edgeattn_sampling PRIVATE sampling_avx2.c)
+  set_source_files_properties(sampling_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
+endif()
+install(TARGETS edgeattn_sampling LIBRARY DESTINATION edgeattn/text)
