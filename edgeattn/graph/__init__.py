@@ -11,7 +11,7 @@ from edgeattn.graph.fused import Fused
 
 __all__ = ["VERSION", "fuse_decoder", "fuse_model"]
 
-VERSION = 4
+VERSION = 5
 """Goes up whenever `fuse_decoder` would write other bytes for the same model.
 
 Models in the cache folder are then fused again, and saved conversations rebuild their keys. Prepared folders

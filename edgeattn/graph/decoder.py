@@ -11,6 +11,7 @@ from edgeattn.graph import source, tidy, tokens
 from edgeattn.graph.context import weight_nbytes
 from edgeattn.graph.embedding import gather_first
 from edgeattn.graph.facts import PAST
+from edgeattn.graph.feeds import derive_feeds
 from edgeattn.graph.fused import Fused
 from edgeattn.graph.lengths import feed_length
 from edgeattn.graph.manifest import Generation, Unfused
@@ -72,6 +73,9 @@ def fuse(path: Path) -> Fused:
     )
     context = min(filter(None, (fused.manifest.context_length, lengths.limit)), default=None)
     manifest = replace(fused.manifest, generation=generation, context_length=context)
+    if fused.lowered is not None:
+        feeds = derive_feeds(fused.lowered, manifest)
+        manifest = replace(manifest, generation=replace(generation, feeds=feeds))
     gather_first(rewrite.builder)  # for onnxruntime alone, so after all that reads the graph
     return replace(fused, graph=loaded.serialize(), manifest=manifest)
 

@@ -1,22 +1,40 @@
-"""What the manifest of a format 1 folder does not say, read from its graph with no onnx package."""
+"""What the manifest and the program of a format 1 folder do not say, read from its fused graph."""
 
-from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
 
 from edgeattn.errors import BadInput
 from edgeattn.graph.fused import GRAPH_FILE, Fused
 from edgeattn.graph.manifest import LENGTH, POSITION_IDS, POSITIONS
-from edgeattn.graph.wire import fields, read_varint
+from edgeattn.graph.messages import Node, Tensor, read_graph
+from edgeattn.op.program import Op, Product, Program
+from edgeattn.op.weights import Files
 
-# Fields, by their numbers in onnx.proto.
-_GRAPH, _NODE, _INITIALIZER = 7, 1, 5
-_INPUT, _OUTPUT, _OP, _ATTRIBUTE = 1, 2, 4, 5
-_ATTRIBUTE_INT, _ATTRIBUTE_TENSOR = 3, 5
-_INT64_DATA, _NAME, _RAW_DATA = 7, 8, 9
-
+# As protobuf encodes a node's op_type, and an attribute's name with the integer after it.
+_MATMUL, _LEVEL_4 = b"\x22\x0bMatMulNBits", b"\x0a\x0eaccuracy_level\x18\x04"
 _ORDERINGS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _KEEP_LARGEST = ("Cast", "ReduceMax", "Reshape", "Squeeze", "Unsqueeze")
 
-_Message = defaultdict[int, list[bytes]]
+
+def with_rounding(program: Program, graph: bytes) -> Program:
+    """Format 1 does not record `Product.rounds_activations`, but its fused ONNX `graph` tells.
+
+    Activations are rounded if every MatMulNBits allows it, those in the graph's functions too.
+    """
+    if graph.count(_LEVEL_4) != graph.count(_MATMUL):
+        return program
+
+    def upgraded(op: Op) -> Op:
+        if isinstance(op, Product) and any(each.blocks for each in op.matrices):
+            return replace(op, rounds_activations=True)
+        return op
+
+    return Program(
+        tuple(
+            replace(routine, ops={name: upgraded(op) for name, op in routine.ops.items()})
+            for routine in program.routines
+        )
+    )
 
 
 def rope_switch(fused: Fused) -> int | None:
@@ -24,22 +42,20 @@ def rope_switch(fused: Fused) -> int | None:
     if LENGTH.encode() not in fused.graph and b"ReduceMax" not in fused.graph:
         return None
     try:
-        return _compared_with_length(_message(_message(fused.graph)[_GRAPH][0]))
-    except (ValueError, IndexError) as error:
+        return _compared_with_length(*read_graph(fused.graph))
+    except (ValueError, LookupError) as error:
         raise BadInput(f"{GRAPH_FILE} is damaged ({error}): prepare the model again") from None
 
 
-def _compared_with_length(graph: _Message) -> int | None:
-    numbers = {tensor[_NAME][0]: _number(tensor) for tensor in map(_message, graph[_INITIALIZER])}
+def _compared_with_length(nodes: list[Node], initializers: dict[str, Tensor]) -> int | None:
+    numbers = {name: _integer(tensor) for name, tensor in initializers.items()}
     # By how much each value's largest element exceeds the length, and the values that have only that element.
-    excess = {LENGTH.encode(): 0, POSITION_IDS.encode(): -1, POSITIONS.encode(): -1}
-    single = {LENGTH.encode()}
-    for node in map(_message, graph[_NODE]):
-        op, output, (first, second, *_) = node[_OP][0].decode(), node[_OUTPUT][0], [*node[_INPUT], b"", b""]
+    excess = {LENGTH: 0, POSITION_IDS: -1, POSITIONS: -1}
+    single = {LENGTH}
+    for op, inputs, (output, *_), attributes in nodes:
+        first, second, *_ = *inputs, "", ""
         if op == "Constant":
-            value = _message(node[_ATTRIBUTE][0])
-            tensors = value[_ATTRIBUTE_TENSOR]
-            numbers[output] = _number(_message(tensors[0])) if tensors else _varint(value[_ATTRIBUTE_INT])
+            numbers[output] = attributes.get("value_int", _integer(attributes.get("value")))
         elif first in excess:
             number = numbers.get(second)
             if op in _ORDERINGS and first in single and number is not None:
@@ -51,18 +67,8 @@ def _compared_with_length(graph: _Message) -> int | None:
     return None
 
 
-def _message(data: bytes) -> _Message:
-    message: _Message = defaultdict(list)
-    for number, _, start, end in fields(data, 0, len(data)):
-        message[number].append(data[start:end])
-    return message
-
-
-def _number(tensor: _Message) -> int | None:
-    """Of a tensor that holds one integer."""
-    raw = b"".join(tensor[_RAW_DATA])
-    return int.from_bytes(raw, "little") if len(raw) in (4, 8) else _varint(tensor[_INT64_DATA])
-
-
-def _varint(field: list[bytes]) -> int | None:
-    return read_varint(field[0], 0, len(field[0]))[0] if field and field[0] else None
+def _integer(tensor: object) -> int | None:
+    """Of a tensor that holds just one."""
+    if not isinstance(tensor, Tensor) or tensor.is_external or tensor.dtype not in ("int32", "int64"):
+        return None
+    return int(tensor.array(Files(Path(), b"")).item()) if set(tensor.shape) <= {1} else None

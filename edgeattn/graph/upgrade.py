@@ -1,29 +1,49 @@
-"""Bring a program of format 1 up to date."""
+"""Give a fused decoder of format 1 all that today's fuser writes, so that nothing else knows that format."""
 
-from dataclasses import replace
+import logging
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any, TypeAlias
 
-from edgeattn.op.program import Op, Product, Program
+from edgeattn import graph
+from edgeattn.graph import format1
+from edgeattn.graph.fused import Fused, Lowered
+from edgeattn.graph.manifest import Generation
+from edgeattn.graph.typed import parse
+from edgeattn.plugin import stash
 
-# As protobuf encodes a node's op_type, and an attribute's name with the integer after it.
-_MATMUL, _LEVEL_4 = b"\x22\x0bMatMulNBits", b"\x0a\x0eaccuracy_level\x18\x04"
+_log = logging.getLogger("edgeattn")
+
+Calibrate: TypeAlias = Callable[[Fused], tuple[str, ...] | None]
+"""Finds `Manifest.smoothing`. Raises stash.NotNow if this machine cannot run the graph."""
 
 
-def with_rounding(program: Program, graph: bytes) -> Program:
-    """Format 1 does not record `Product.rounds_activations`, but its fused ONNX `graph` tells.
+def upgraded(fused: Fused, content: str, calibrate: Calibrate) -> Fused:
+    """What is found is remembered under `content`, a digest of all the model's files."""
+    if (generation := fused.manifest.generation) is None:
+        return fused
+    key = stash.digest(content, graph.VERSION)
+    found = stash.remembered("upgrades", key, lambda: _from_graph(fused, generation))
+    manifest = replace(fused.manifest, generation=parse(Generation, found["generation"]))
+    if manifest.smoothing is None:
+        try:
+            smoothing = stash.remembered("smoothing", content, lambda: calibrate(fused))
+            manifest = replace(manifest, smoothing=tuple(smoothing))
+        except stash.NotNow as reason:
+            _log.warning("an int8 cache is less exact with this folder, because %s", reason)
+    lowered = fused.lowered and Lowered(found["program"].encode(), fused.lowered.constants)
+    return Fused(fused.graph, manifest, lowered)
 
-    Activations are rounded if every MatMulNBits allows it, those in the graph's functions too.
-    """
-    if graph.count(_LEVEL_4) != graph.count(_MATMUL):
-        return program
 
-    def upgraded(op: Op) -> Op:
-        if isinstance(op, Product) and any(each.blocks for each in op.matrices):
-            return replace(op, rounds_activations=True)
-        return op
+def _from_graph(fused: Fused, generation: Generation) -> dict[str, Any]:
+    from edgeattn.graph.feeds import derive_feeds
 
-    return Program(
-        tuple(
-            replace(routine, ops={name: upgraded(op) for name, op in routine.ops.items()})
-            for routine in program.routines
-        )
-    )
+    generation = replace(generation, rope_switch=format1.rope_switch(fused))
+    if fused.lowered is None:
+        return {"generation": asdict(generation)}
+    feeds = derive_feeds(fused.lowered, replace(fused.manifest, generation=generation))
+    program = format1.with_rounding(fused.lowered.program(), fused.graph)
+    return {
+        "generation": asdict(replace(generation, feeds=feeds)),
+        "program": Lowered.of(program, b"").json.decode(),
+    }

@@ -52,9 +52,10 @@ class Wave:
 
 @dataclass(frozen=True)
 class Table:
-    """A row for each position."""
+    """A row for each position, which starts with its `pairs` numbers."""
 
     cells: Stored
+    pairs: int
     op: Literal["table"] = "table"
 
 
@@ -70,12 +71,12 @@ class Feeder:
     """Computes `feeds`, and keeps no file open. Raises BadInput if they contradict themselves."""
 
     def __init__(self, feeds: Feeds, files: Files) -> None:
-        _check(feeds, files)
+        check_feeds(feeds, files)
         self._indices = [(name, each.source, each.offset) for name, each in feeds.indices.items()]
         self._needs_positions = any(each.source == "positions" for each in feeds.indices.values())
         self._names = tuple(feeds.angles)
         sides = [[side[name] for name in self._names] for side in (feeds.angles, feeds.angles | feeds.beyond)]
-        tables = {each: files.read(each.cells) for each in _tables(feeds)}
+        tables = {each: files.read(each.cells)[:, : each.pairs] for each in _tables(feeds)}
         self._ends = [min((len(tables[x]) for x in side if x in tables), default=_LARGEST) for side in sides]
 
         def block(number: int, beyond: bool) -> list[Array]:
@@ -116,7 +117,7 @@ class Feeder:
 
 
 def _frozen(angles: Array) -> Array:
-    angles = angles.astype(np.float32)
+    angles = angles.astype(np.float32, order="C")
     angles.flags.writeable = False
     return angles
 
@@ -129,17 +130,19 @@ def _pairs(angles: Wave | Table) -> int:
     """0 if they make no sense."""
     if isinstance(angles, Table):
         shape = angles.cells.shape
-        return shape[1] if len(shape) == 2 and shape[0] > 0 and angles.cells.dtype != "uint8" else 0
+        fits = len(shape) == 2 and shape[0] > 0 and angles.pairs <= shape[1]
+        return angles.pairs if fits and angles.cells.dtype != "uint8" else 0
     finite = all(abs(each) <= _LARGEST for each in (angles.scale, *angles.frequencies))
     return len(angles.frequencies) if finite else 0
 
 
-def _check(feeds: Feeds, files: Files) -> None:
+def check_feeds(feeds: Feeds, files: Files) -> None:
+    """Raises BadInput if they contradict themselves. Each side of the switch may read a table once."""
     tables = [each.cells for each in _tables(feeds)]
     pairs = {name: _pairs(each) for name, each in feeds.angles.items()}
     right = len(feeds.indices) + len(pairs) <= _MOST_FEEDS and not feeds.indices.keys() & pairs.keys()
     right &= all(abs(each.offset) <= _LARGEST for each in feeds.indices.values())
     right &= all(0 < count <= MAX_DIM // 2 for count in pairs.values())
     right &= all(_pairs(each) == pairs.get(name) for name, each in feeds.beyond.items())
-    if not right or sum(x.nbytes for x in tables) > sum(map(files.size, {x.file for x in tables})):
+    if not right or sum(x.nbytes for x in tables) > 2 * sum(map(files.size, {x.file for x in tables})):
         raise BadInput("the model's feeds contradict themselves: prepare the model again")

@@ -10,7 +10,7 @@ Nothing in it is a link or an absolute path, and no time or permission matters, 
 
 import json
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -20,6 +20,7 @@ from edgeattn.errors import BadInput, Unsupported
 from edgeattn.files import as_path
 from edgeattn.graph.fused import GRAPH_FILE, MANIFEST_FILE, Fused
 from edgeattn.graph.typed import parse
+from edgeattn.graph.upgrade import upgraded
 from edgeattn.plugin import stash
 from edgeattn.snapshot import Snapshot
 from edgeattn.text import digests
@@ -70,7 +71,7 @@ class Prepared:
             index = read_index(folder / INDEX_FILE)
             files = {folder / inside(name, folder / INDEX_FILE): each for name, each in index.files.items()}
             self.snapshot = Snapshot([folder / INDEX_FILE, *files])
-        self.folder, self.weights = folder, index.weights
+        self.folder, self.weights, self._version = folder, index.weights, index.version
         if weights not in (None, self.weights):
             raise BadInput(
                 f"weights is {weights}, but {folder} was prepared with {self.weights or 'its own'}: "
@@ -100,12 +101,9 @@ class Prepared:
             manifest = self.folder / MANIFEST_FILE
             raise BadInput(f"{manifest} wants weights from outside its folder: prepare the model again")
         weights = KnownFiles(self.snapshot, {path: self._hashes[path] for path in paths})
-        if fused.manifest.smoothing is None:  # format 1 has none
+        if self._version == 1:
             with self.snapshot.unchanged():
-                found = stash.remembered(
-                    "smoothing", stash.digest(*self._hashes.values()), partial(_smoothing, fused)
-                )
-            fused = replace(fused, manifest=replace(fused.manifest, smoothing=tuple(found)))
+                fused = upgraded(fused, stash.digest(*self._hashes.values()), _smoothing)
         return FusedModel(fused, self._identity, weights)
 
     def _check_format_1(self, files: dict[Path, Entry]) -> None:
@@ -154,6 +152,10 @@ def read_index(path: Path) -> Index:
 def _smoothing(fused: Fused) -> tuple[str, ...] | None:
     from edgeattn.runtime.calibration import calibrated
 
+    try:
+        import onnxruntime  # noqa: F401
+    except ImportError:
+        raise stash.NotNow("calibrating it needs onnxruntime: install that, or prepare it again") from None
     return calibrated(fused).manifest.smoothing
 
 

@@ -11,8 +11,8 @@ import edgeattn_models
 import exports
 from checkpoints import FAMILIES, write_checkpoint
 from edgeattn import graph
+from edgeattn.graph.format1 import with_rounding
 from edgeattn.graph.fused import Fused, Lowered
-from edgeattn.graph.upgrade import with_rounding
 from edgeattn.op.program import Product
 from edgeattn.runtime.decoder import Decoder
 from edgeattn_cpu import CpuBackend
