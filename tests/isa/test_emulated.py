@@ -1,6 +1,7 @@
 """`edgeattn check cpu` and the matmuls, on the instruction sets that this machine may lack."""
 
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -73,3 +74,26 @@ def test_the_whole_kit_passes(workshop, isa, feature):
 def test_a_processor_without_avx2_gets_the_portable_kernels(workshop):
     output = run(workshop.command(Build("x86_64", "clang"), "Nehalem", "devices", "--json"))
     assert json.loads(output)[0]["devices"][0]["details"]["instruction sets"] == "portable"
+
+
+DRAWS = """
+import sys
+import numpy as np
+from edgeattn.text.options import settle
+from edgeattn.text.sampling import Sampler
+
+logits = np.random.default_rng(0).normal(0, 3, 2500).astype(np.float32)
+for options in ({"temperature": 0}, {"top_k": 40}, {"top_p": 0.8}, {"min_p": 0.1}):
+    draw = Sampler(settle({"temperature": 1, "seed": 1, **options}, {}, ()), np.empty(0, np.int32))
+    print([draw(logits) for _ in range(20)])
+assert not {"onnxruntime", "edgeattn.runtime.bridge"} & sys.modules.keys()
+"""
+
+
+@pytest.mark.parametrize(
+    ("build", "cpu"),
+    [(Build("aarch64", "gcc"), "cortex-a53"), (Build("x86_64", "clang"), "Nehalem")],
+    ids=["neon", "without avx2"],
+)
+def test_the_sampler_draws_the_same_tokens_as_here(workshop, build, cpu):
+    assert run(workshop.python(build, cpu, "-c", DRAWS)) == run([sys.executable, "-c", DRAWS])
