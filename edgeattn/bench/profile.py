@@ -71,7 +71,7 @@ def profile(fused: Fused, course: Course, *, backend: str, kv: str, threads: int
     phases = []
     for tokens, runs, seconds in timed:
         own = _per_token([seconds], tokens)
-        if decoder.report.obstacle is None:
+        if decoder.report.whole_model:
             phases.append(Phase({}, own) if decoder.report.on_device else Phase(own, {}))
         else:
             phases.append(Phase(_per_token(islice(traced, runs), tokens), own))
