@@ -87,8 +87,9 @@ def _from_end(axis: int, rank: int) -> int:
 
 
 def _shared_axis(values: Sequence[Value]) -> tuple[int | None, str | None]:
-    (found,) = {(each.axis, each.count) for each in values if each.axis is not None} or {(None, None)}
-    return found
+    found = {(each.axis, each.count) for each in values if each.axis is not None}
+    _require(len(found) <= 1)
+    return found.pop() if found else (None, None)
 
 
 # Arithmetic
@@ -179,7 +180,8 @@ def _sizes(x: Value) -> list[Any]:
 def _split(sizes: Sequence[Any]) -> tuple[list[int], int | None, str | None]:
     """The opposite of `_sizes`: the shape for one token, the axis of tokens, and what it counts."""
     counts = [(axis - len(sizes), size) for axis, size in enumerate(sizes) if isinstance(size, str)]
-    ((axis, count),) = counts or [(None, None)]
+    _require(len(counts) <= 1)
+    axis, count = counts[0] if counts else (None, None)
     return [1 if isinstance(size, str) else size for size in sizes], axis, count
 
 
