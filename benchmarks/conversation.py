@@ -1,6 +1,6 @@
 """What a conversation costs beyond its kernels: sampling, a second start, batches, resuming and sliding.
 
-python benchmarks/conversation.py [sampling] [overhead] [start] [batch] [resume] [slide] [--model NAME]
+python benchmarks/conversation.py [sampling] [overhead] [steps] [start] [batch] [resume] [slide] [--model NAME]
 """
 
 import argparse
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ from edgeattn.text.folder import TextFiles
 from edgeattn.text.options import settle
 from edgeattn.text.original import Original
 from edgeattn.text.tokenizer import Detokenizer
+from edgeattn_cpu import library
 from edgeattn_models import locate
 
 QUESTION = "What is the capital of France?"
@@ -66,17 +68,17 @@ def sampling(name):
 
 
 def overhead(name):
-    """All that a token costs outside onnxruntime's `run`, with the caches that its weights leave cold."""
-    with edgeattn.load(name) as model:
-        session, calls = model._scheduler.failover.decoder._hosted.engine.session, []
+    """All that a token costs outside the one call into the CPU's kernels, whose weights leave the caches cold."""
+    with edgeattn.load(name, backend="cpu") as model:
+        kernels, calls = library.load(), []
 
-        def timed(*arguments, run=session.run):
+        def timed(*arguments, run=kernels.cpu_run):
             begun = time.perf_counter()
-            outputs = run(*arguments)
+            failure = run(*arguments)
             calls.append((begun, time.perf_counter()))
-            return outputs
+            return failure
 
-        session.run = timed
+        kernels.cpu_run = timed
         settings = {"greedy": {}, "top-p 0.9": {"top_p": 0.9, "seed": 0}}
         gaps, steps = ({label: [] for label in settings} for _ in range(2))
         for label, options in [*settings.items()] * ROUNDS:
@@ -84,9 +86,27 @@ def overhead(name):
             list(model.generate("Explain how a lighthouse works, in detail.", max_tokens=100, **options))
             gaps[label] += [begun - ended for (_, ended), (begun, _) in itertools.pairwise(calls)]
             steps[label] += [ended - begun for begun, ended in calls]
-        print_header(["A real answer", "Between two runs of the graph, ms", "A run, ms"])
+        print_header(["A real answer", "Between two steps, ms", "A step, ms"])
         for label in settings:
             print_row([label, *(f"{statistics.median(each[label]) * 1e3:.2f}" for each in (gaps, steps))])
+
+
+def steps(name):
+    """A step that decodes several sequences of 128 tokens, beside one that decodes one."""
+    with edgeattn.load(name) as model:
+        decoder, rng = model._scheduler.failover.decoder, np.random.default_rng(0)
+        caches = [decoder.manager.new() for _ in range(8)]
+        decoder.forward([(cache, rng.integers(1000, size=128)) for cache in caches])
+
+        def step(count):
+            decoder.forward([(cache, [5]) for cache in caches[:count]])
+            for cache in caches[:count]:
+                cache.truncate(128)
+
+        timings = interleaved({count: partial(step, count) for count in (1, 2, 4, 8)}, rounds=25)
+        print_header(["Sequences", "A step, ms", "To one"])
+        for count, timing in timings.items():
+            print_row([count, f"{timing.seconds * 1e3:.2f}", f"{timing.over(timings[1]):.2f}x"])
 
 
 def start(name):

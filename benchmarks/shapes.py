@@ -2,6 +2,7 @@
 
 python benchmarks/shapes.py gguf CONFIG.json OUT.gguf    # for llama.cpp, in Q4_0
 python benchmarks/shapes.py llama-3.2-1b FOLDER          # a checkpoint, with SmolLM2's tokenizer
+python benchmarks/shapes.py qwen3-135m FOLDER            # or gemma3-135m: that family at SmolLM2's size
 """
 
 import argparse
@@ -33,11 +34,35 @@ LLAMA_3_2_1B = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_SMOLLM2_SIZES = LLAMA_3_2_1B | {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "vocab_size": 49_152,
+    "max_position_embeddings": 8192,
+}
+SHAPES = {
+    "llama-3.2-1b": LLAMA_3_2_1B,
+    "qwen3-135m": _SMOLLM2_SIZES | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"},
+    "gemma3-135m": {key: value for key, value in _SMOLLM2_SIZES.items() if key != "hidden_act"}
+    | {"architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text", "sliding_window": 512},
+}
+_NORMS = {
+    "qwen3": ("self_attn.q_norm", "self_attn.k_norm"),
+    "gemma3_text": (
+        "self_attn.q_norm",
+        "self_attn.k_norm",
+        "pre_feedforward_layernorm",
+        "post_feedforward_layernorm",
+    ),
+}
 _DEVIATION = 0.02
 
 
 def tensors(config: dict) -> Iterator[tuple[str, str, tuple[int, ...]]]:
-    """Each weight of a Llama: its name in a checkpoint, its name in GGUF, and its shape."""
+    """Each weight: its name in a checkpoint, a Llama's name in GGUF, and its shape."""
     hidden, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     queries, keys = (config[f"num_{kind}_heads"] * _head_dim(config) for kind in ("attention", "key_value"))
     yield "model.embed_tokens", "token_embd", (vocab, hidden)
@@ -57,6 +82,8 @@ def tensors(config: dict) -> Iterator[tuple[str, str, tuple[int, ...]]]:
             ("mlp.down_proj", "ffn_down", (hidden, inner)),
         ):
             yield f"model.layers.{layer}.{name}", f"blk.{layer}.{short}", shape
+        for name in _NORMS.get(config["model_type"], ()):
+            yield f"model.layers.{layer}.{name}", "", (_head_dim(config) if "attn" in name else hidden,)
 
 
 def write_gguf(config: dict, path: Path) -> Path:
@@ -120,13 +147,13 @@ def main() -> None:
     kinds = parser.add_subparsers(dest="kind", required=True)
     as_gguf = kinds.add_parser("gguf")
     as_gguf.add_argument("config", type=Path)
-    for each in (as_gguf, kinds.add_parser("llama-3.2-1b")):
+    for each in (as_gguf, *map(kinds.add_parser, SHAPES)):
         each.add_argument("out", type=Path)
     arguments = parser.parse_args()
     if arguments.kind == "gguf":
         write_gguf(read_json(arguments.config), arguments.out)
     else:
-        write_checkpoint(LLAMA_3_2_1B, arguments.out)
+        write_checkpoint(SHAPES[arguments.kind], arguments.out)
 
 
 if __name__ == "__main__":
