@@ -28,7 +28,7 @@ if(EDGEATTN_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_subdirectory(edgeattn/runtime)
+add_subdirectory(edgeattn/ort)
 add_subdirectory(edgeattn/text)
 add_subdirectory(plugins/edgeattn_cpu)
 install(DIRECTORY kernels_cl/ DESTINATION edgeattn_opencl/kernels PATTERN ".*" EXCLUDE)

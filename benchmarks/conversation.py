@@ -1,6 +1,6 @@
 """What a conversation costs beyond its kernels: sampling, a second start, batches, resuming and sliding.
 
-python benchmarks/conversation.py [sampling] [overhead] [steps] [start] [batch] [resume] [slide] [--model NAME]
+python benchmarks/conversation.py [sampling|overhead|steps|start|batch|resume|slide ...] [--model NAME]
 """
 
 import argparse
@@ -24,10 +24,10 @@ from edgeattn.plugin.cores import performance_cores
 from edgeattn.text.answer import Answer
 from edgeattn.text.folder import TextFiles
 from edgeattn.text.options import settle
-from edgeattn.text.original import Original
 from edgeattn.text.tokenizer import Detokenizer
 from edgeattn_cpu import library
 from edgeattn_models import locate
+from edgeattn_models.loading.source_model import SourceModel
 
 QUESTION = "What is the capital of France?"
 ROUNDS = 3
@@ -68,7 +68,7 @@ def sampling(name):
 
 
 def overhead(name):
-    """All that a token costs outside the one call into the CPU's kernels, whose weights leave the caches cold."""
+    """All that a token costs outside the one call into C, whose weights leave the processor's caches cold."""
     with edgeattn.load(name, backend="cpu") as model:
         kernels, calls = library.load(), []
 
@@ -126,7 +126,7 @@ def start(name):
 def batch(name, rows=8, tokens=32):
     """Plain onnxruntime runs the same prompts in the usual loop, as rows of one length."""
     prompts = [f"{number}. Once upon a time, in a lighthouse by the sea, there" for number in range(rows)]
-    origin = Original(locate(name, progress=True), None)
+    origin = SourceModel(locate(name, progress=True), None)
     ids = np.array([TextFiles(origin.folder).tokenizer.encode(each, framed=True) for each in prompts])
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # while the other one runs

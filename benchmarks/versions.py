@@ -21,7 +21,8 @@ import json, re, statistics, sys, time
 import numpy as np, edgeattn
 
 name, weights, context, tokens, threads = json.loads(sys.argv[1])
-model, rng, rates = edgeattn.load(name, backend="cpu", weights=weights, threads=threads), np.random.default_rng(0), []
+model = edgeattn.load(name, backend="cpu", weights=weights, threads=threads)
+rng, rates = np.random.default_rng(0), []
 for size in (min(context, 64), *[context] * min(max(1024 // context, 1), 5)):
     chat, prompt = model.conversation(), rng.integers(1000, size=size)
     start = time.perf_counter()

@@ -7,10 +7,10 @@ from edgeattn.errors import DeviceLost, Error, OutOfMemory, Unsupported
 
 if TYPE_CHECKING:
     from edgeattn.cache import CacheManager, KVCache
+    from edgeattn.functional import attention, paged_attention
     from edgeattn.op import Rope
+    from edgeattn.ort.session import InferenceSession
     from edgeattn.plugin.registry import backends, register
-    from edgeattn.runtime.functional import attention, paged_attention
-    from edgeattn.runtime.session import InferenceSession
     from edgeattn.text.answer import Stream
     from edgeattn.text.conversation import Conversation
     from edgeattn.text.model import Model, load
@@ -38,15 +38,15 @@ __all__ = [
 _HOMES = {
     "CacheManager": "edgeattn.cache",
     "Conversation": "edgeattn.text.conversation",
-    "InferenceSession": "edgeattn.runtime.session",
+    "InferenceSession": "edgeattn.ort.session",
     "KVCache": "edgeattn.cache",
     "Model": "edgeattn.text.model",
     "Rope": "edgeattn.op",
     "Stream": "edgeattn.text.answer",
-    "attention": "edgeattn.runtime.functional",
+    "attention": "edgeattn.functional",
     "backends": "edgeattn.plugin.registry",
     "load": "edgeattn.text.model",
-    "paged_attention": "edgeattn.runtime.functional",
+    "paged_attention": "edgeattn.functional",
     "register": "edgeattn.plugin.registry",
 }
 

@@ -1,4 +1,4 @@
-// The functions of edgeattn.op.program.FUNCTIONS, numbered in its order.
+// The functions of edgeattn.program.ops.FUNCTIONS, numbered in its order.
 
 #include "tanh.h"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeattn.op.weights import Blocks, Constants, Files, Matrix
+from edgeattn.program.weights import Blocks, Constants, Files, Matrix
 from edgeattn_cpu import library, packing
 
 

@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from edgeattn.op import AttentionSpec, Rotation
-from edgeattn.op.interpreter import interpret
-from edgeattn.op.program import (
+from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan, Target
+from edgeattn.plugin.compiling import Attending
+from edgeattn.program.interpreter import interpret
+from edgeattn.program.ops import (
     FUNCTIONS,
     Activation,
     Attend,
@@ -22,9 +24,7 @@ from edgeattn.op.program import (
     Routine,
     operands,
 )
-from edgeattn.op.weights import Blocks, Constants, Files, Matrix, Stored
-from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan, Target
-from edgeattn.plugin.compiling import Attending
+from edgeattn.program.weights import Blocks, Constants, Files, Matrix, Stored
 from edgeattn_cpu import CpuBackend
 
 SPEC = AttentionSpec(4, 2, 10, 5, 0.3, causal=True)

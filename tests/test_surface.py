@@ -10,9 +10,9 @@ import click
 
 from edgeattn.cache import Step
 from edgeattn.cli import _group
-from edgeattn.graph.manifest import Left
 from edgeattn.plugin.registry import BackendInfo
-from edgeattn.runtime.report import Report
+from edgeattn.program.manifest import Left
+from edgeattn.program.report import Report
 from edgeattn.text.answer import Stats
 from edgeattn.text.options import Options
 from support import ROOT

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from edgeattn.bench.lap import Course, Lap, run_lap
-from edgeattn.graph.manifest import Manifest
+from edgeattn.decode.decoder import PREFILL_SIZE
 from edgeattn.op import Array
-from edgeattn.runtime.decoder import PREFILL_SIZE
-from edgeattn.runtime.engine import translated
-from edgeattn.runtime.loading import FATAL, onnxruntime_session
-from edgeattn.runtime.probes import Probe
+from edgeattn.ort.graph_session import translated
+from edgeattn.ort.loading import FATAL, onnxruntime_session
+from edgeattn.ort.probes import Probe
+from edgeattn.program.manifest import Manifest
 from edgeattn.text.model import load
 
 

@@ -15,13 +15,13 @@ from typing import NamedTuple
 import numpy as np
 
 from edgeattn.bench.lap import Course
+from edgeattn.decode.decoder import Decoder
 from edgeattn.gpu import GpuBackend
 from edgeattn.gpu.bandwidth import bandwidth
-from edgeattn.graph.fused import Fused
 from edgeattn.op.rounding import ceil_div
 from edgeattn.plugin.choice import Choice, choose
 from edgeattn.plugin.compiling import Profiles
-from edgeattn.runtime.decoder import Decoder
+from edgeattn.program.fused import Fused
 
 _BEYOND_CACHES = 256 * 2**20
 _KERNEL = "_kernel_time"

@@ -13,15 +13,15 @@ from edgeattn.bench.contenders import edgeattn_lap, onnxruntime_lap
 from edgeattn.bench.lap import Course, Lap, apart
 from edgeattn.bench.profile import Profile, profile
 from edgeattn.bench.results import Result, in_turns
-from edgeattn.decode import Progress
 from edgeattn.errors import BadInput
 from edgeattn.op import checks
 from edgeattn.plugin.choice import choose
 from edgeattn.plugin.registry import backends as installed
 from edgeattn.plugin.registry import registry
+from edgeattn.progress import Progress
 from edgeattn.text.folder import TextFiles
-from edgeattn.text.origin import find
-from edgeattn.text.original import Original
+from edgeattn_models.loading.find import find
+from edgeattn_models.loading.source_model import SourceModel
 
 PLAIN = "onnxruntime"
 CONTEXTS = (128, 2048)
@@ -76,7 +76,7 @@ def survey(
     contenders: dict[str, Callable[[Course], Lap]] = {
         name: partial(ours, **options) for name, options in settings.items()
     }
-    if isinstance(origin, Original):  # a prepared folder has only the fused graph
+    if isinstance(origin, SourceModel):  # a prepared folder has only the fused graph
         graph, _ = origin.onnx(progress)
         contenders[PLAIN] = partial(apart, onnxruntime_lap, graph, manifest, threads=threads)
     results = in_turns(contenders, courses, rounds, partial(progress, "Measuring"))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from edgeattn.cache import opening
+from edgeattn.cache.group import CacheGroup
 from edgeattn.cache.repack import repack
-from edgeattn.cache.shelf import Shelf
-from edgeattn.cache.store import Layer
+from edgeattn.cache.state import CacheLayer
 from edgeattn.op import Array
 from edgeattn.op.smoothing import find_factors
 from edgeattn.plugin import records
@@ -23,9 +23,11 @@ class StoredLayer(NamedTuple):
     opening: Array | None
 
 
-def converted(stored: StoredLayer, shelf: Shelf, layer: Layer, held: range, start: int) -> StoredLayer:
+def converted(
+    stored: StoredLayer, group: CacheGroup, layer: CacheLayer, held: range, start: int
+) -> StoredLayer:
     """The stored pages hold the tokens `held`. The new ones begin at `start`, which may be earlier."""
-    pages, layout, ours = stored.pages, shelf.layout, shelf.empty.smoothing
+    pages, layout, ours = stored.pages, group.layout, group.empty.smoothing
     factors, tokens = ours.factors.get(layer.number), None
     if layer.number in ours.openings and pages["keys"].dtype == np.int8:
         factors, tokens = stored.factors, stored.opening
@@ -45,7 +47,7 @@ def converted(stored: StoredLayer, shelf: Shelf, layer: Layer, held: range, star
     return StoredLayer(pages, factors, tokens)
 
 
-def _from_floats(pages: Array, layer: Layer, held: range) -> tuple[Array | None, Array | None]:
+def _from_floats(pages: Array, layer: CacheLayer, held: range) -> tuple[Array | None, Array | None]:
     """The factors or the opening of a sequence that was saved with neither. Its queries are gone."""
     k, v = (x[: len(held)] for x in records.decode(pages[:_SAMPLE_PAGES]))
     if held.stop < opening.SAMPLE_TOKENS:

@@ -1,18 +1,20 @@
-"""One shelf's tables as a step will leave them, if it succeeds."""
+"""One group's tables as a step will leave them, if it succeeds."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from edgeattn.cache.shelf import Shelf, Table
+from edgeattn.cache.group import CacheGroup, PageTable
 from edgeattn.plugin import SequencePlan, StepPlan
 
 
 class Draft:
-    def __init__(self, shelf: Shelf, before: Sequence[Table], counts: Sequence[tuple[int, int]]) -> None:
+    def __init__(
+        self, group: CacheGroup, before: Sequence[PageTable], counts: Sequence[tuple[int, int]]
+    ) -> None:
         """`counts` are each sequence's queries and new tokens."""
-        self.shelf, self.before, self._counts = shelf, before, counts
-        self.tables = shelf.extend([(table, new) for table, (_, new) in zip(before, counts, strict=True)])
+        self.group, self.before, self._counts = group, before, counts
+        self.tables = group.extend([(table, new) for table, (_, new) in zip(before, counts, strict=True)])
         self.plan = self._planned()
         self._unshared: set[int] = set()
 
@@ -21,11 +23,11 @@ class Draft:
         if index in self._unshared:
             return
         table, count = self.tables[index], len(self.before[index].pages)
-        copies = self.shelf.take(count, self.tables)
+        copies = self.group.take(count, self.tables)
         for page, copy in zip(table.pages.tolist(), copies.tolist(), strict=False):
-            self.shelf.pool.copy(page, copy)
+            self.group.pool.copy(page, copy)
         self.tables[index] = table = table._replace(pages=np.concatenate([copies, table.pages[count:]]))
-        self.shelf.mark_written(table, table.start)
+        self.group.mark_written(table, table.start)
         self.plan = self._planned()
         self._unshared.add(index)
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from edgeattn.cache import archive
 from edgeattn.cache.conversion import StoredLayer, converted
+from edgeattn.cache.group import CacheGroup, PageTable, Smoothing
 from edgeattn.cache.opening import MOST_TOKENS, no_tokens
-from edgeattn.cache.shelf import Shelf, Smoothing, Table
-from edgeattn.cache.store import Store, Tables
+from edgeattn.cache.state import CacheState, PageTables
 from edgeattn.errors import BadInput
 from edgeattn.op import KV_TYPES, Array
 from edgeattn.op.rounding import ceil_div
@@ -22,14 +22,14 @@ from edgeattn.plugin.plan import PAGE_SIZES
 _SMOOTHING = ("factors", "opening")  # the members that hold a layer's part of each field of Smoothing
 
 
-def save(store: Store, tables: Tables, path: Any, notes: Mapping[str, Any] | None) -> None:
+def save(state: CacheState, tables: PageTables, path: Any, notes: Mapping[str, Any] | None) -> None:
     """One layer in memory at a time. `notes` is JSON of the caller's, kept beside the pages."""
     layers, notes = [], _as_read_back(notes)
     with archive.writing(path) as file:
-        for number, layer in enumerate(store.layers):
-            table = tables[layer.shelf]
-            pages = store.shelves[layer.shelf].pool.read(layer.number, table.pages)
-            _clear_unused(pages, table.length % store.layout.page_size)
+        for number, layer in enumerate(state.layers):
+            table = tables[layer.group]
+            pages = state.groups[layer.group].pool.read(layer.number, table.pages)
+            _clear_unused(pages, table.length % state.layout.page_size)
             archive.write_array(file, f"layer{number}", pages)
             layers.append({"start": table.start, "first": table.first, "crc32": archive.checksum(pages)})
             for name, arrays in zip(_SMOOTHING, table.smoothing, strict=True):
@@ -37,9 +37,9 @@ def save(store: Store, tables: Tables, path: Any, notes: Mapping[str, Any] | Non
                     archive.write_array(file, f"{name}{number}", array.astype("<f4"))
                     layers[-1][name] = archive.checksum(array)
         header = {
-            "model": _model(store),
-            "kv": store.layout.kv,
-            "page_size": store.layout.page_size,
+            "model": _model(state),
+            "kv": state.layout.kv,
+            "page_size": state.layout.page_size,
             "tokens": tables[0].length,
             "layers": layers,
             "notes": notes,
@@ -47,10 +47,10 @@ def save(store: Store, tables: Tables, path: Any, notes: Mapping[str, Any] | Non
         archive.write_header(file, header)
 
 
-def load(store: Store, saved: archive.Saved) -> Tables:
+def load(state: CacheState, saved: archive.Saved) -> PageTables:
     """Pages of another type or size are converted. Call it within a change."""
     header = saved.header
-    for name, ours in _model(store).items():
+    for name, ours in _model(state).items():
         if (theirs := header["model"][name]) != ours:
             detail = "differs" if name == "rope" else f"is {theirs}, and here it is {ours}"
             raise BadInput(f"{saved.path} is from another model: its {name} {detail}")
@@ -58,35 +58,35 @@ def load(store: Store, saved: archive.Saved) -> Tables:
         raise ValueError("its type of page is unknown")
     if type(header["tokens"]) is not int or not 0 <= header["tokens"] <= MAX_TOKENS:
         raise ValueError(f"it declares {header['tokens']} tokens")
-    if header["tokens"] > store.max_tokens:
-        raise BadInput(f"{saved.path} has {header['tokens']} tokens, above max_tokens={store.max_tokens}")
-    return tuple(_load_shelf(store, index, saved) for index in range(len(store.shelves)))
+    if header["tokens"] > state.max_tokens:
+        raise BadInput(f"{saved.path} has {header['tokens']} tokens, above max_tokens={state.max_tokens}")
+    return tuple(_load_group(state, index, saved) for index in range(len(state.groups)))
 
 
-def _load_shelf(store: Store, index: int, saved: archive.Saved) -> Table:
-    shelf, header = store.shelves[index], saved.header
-    theirs = replace(shelf.layout, kv=header["kv"], page_size=header["page_size"])
-    layers = [(number, layer) for number, layer in enumerate(store.layers) if layer.shelf == index]
+def _load_group(state: CacheState, index: int, saved: archive.Saved) -> PageTable:
+    group, header = state.groups[index], saved.header
+    theirs = replace(group.layout, kv=header["kv"], page_size=header["page_size"])
+    layers = [(number, layer) for number, layer in enumerate(state.layers) if layer.group == index]
     length, start, first = (
         header["tokens"],
         *(header["layers"][layers[0][0]][key] for key in ("start", "first")),
     )
-    shape = _saved_shape(shelf, theirs, length, start, first, saved.size // len(layers))
+    shape = _saved_shape(group, theirs, length, start, first, saved.size // len(layers))
 
     # Our first page may start before theirs. The slots between are filler that nothing reads.
-    our_start = start // shelf.layout.page_size * shelf.layout.page_size
-    pages = shelf.take(ceil_div(length - our_start, shelf.layout.page_size))
+    our_start = start // group.layout.page_size * group.layout.page_size
+    pages = group.take(ceil_div(length - our_start, group.layout.page_size))
     factors, openings = {}, {}
     for number, layer in layers:
         stored = StoredLayer(
             _checked(saved, number, "layer", theirs.record, shape), *_saved_smoothing(saved, number, theirs)
         )
-        records, own, opening = converted(stored, shelf, layer, range(start, length), our_start)
-        shelf.pool.write(layer.number, pages, records)
+        records, own, opening = converted(stored, group, layer, range(start, length), our_start)
+        group.pool.write(layer.number, pages, records)
         factors[layer.number], openings[layer.number] = own, opening
     smoothing = Smoothing(*({n: x for n, x in each.items() if x is not None} for each in (factors, openings)))
-    table = Table(length, our_start, pages, first, smoothing) if length else shelf.empty
-    shelf.mark_written(table, our_start)
+    table = PageTable(length, our_start, pages, first, smoothing) if length else group.empty
+    group.mark_written(table, our_start)
     return table
 
 
@@ -109,10 +109,10 @@ def _saved_smoothing(saved: archive.Saved, layer: int, layout: PageLayout) -> li
 
 
 def _saved_shape(
-    shelf: Shelf, layout: PageLayout, length: int, start: Any, first: Any, room: int
+    group: CacheGroup, layout: PageLayout, length: int, start: Any, first: Any, room: int
 ) -> tuple[int, int]:
     whole = type(start) is type(first) is int
-    if not whole or start % layout.page_size or not 0 <= start <= first <= shelf.first_needed(length):
+    if not whole or start % layout.page_size or not 0 <= start <= first <= group.first_needed(length):
         raise ValueError(f"a layer of {length} tokens cannot start at {start} and {first}")
     pages = ceil_div(length - start, layout.page_size)
     if pages * layout.kv_heads * layout.record.itemsize > room:
@@ -120,16 +120,16 @@ def _saved_shape(
     return pages, layout.kv_heads
 
 
-def _model(store: Store) -> dict[str, Any]:
+def _model(state: CacheState) -> dict[str, Any]:
     """What a manager must share with the one that saved."""
-    layout = store.layout
-    ropes = [layer.rope for layer in store.layers]
+    layout = state.layout
+    ropes = [layer.rope for layer in state.layers]
     return {
         "layers": layout.layers,
         "kv_heads": layout.kv_heads,
         "head_dim": layout.head_dim,
         "value_dim": layout.value_dim,
-        "windows": [layer.window for layer in store.layers],
+        "windows": [layer.window for layer in state.layers],
         # In float32, so that the last bit of another machine's pow() does not matter.
         "rope": [
             rope and [rope.interleaved, archive.checksum(np.array(rope.frequencies, "<f4"))] for rope in ropes

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from edgeattn.cache.group import PageTable
 from edgeattn.cache.repack import repack
-from edgeattn.cache.shelf import Table
-from edgeattn.cache.store import Store, Tables
+from edgeattn.cache.state import CacheState, PageTables
 from edgeattn.errors import BadInput
 from edgeattn.op import Array, checks
 from edgeattn.op.rounding import ceil_div
@@ -38,23 +38,23 @@ def kept_tokens(ranges: Any, length: int) -> Array:
     return np.concatenate(parts)
 
 
-def keep(store: Store, tables: Tables, kept: Array) -> Tables:
-    """Tables for the tokens `kept`. Those that move go to new pages, so the old tables stay whole."""
+def keep(state: CacheState, tables: PageTables, kept: Array) -> PageTables:
+    """PageTables for the tokens `kept`. Those that move go to new pages, so the old tables stay whole."""
     unmoved = int(np.count_nonzero(kept == np.arange(len(kept))))
     if unmoved == len(kept):
-        return store.truncated(tables, unmoved)
-    return tuple(_rewritten(store, index, table, kept, unmoved) for index, table in enumerate(tables))
+        return state.truncated(tables, unmoved)
+    return tuple(_rewritten(state, index, table, kept, unmoved) for index, table in enumerate(tables))
 
 
-def _rewritten(store: Store, index: int, table: Table, kept: Array, unmoved: int) -> Table:
-    shelf, page_size = store.shelves[index], store.layout.page_size
-    length, needed = len(kept), shelf.first_needed(len(kept))
+def _rewritten(state: CacheState, index: int, table: PageTable, kept: Array, unmoved: int) -> PageTable:
+    group, page_size = state.groups[index], state.layout.page_size
+    length, needed = len(kept), group.first_needed(len(kept))
     held = int(np.searchsorted(kept, table.first))
     if held > min(needed, length - 1):
-        raise shelf.dropped_error(table, f"keep token {kept[min(needed, length - 1)]}")
+        raise group.dropped_error(table, f"keep token {kept[min(needed, length - 1)]}")
 
     # Pages before `rewrite` are shared with the old table. Slots before `held` are filler.
-    start = shelf.first_kept(length) // page_size * page_size
+    start = group.first_kept(length) // page_size * page_size
     rewrite = max(start, unmoved // page_size * page_size)
     start = max(start, min(table.start, rewrite))
     shared = table.pages[(start - table.start) // page_size : (rewrite - table.start) // page_size]
@@ -63,14 +63,14 @@ def _rewritten(store: Store, index: int, table: Table, kept: Array, unmoved: int
     from_pages, page_of = np.unique((sources - table.start) // page_size, return_inverse=True)
     picks = page_of * page_size + sources % page_size
 
-    fresh = shelf.take(ceil_div(len(places), page_size))
-    for layer in store.layers:
-        if layer.shelf == index:
+    fresh = group.take(ceil_div(len(places), page_size))
+    for layer in state.layers:
+        if layer.group == index:
             rotation = layer.rotation(places - sources)
-            old = shelf.pool.read(layer.number, table.pages[from_pages])
-            shelf.pool.write(layer.number, fresh, repack(old, picks, shelf.layout, rotation))
+            old = group.pool.read(layer.number, table.pages[from_pages])
+            group.pool.write(layer.number, fresh, repack(old, picks, group.layout, rotation))
     first = max(start, held)
     pages = np.concatenate([shared if rewrite > start else fresh[:0], fresh])
-    result = Table(length, start, pages, first, table.smoothing.of_tokens(kept))
-    shelf.mark_written(result, rewrite)
+    result = PageTable(length, start, pages, first, table.smoothing.of_tokens(kept))
+    group.mark_written(result, rewrite)
     return result

@@ -6,11 +6,11 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from edgeattn.cache.budget import Budget, checked_allocator, parse_bytes
+from edgeattn.cache.group import Smoothing
 from edgeattn.cache.kvcache import KVCache
 from edgeattn.cache.opening import no_tokens
-from edgeattn.cache.shelf import Smoothing
+from edgeattn.cache.state import CacheState
 from edgeattn.cache.step import Request, Step, stepping
-from edgeattn.cache.store import Store
 from edgeattn.errors import BadInput
 from edgeattn.op import MAX_DIM, Rope, checks
 from edgeattn.op.rounding import ceil_div
@@ -73,7 +73,7 @@ class CacheManager:
         specs = [checks.spec(*sizes, kv=layout.kv, causal=True, window=each) for each in set(all_windows)]
         self._budget = Budget(checked_allocator(allocator), limit)
         choice, smoothing = choose(backend, threads, specs), self._smoothing(layout)
-        self._store = Store(choice, layout, all_windows, ropes, smoothing, self._budget, max_tokens)
+        self._state = CacheState(choice, layout, all_windows, ropes, smoothing, self._budget, max_tokens)
         try:
             self._reserve(capacity_hint)
         except BaseException:
@@ -82,20 +82,20 @@ class CacheManager:
 
     @property
     def backend(self) -> str:
-        return self._store.choice.name
+        return self._state.choice.name
 
     @property
     def capacity(self) -> int:
         """The tokens that the pages have room for, over all sequences."""
-        return max((shelf.size for shelf in self._store.shelves), default=0) * self._store.layout.page_size
+        return max((group.size for group in self._state.groups), default=0) * self._state.layout.page_size
 
     @property
     def nbytes(self) -> int:
         """What the pages take. Scratch comes on top."""
-        return sum(shelf.size * shelf.pool.page_nbytes for shelf in self._store.shelves)
+        return sum(group.size * group.pool.page_nbytes for group in self._state.groups)
 
     def new(self) -> KVCache:
-        return KVCache(self._store, self._store.empty)
+        return KVCache(self._state, self._state.empty)
 
     def load(self, path: str | PathLike[str]) -> KVCache:
         """A new cache from what `KVCache.save` wrote, for the same model, on any backend and in any type."""
@@ -109,16 +109,16 @@ class CacheManager:
 
         If anything is raised, every sequence stays as it was.
         """
-        return stepping(self._store, self._requests((each, n, n) for each, n in _pairs(tokens)), Step)
+        return stepping(self._state, self._requests((each, n, n) for each, n in _pairs(tokens)), Step)
 
     def trim(self) -> None:
         """Give back the memory that no sequence uses."""
-        self._store.trim()
+        self._state.trim()
 
     def close(self) -> None:
         """Close every cache and free all memory, at once."""
-        self._store.close()
-        if self._store.interrupted:  # otherwise what is left is a backend's leak, which tests should see
+        self._state.close()
+        if self._state.interrupted:  # otherwise what is left is a backend's leak, which tests should see
             self._budget.free_all()
 
     def __enter__(self: M) -> M:
@@ -130,9 +130,9 @@ class CacheManager:
     def _read(self, saved: "Saved") -> KVCache:
         from edgeattn.cache import file
 
-        with self._store.change():
+        with self._state.change():
             cache = self.new()
-            self._store.commit({cache._key: file.load(self._store, saved)})
+            self._state.commit({cache._key: file.load(self._state, saved)})
             return cache
 
     def _smoothing(self, layout: PageLayout) -> Smoothing:
@@ -143,7 +143,7 @@ class CacheManager:
     def _requests(self, tokens: Iterable[tuple[KVCache, int, int]]) -> list[Request]:
         requests = []
         for cache, appended, queries in tokens:
-            if cache._store is not self._store:
+            if cache._state is not self._state:
                 raise BadInput("this cache belongs to another manager")
             appended = checks.count("a step's token count", appended, least=0)
             requests.append(Request(cache._key, appended, queries, cache))
@@ -152,8 +152,8 @@ class CacheManager:
         return requests
 
     def _reserve(self, tokens: int) -> None:
-        layout, shelves = self._store.layout, self._store.shelves
-        one_chunk = sum(shelf.pool.page_nbytes for shelf in shelves) * layout.chunk_pages
+        layout, groups = self._state.layout, self._state.groups
+        one_chunk = sum(group.pool.page_nbytes for group in groups) * layout.chunk_pages
         if self._budget.limit is not None and self._budget.limit < one_chunk:
             raise BadInput(
                 f"the budget of {format_bytes(self._budget.limit)} is below one chunk of "
@@ -161,9 +161,9 @@ class CacheManager:
                 "raise it",
                 about="budget",
             )
-        for shelf in shelves:
-            kept = tokens if shelf.window is None else min(tokens, shelf.window + layout.page_size)
-            shelf.reserve(ceil_div(kept, layout.page_size))
+        for group in groups:
+            kept = tokens if group.window is None else min(tokens, group.window + layout.page_size)
+            group.reserve(ceil_div(kept, layout.page_size))
 
 
 def _pairs(tokens: Any) -> list[tuple[KVCache, int]]:

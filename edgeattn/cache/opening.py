@@ -14,8 +14,8 @@ from dataclasses import replace
 import numpy as np
 
 from edgeattn.cache.draft import Draft
-from edgeattn.cache.shelf import Smoothing
-from edgeattn.cache.store import Layer
+from edgeattn.cache.group import Smoothing
+from edgeattn.cache.state import CacheLayer
 from edgeattn.op import Array, AttentionSpec, reference
 from edgeattn.op.smoothing import find_factors, smoothed
 from edgeattn.plugin import PageLayout, SequencePlan, StepPlan, records
@@ -29,7 +29,7 @@ class Opening:
     """One sequence in one layer of a step. Making it adds the step's tokens, and may fix the factors."""
 
     def __init__(
-        self, draft: Draft, index: int, layer: Layer, spec: AttentionSpec, q: Array, k: Array, v: Array
+        self, draft: Draft, index: int, layer: CacheLayer, spec: AttentionSpec, q: Array, k: Array, v: Array
     ) -> None:
         self._draft, self._index, self._layer, self._spec, self._q = draft, index, layer, spec, q
         self._earlier = draft.before[index].smoothing.openings[layer.number]
@@ -100,19 +100,19 @@ class Opening:
         _, k, v = _parts(self._earlier[start:], spec.head_dim)
         q, k = smoothed(np.zeros((len(k), spec.heads, spec.head_dim), np.float32), k, factors)
         plan = StepPlan((SequencePlan(len(k), len(k), end, start, pages),))
-        draft.shelf.pool.attend(plan, self._layer.number, spec, q, k, v)
+        draft.group.pool.attend(plan, self._layer.number, spec, q, k, v)
 
 
 def no_tokens(layout: PageLayout) -> Array:
     return np.empty((0, layout.kv_heads, 2 * layout.head_dim + layout.value_dim), np.float32)
 
 
-def from_keys(k: Array, v: Array, layer: Layer) -> Array:
+def from_keys(k: Array, v: Array, layer: CacheLayer) -> Array:
     """The opening of a sequence whose queries are gone. The keys are as the pages hold them, after RoPE."""
     return np.concatenate([np.zeros_like(k), layer.turned(k, -np.arange(len(k))), v], axis=2)
 
 
-def keys_and_values(opening: Array, head_dim: int, layer: Layer) -> tuple[Array, Array]:
+def keys_and_values(opening: Array, head_dim: int, layer: CacheLayer) -> tuple[Array, Array]:
     """The keys after RoPE."""
     _, k, v = _parts(opening, head_dim)
     return layer.turned(k, np.arange(len(k))), v

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from edgeattn.cache.group import Smoothing
 from edgeattn.cache.kvcache import KVCache
 from edgeattn.cache.manager import CacheManager
-from edgeattn.cache.shelf import Smoothing
 from edgeattn.cache.step import Step, stepping
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.op.rounding import ceil_div
@@ -36,8 +36,8 @@ class RuntimeStep(Step):
 
     def place(self, layer: int) -> tuple[Pool, int, StepPlan]:
         """The pool that holds `layer`, the layer's number there, and the pool's plan."""
-        where = self._store.layers[layer]
-        return self._store.shelves[where.shelf].pool, where.number, self._drafts[where.shelf].plan
+        where = self._state.layers[layer]
+        return self._state.groups[where.group].pool, where.number, self._drafts[where.group].plan
 
     def ran_natively(self) -> None:
         """Every layer has been run through its binding."""
@@ -63,37 +63,37 @@ class RuntimeManager(CacheManager):
 
     def uneven_step(self, tokens: Iterable[tuple[KVCache, int, int]]) -> AbstractContextManager[RuntimeStep]:
         """`step` with (cache, new tokens, queries), as cross attention needs."""
-        return stepping(self._store, self._requests(tokens), RuntimeStep)
+        return stepping(self._state, self._requests(tokens), RuntimeStep)
 
     @contextmanager
     def atomically(self, caches: Sequence[KVCache]) -> Iterator[None]:
         """Several steps that these caches keep all of, or none."""
-        store = self._store
-        with store.lock, ExitStack() as stack:
+        state = self._state
+        with state.lock, ExitStack() as stack:
             before = [(cache, stack.enter_context(cache.fork())) for cache in caches]
             try:
                 yield
             except BaseException:
                 alive = [
-                    pair for pair in before if pair[0]._store is store and pair[0]._key in store.sequences
+                    pair for pair in before if pair[0]._state is state and pair[0]._key in state.sequences
                 ]
-                store.commit({cache._key: store.tables(fork._key) for cache, fork in alive})
+                state.commit({cache._key: state.tables(fork._key) for cache, fork in alive})
                 raise
 
     @property
     def pools(self) -> list[Pool]:
-        return [shelf.pool for shelf in self._store.shelves]
+        return [group.pool for group in self._state.groups]
 
     def pool(self, layer: int) -> tuple[Pool, int]:
         """The pool that holds `layer`, and the layer's number there."""
-        where = self._store.layer(layer)
-        return self._store.shelves[where.shelf].pool, where.number
+        where = self._state.layer(layer)
+        return self._state.groups[where.group].pool, where.number
 
     def nbytes_for(self, tokens: int) -> int:
         """The least that the pages of one sequence of this length take."""
-        layout = self._store.layout
+        layout = self._state.layout
         chunk = layout.chunk_pages * layout.page_size
         return sum(
-            ceil_div(min(tokens, shelf.window or tokens), chunk) * layout.chunk_pages * shelf.pool.page_nbytes
-            for shelf in self._store.shelves
+            ceil_div(min(tokens, group.window or tokens), chunk) * layout.chunk_pages * group.pool.page_nbytes
+            for group in self._state.groups
         )

@@ -10,7 +10,7 @@ import numpy as np
 
 from edgeattn.cache.draft import Draft
 from edgeattn.cache.opening import Opening
-from edgeattn.cache.store import Layer, Store
+from edgeattn.cache.state import CacheLayer, CacheState
 from edgeattn.errors import BadInput
 from edgeattn.op import Array, AttentionSpec, Rope, Rotation, checks
 from edgeattn.op.smoothing import smoothed
@@ -32,11 +32,11 @@ class Request(NamedTuple):
 class Step:
     """What `with manager.step(...)` gives."""
 
-    def __init__(self, store: Store, drafts: Sequence[Draft]) -> None:
-        self._store = store
+    def __init__(self, state: CacheState, drafts: Sequence[Draft]) -> None:
+        self._state = state
         self._drafts = drafts
         self._smooths = any(any(table.smoothing) for draft in drafts for table in draft.before)
-        self._waiting = set(range(len(store.layers)))
+        self._waiting = set(range(len(state.layers)))
         self._rotations: dict[int, Rotation] = {}
         self._passed: dict[object, AttentionSpec] = {}
         self._open = True
@@ -69,7 +69,7 @@ class Step:
         The options are `edgeattn.attention`'s. A mask broadcasts to (sequences, heads, most queries, most
         keys), and each sequence reads its own corner of it.
         """
-        where = self._store.layer(layer)
+        where = self._state.layer(layer)
         q, k, v = checks.floats("q", q, _AXES), checks.floats("k", k, _AXES), checks.floats("v", v, _AXES)
         options = (mask, causal, scale, window, softcap, alibi, sinks, output_scale)
         # A layer of a decode step takes microseconds, so what an earlier one passed is not checked again.
@@ -89,8 +89,8 @@ class Step:
         """`_run`, with each sequence's own factors."""
         self._require_open()
         self._waiting.add(layer)
-        where = self._store.layers[layer]
-        draft, openings, parts = self._drafts[where.shelf], [], []
+        where = self._state.layers[layer]
+        draft, openings, parts = self._drafts[where.group], [], []
         for index, (sequence, rows, new) in enumerate(draft.plan.rows()):
             if sequence.appended and where.number in draft.before[index].smoothing.openings:
                 openings.append((rows, Opening(draft, index, where, spec, q[rows], k[new], v[new])))
@@ -108,11 +108,11 @@ class Step:
     def _run(self, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
         """`attend`, on float32 arrays and a spec that are already checked and smoothed."""
         self._require_open()
-        where = self._store.layers[layer]
-        plan = self._drafts[where.shelf].plan
+        where = self._state.layers[layer]
+        plan = self._drafts[where.group].plan
         self._waiting.add(layer)
-        out = self._store.shelves[where.shelf].pool.attend(plan, where.number, spec, q, k, v)
-        out = self._store.choice.check_result(out, plan.queries, spec)
+        out = self._state.groups[where.group].pool.attend(plan, where.number, spec, q, k, v)
+        out = self._state.choice.check_result(out, plan.queries, spec)
         self._waiting.discard(layer)
         return out
 
@@ -120,8 +120,10 @@ class Step:
         if not self._open:
             raise BadInput("this step is over: attend inside its `with` block")
 
-    def _check(self, where: Layer, q: Array, k: Array, v: Array, options: tuple[Any, ...]) -> AttentionSpec:
-        layout, plan = self._store.layout, self._drafts[0].plan
+    def _check(
+        self, where: CacheLayer, q: Array, k: Array, v: Array, options: tuple[Any, ...]
+    ) -> AttentionSpec:
+        layout, plan = self._state.layout, self._drafts[0].plan
         _require_shape("q", q, (plan.queries, q.shape[1], layout.head_dim))
         _require_shape("k", k, (plan.appended, layout.kv_heads, layout.head_dim))
         _require_shape("v", v, (plan.appended, layout.kv_heads, layout.value_dim))
@@ -134,7 +136,7 @@ class Step:
             spec = replace(spec, mask=checks.mask(mask, (len(plan.sequences), spec.heads, queries, keys)))
         if where.rope is not None:
             spec = replace(spec, rotation=self._rotation(where.rope))
-        self._store.choice.require(spec)
+        self._state.choice.require(spec)
         return spec
 
     def _rotation(self, rope: Rope) -> Rotation:
@@ -144,22 +146,22 @@ class Step:
 
 
 @contextmanager
-def stepping(store: Store, requests: Sequence[Request], kind: type[S]) -> Iterator[S]:
+def stepping(state: CacheState, requests: Sequence[Request], kind: type[S]) -> Iterator[S]:
     """Reserve first, and move the lengths last."""
-    with store.change():
-        before = [store.tables(request.key) for request in requests]
+    with state.change():
+        before = [state.tables(request.key) for request in requests]
         for request, tables in zip(requests, before, strict=True):
-            if tables[0].length + request.appended > store.max_tokens:
+            if tables[0].length + request.appended > state.max_tokens:
                 raise BadInput(
                     f"the cache holds {tables[0].length} tokens, and {request.appended} more would pass "
-                    f"max_tokens={store.max_tokens}"
+                    f"max_tokens={state.max_tokens}"
                 )
         counts = [(each.queries, each.appended) for each in requests]
         drafts = [
-            Draft(shelf, [tables[index] for tables in before], counts)
-            for index, shelf in enumerate(store.shelves)
+            Draft(group, [tables[index] for tables in before], counts)
+            for index, group in enumerate(state.groups)
         ]
-        step = kind(store, drafts)
+        step = kind(state, drafts)
         try:
             yield step
         finally:
@@ -167,11 +169,11 @@ def stepping(store: Store, requests: Sequence[Request], kind: type[S]) -> Iterat
         if step._waiting and drafts[0].plan.appended:
             layers = ", ".join(map(str, sorted(step._waiting)))
             raise BadInput(f"the step was dropped, because it ended with no attend for layer {layers}")
-        store.commit(
+        state.commit(
             {
-                request.key: tuple(draft.shelf.behind_window_dropped(draft.tables[index]) for draft in drafts)
+                request.key: tuple(draft.group.behind_window_dropped(draft.tables[index]) for draft in drafts)
                 for index, request in enumerate(requests)
-                if request.key in store.sequences
+                if request.key in state.sequences
             }
         )
 

@@ -17,15 +17,15 @@ def command(model: str, weights: str | None, as_json: bool) -> None:
     MODEL is an .onnx file, a folder or a hub name.
     """
     from edgeattn.graph import fuse_model
+    from edgeattn.graph.inspection import describe, inspect
     from edgeattn.plugin.memory import format_bytes
-    from edgeattn.runtime.inspection import describe, inspect
     from edgeattn.text.folder import TextFiles
-    from edgeattn.text.origin import find
-    from edgeattn.text.original import Original
+    from edgeattn_models.loading.find import find
+    from edgeattn_models.loading.source_model import SourceModel
 
     origin = find(model, weights, progress=True)
     with ProgressBar() as bar, origin.snapshot.unchanged():
-        if isinstance(origin, Original):  # it need not be a decoder
+        if isinstance(origin, SourceModel):  # it need not be a decoder
             fused = fuse_model(origin.onnx(bar)[0], lowers=True)
         else:
             fused = origin.read(bar).fused

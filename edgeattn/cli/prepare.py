@@ -17,11 +17,15 @@ def command(model: str, output: str, weights: str | None, as_json: bool) -> None
     """
     from edgeattn.files import as_path
     from edgeattn.plugin.memory import format_bytes
-    from edgeattn.text import origin, prepared, preparing
+    from edgeattn.text.folder import TextFiles
+    from edgeattn_models.loading import prepared, preparing
+    from edgeattn_models.loading.find import find
 
     folder = as_path(output)
     preparing.require_vacant(folder)  # before a download
-    found = origin.find(model, weights, progress=True)
+    found = find(model, weights, progress=True)
+    with found.snapshot.unchanged():
+        TextFiles(found.folder).check()
     with ProgressBar() as bar:
         nbytes = preparing.write(found, folder, bar)
     if as_json:

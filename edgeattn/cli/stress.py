@@ -25,7 +25,7 @@ def command(
     from edgeattn import testing
     from edgeattn.plugin.choice import choose
     from edgeattn.testing.life import OPERATIONS
-    from edgeattn.text.origin import find
+    from edgeattn_models.loading.find import find
 
     if weights is not None and model is None:
         raise BadInput("--weights says how a model is converted: add --model, or leave it out")

@@ -27,13 +27,13 @@ def command(model: str, weights: str | None, as_json: bool, **settings: Any) -> 
     Without --kv the cache has the model's precision, and a language model is then tried with int8 too.
     Without a limit, one that suits the cache is chosen.
     """
-    from edgeattn.runtime.verification import verify
+    from edgeattn.ort.verification import verify
     from edgeattn.text.folder import TextFiles
-    from edgeattn.text.origin import find
-    from edgeattn.text.original import Original
+    from edgeattn_models.loading.find import find
+    from edgeattn_models.loading.source_model import SourceModel
 
     origin = find(model, weights, progress=True)
-    if not isinstance(origin, Original):
+    if not isinstance(origin, SourceModel):
         raise BadInput(f"{model} is prepared, and plain onnxruntime cannot run that: name its original")
     with ProgressBar() as bar:
         path, files = origin.onnx(bar)

@@ -1,7 +1,1 @@
-"""Tokens in, logits out, for many requests at once: the scheduler, the prefix cache and the failover."""
-
-from collections.abc import Callable
-from typing import TypeAlias
-
-Progress: TypeAlias = Callable[[str, int, int], None]
-"""Called with what is being done, how much of it is, and how much there is."""
+"""Tokens in, logits out: the executors, the scheduler, the prefix cache and the failover."""

@@ -4,11 +4,11 @@ from contextlib import closing, suppress
 
 import numpy as np
 
+from edgeattn.decode.decoder import Decoder
 from edgeattn.decode.request import DecodeRequest
 from edgeattn.decode.scheduler import Scheduler
 from edgeattn.errors import Error
 from edgeattn.op import Array
-from edgeattn.runtime.decoder import Decoder
 
 _FIRST_TOKENS = 8
 _MEND_THE_MODEL = "check its weights, or try float32 weights and cache"

@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
+from edgeattn.decode.decoder import Decoder
 from edgeattn.errors import BadInput, DeviceLost, Error, Unsupported
-from edgeattn.graph.fused import Fused
 from edgeattn.plugin import Allocator, Block, Place
 from edgeattn.plugin.choice import Choice
+from edgeattn.plugin.compiled import choose_for
 from edgeattn.plugin.interface import Accelerates
 from edgeattn.plugin.registry import registry
-from edgeattn.runtime.compiled import choose_for
-from edgeattn.runtime.decoder import Decoder
+from edgeattn.program.fused import Fused
 
 _log = logging.getLogger("edgeattn")
 

@@ -18,7 +18,6 @@ from threading import get_ident
 
 from edgeattn import forks
 from edgeattn.cache import KVCache
-from edgeattn.decode import Progress
 from edgeattn.decode.capacity import Capacity
 from edgeattn.decode.failover import Failover
 from edgeattn.decode.prefill import PromptChunk, plan_chunks
@@ -27,6 +26,7 @@ from edgeattn.decode.request import DecodeRequest
 from edgeattn.errors import BadInput, DeviceLost, Error
 from edgeattn.op import Array
 from edgeattn.op.spec import MAX_TOKENS
+from edgeattn.progress import Progress
 
 MAX_BATCH = 32
 _SMALL_CHUNK = 128

@@ -12,15 +12,24 @@ from edgeattn import forks
 from edgeattn.errors import Unsupported
 from edgeattn.gpu.device import FORKED, Description, Driver, load_driver
 from edgeattn.op import AttentionSpec
-from edgeattn.plugin import INTERFACE, Allocator, Availability, DeviceInfo, PageLayout, Pool, Target, stash
+from edgeattn.plugin import (
+    INTERFACE,
+    Allocator,
+    Availability,
+    DeviceInfo,
+    PageLayout,
+    Pool,
+    Target,
+    disk_cache,
+)
 from edgeattn.plugin.memory import format_bytes
 
 if TYPE_CHECKING:
     from edgeattn.gpu.gpu import Gpu
     from edgeattn.gpu.selection import Selector
-    from edgeattn.op.program import Program
-    from edgeattn.op.weights import Files
     from edgeattn.plugin.compiling import Executable
+    from edgeattn.program.ops import Program
+    from edgeattn.program.weights import Files
 
 _log = logging.getLogger("edgeattn")
 
@@ -78,7 +87,7 @@ class GpuBackend:
     ) -> "Executable":
         from edgeattn.gpu.model.commands import Kernels
         from edgeattn.gpu.model.executable import GpuExecutable
-        from edgeattn.op.program import matrices
+        from edgeattn.program.ops import matrices
 
         gpu = self.gpu(target.device)
         selector = self._selector(target.device, gpu.description)
@@ -121,7 +130,9 @@ class GpuBackend:
             return ""
         survey = functools.partial(child.call, "edgeattn.gpu.jobs:hardware", self._driver)
         try:
-            return "; ".join(stash.remembered("hardware", stash.digest(self._driver, fingerprint), survey))
+            return "; ".join(
+                disk_cache.remembered("hardware", disk_cache.digest(self._driver, fingerprint), survey)
+            )
         except Unsupported:
             return ""
 

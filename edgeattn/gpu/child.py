@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from edgeattn.errors import Error, Unsupported
-from edgeattn.plugin.stash import NotNow
+from edgeattn.plugin.disk_cache import NotNow
 
 TIMEOUT_SECONDS = 300
 

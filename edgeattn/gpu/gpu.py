@@ -19,7 +19,7 @@ from edgeattn.gpu.device import (
     Transfer,
     Variant,
 )
-from edgeattn.plugin import stash
+from edgeattn.plugin import disk_cache
 
 T = TypeVar("T")
 
@@ -103,13 +103,13 @@ class Gpu:
             self.times = None
 
     def _build(self, variant: Variant) -> Kernel:
-        key = stash.digest(self.description, variant, self._driver.source(variant))
-        if (binary := stash.load("kernels", key)) is not None:
+        key = disk_cache.digest(self.description, variant, self._driver.source(variant))
+        if (binary := disk_cache.load("kernels", key)) is not None:
             with suppress(Unsupported):  # a driver may change without a new version number
                 return self.device.build(variant, binary)
         kernel = self.device.build(variant, None)
         if binary := kernel.binary():
-            stash.save("kernels", key, binary)
+            disk_cache.save("kernels", key, binary)
         return kernel
 
 

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from edgeattn.plugin import stash
+from edgeattn.plugin import disk_cache
 
 _NODES = ("dri/renderD*", "nvidia[0-9]*", "nvgpu", "nvhost-gpu", "kgsl*", "mali*", "dxg", "galcore", "pvr*")
 _VARIABLES = ("VK_", "OCL_", "OPENCL_", "POCL_DEVICES", "RUSTICL_", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES")
@@ -24,4 +24,4 @@ def fingerprint() -> str | None:
             with suppress(OSError):
                 changed.append(Path(root, name).stat().st_mtime_ns)
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
-    return stash.digest(nodes, changed, variables, platform.release(), platform.version(), sys.prefix)
+    return disk_cache.digest(nodes, changed, variables, platform.release(), platform.version(), sys.prefix)

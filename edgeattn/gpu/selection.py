@@ -16,7 +16,7 @@ from edgeattn.gpu.model import tiling as model_tiling
 from edgeattn.gpu.model.tiling import Tile
 from edgeattn.gpu.tiling import ROLES, Role, Shape, Tiling, tilings, useful
 from edgeattn.op import KV, checks
-from edgeattn.plugin import stash
+from edgeattn.plugin import disk_cache
 
 _log = logging.getLogger("edgeattn")
 
@@ -103,7 +103,7 @@ class Selector:
                 self._problems[kv, way] = self._in_child(
                     "verdicts", "self_test", kv, _sample(kv), way.features
                 )
-            except stash.NotNow as error:
+            except disk_cache.NotNow as error:
                 return str(error)
             except Unsupported as error:
                 self._problems[kv, way] = str(error)
@@ -115,7 +115,7 @@ class Selector:
             found = self._in_child("tunings", "tune", shape.kv, shape, way.features)
         except Unsupported as error:
             # The search starts from the untuned kernels, which may be what crashed or was wrong.
-            with suppress(stash.NotNow):
+            with suppress(disk_cache.NotNow):
                 self._in_child("verdicts", "self_test", shape.kv, shape, way.features)
             _log.info("%s stays untuned: %s", self._description.name, error)
             return None
@@ -132,8 +132,8 @@ class Selector:
             return child.call(f"edgeattn.gpu.jobs:{job}", *self._where, *arguments)
 
         driver = self._where[0]
-        return stash.remembered(
-            kind, stash.digest(driver, self._description, _sources(driver), job, arguments), run
+        return disk_cache.remembered(
+            kind, disk_cache.digest(driver, self._description, _sources(driver), job, arguments), run
         )
 
 
@@ -158,4 +158,4 @@ def _setting(name: str, *choices: str) -> str:
 
 @functools.cache
 def _sources(driver: str) -> str:
-    return stash.digest(*map(load_driver(driver).source, every_variant()))
+    return disk_cache.digest(*map(load_driver(driver).source, every_variant()))

@@ -1,13 +1,12 @@
 """ONNX in, ONNX out: put `edgeattn.FusedAttention` where attention was, and describe it in a manifest.
 
-Only `fused` and `manifest` are needed to run the result, and importing them or
-this package does not import onnx.
+Importing this package does not import onnx, and running the result needs only `edgeattn.program`.
 """
 
 from pathlib import Path
 
 from edgeattn.errors import desktop_packages
-from edgeattn.graph.fused import Fused
+from edgeattn.program.fused import Fused
 
 __all__ = ["VERSION", "fuse_decoder", "fuse_model"]
 

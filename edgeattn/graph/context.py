@@ -3,10 +3,10 @@
 import onnx_ir as ir
 
 from edgeattn.graph.facts import PAST, Facts
-from edgeattn.graph.manifest import INPUT_IDS, POSITION_IDS, POSITIONS
 from edgeattn.graph.nodes import RESHAPES, attribute, behind, kind, made_by, optional
 from edgeattn.graph.ports import Ports
 from edgeattn.graph.sizes import Size, symbol
+from edgeattn.program.manifest import INPUT_IDS, POSITION_IDS, POSITIONS
 
 # Where each op has its table and the positions.
 _LOOKUPS = {"Gather": (0, 1), "RotaryEmbedding": (1, 3), "ms.RotaryEmbedding": (2, 1)}

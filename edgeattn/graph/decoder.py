@@ -6,19 +6,19 @@ from pathlib import Path
 import onnx_ir as ir
 
 from edgeattn.errors import Unsupported
-from edgeattn.graph import manifest as names
 from edgeattn.graph import source, tidy, tokens
 from edgeattn.graph.context import weight_nbytes
 from edgeattn.graph.embedding import gather_first
 from edgeattn.graph.facts import PAST
 from edgeattn.graph.feeds import derive_feeds
-from edgeattn.graph.fused import Fused
 from edgeattn.graph.lengths import feed_length
-from edgeattn.graph.manifest import Generation, Unfused
 from edgeattn.graph.nodes import attribute, kind, made_by
 from edgeattn.graph.ports import TOKENS
 from edgeattn.graph.rewrite import Rewrite
 from edgeattn.graph.sizes import symbol
+from edgeattn.program import manifest as names
+from edgeattn.program.fused import Fused
+from edgeattn.program.manifest import Generation, Unfused
 
 _PER_TOKEN = {names.INPUT_IDS, names.POSITION_IDS, names.POSITIONS, names.ROWS, names.TICKET}
 _PER_SEQUENCE = {names.ATTENTION_MASK, names.LENGTH}

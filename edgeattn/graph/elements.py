@@ -13,11 +13,11 @@ import onnx_ir as ir
 
 from edgeattn.graph.contents import ON_NUMBERS, ON_SIZES
 from edgeattn.graph.facts import INTEGERS, Facts, Shape
-from edgeattn.graph.manifest import ATTENTION_MASK
 from edgeattn.graph.nodes import BROADCASTING, COMPARISONS, RESHAPES, NoMatch, attribute, kind, optional
 from edgeattn.graph.ports import input_behind
 from edgeattn.graph.shapes import cuts, permutation
 from edgeattn.graph.sizes import Poly, Size, at_least, divide, linear, symbol, symbols_of
+from edgeattn.program.manifest import ATTENTION_MASK
 
 Index: TypeAlias = tuple[Size, ...]
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from edgeattn.errors import BadInput
-from edgeattn.graph.fused import GRAPH_FILE, Fused
-from edgeattn.graph.manifest import LENGTH, POSITION_IDS, POSITIONS
 from edgeattn.graph.messages import Node, Tensor, read_graph
-from edgeattn.op.program import Op, Product, Program
-from edgeattn.op.weights import Files
+from edgeattn.program.fused import GRAPH_FILE, Fused
+from edgeattn.program.manifest import LENGTH, POSITION_IDS, POSITIONS
+from edgeattn.program.ops import Op, Product, Program
+from edgeattn.program.weights import Files
 
 # As protobuf encodes a node's op_type, and an attribute's name with the integer after it.
 _MATMUL, _LEVEL_4 = b"\x22\x0bMatMulNBits", b"\x0a\x0eaccuracy_level\x18\x04"

@@ -16,13 +16,13 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from edgeattn.errors import Unsupported
-from edgeattn.graph import manifest as names
 from edgeattn.graph import tidy
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import INTEGERS, PAST, Facts
 from edgeattn.graph.nodes import RESHAPES, attribute, behind, kind, label, optional
 from edgeattn.graph.ports import TOKENS
 from edgeattn.graph.sizes import Poly, Size, symbol, symbols_of
+from edgeattn.program import manifest as names
 
 # Whether each is true when its first input is the larger, and when both are equal.
 _ORDERINGS = {

@@ -11,7 +11,7 @@ import numpy as np
 
 from edgeattn.graph.wire import fields, read_varint
 from edgeattn.op import Array
-from edgeattn.op.weights import Files, Stored
+from edgeattn.program.weights import Files, Stored
 
 DTYPES = {1: "float32", 6: "int32", 7: "int64", 9: "bool", 10: "float16", 11: "float64"}
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from edgeattn.graph import source
-from edgeattn.graph.fused import Fused
 from edgeattn.graph.rewrite import Rewrite
+from edgeattn.program.fused import Fused
 
 
 def fuse(model: Path | bytes, *, lowers: bool) -> Fused:

@@ -15,10 +15,10 @@ import onnx_ir as ir
 from edgeattn.graph import layout, masks, rope
 from edgeattn.graph.facts import Facts
 from edgeattn.graph.layout import BATCH, BY_HEAD, BY_TOKEN, CHANNEL, HEAD, TOKEN, View
-from edgeattn.graph.manifest import Attention, Cache
 from edgeattn.graph.nodes import FLOATS, NoMatch, attribute, label, made_by
 from edgeattn.graph.ports import input_behind, output_ahead
 from edgeattn.graph.site import Scope, Site
+from edgeattn.program.manifest import Attention, Cache
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeattn.graph.facts import PAST, Fact, Facts
-from edgeattn.graph.manifest import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, Agreement, Port
 from edgeattn.graph.nodes import FLOATS, attribute, behind, kind
 from edgeattn.graph.sizes import Size, symbol
+from edgeattn.program.manifest import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, Agreement, Port
 
 TOKENS = "<tokens>"
 _PAST_INPUTS = {"Attention": (4, 5), "ms.MultiHeadAttention": (6, 7), "ms.Attention": (4,)}

@@ -12,15 +12,15 @@ from edgeattn.graph.builder import Builder
 from edgeattn.graph.context import context_length, vocabulary
 from edgeattn.graph.facts import Fact, Facts, is_named
 from edgeattn.graph.forms import FORMS
-from edgeattn.graph.fused import Fused
 from edgeattn.graph.inference import learn
 from edgeattn.graph.lowering import lower
-from edgeattn.graph.manifest import DOMAIN, Attention, Cache, Left, Manifest
 from edgeattn.graph.nodes import MICROSOFT, WRONG_GRAPH, NoMatch, attribute, kind, label, subgraphs
 from edgeattn.graph.ports import Ports
 from edgeattn.graph.schemas import unknown_part
 from edgeattn.graph.site import Notes, Scope, Site
 from edgeattn.graph.source import Source
+from edgeattn.program.fused import Fused
+from edgeattn.program.manifest import DOMAIN, Attention, Cache, Left, Manifest
 
 _OLDEST_OPSET = 11
 

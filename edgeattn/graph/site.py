@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Shape
-from edgeattn.graph.manifest import Attention, Cache
+from edgeattn.program.manifest import Attention, Cache
 
 
 @dataclass

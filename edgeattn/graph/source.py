@@ -16,9 +16,9 @@ from onnx_ir.passes.common import InlinePass
 
 from edgeattn.errors import BadInput, Error, Unsupported
 from edgeattn.graph import wire
-from edgeattn.graph.manifest import DOMAIN
 from edgeattn.graph.nodes import WRONG_GRAPH
 from edgeattn.op import Array
+from edgeattn.program.manifest import DOMAIN
 
 MAX_NODES = 10**6
 _ITSELF = "\0"  # stands for the model's own file until the files have a common folder

@@ -6,10 +6,10 @@ import onnx_ir as ir
 from edgeattn.graph import tidy
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Fact, Facts, Shape
-from edgeattn.graph.manifest import DOMAIN, OP, SHAPE_OF, TICKET
 from edgeattn.graph.nodes import kind
 from edgeattn.graph.site import Site
 from edgeattn.graph.sizes import symbols_of
+from edgeattn.program.manifest import DOMAIN, OP, SHAPE_OF, TICKET
 
 
 def splice(builder: Builder, site: Site, index: int) -> None:

@@ -8,10 +8,10 @@ from edgeattn.graph import tidy
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Fact, Facts
 from edgeattn.graph.inference import learn
-from edgeattn.graph.manifest import ROWS
 from edgeattn.graph.nodes import BROADCASTING, NORMS, SKIP_NORMS, UNARY, attribute, kind
 from edgeattn.graph.ports import TOKENS
 from edgeattn.graph.sizes import Poly, symbol, symbols_of
+from edgeattn.program.manifest import ROWS
 
 _PRODUCTS = {"MatMul", "Gemm", "MatMulInteger", "ms.MatMulNBits", "ms.FusedMatMul"}
 _PRODUCTS |= {"ms.DynamicQuantizeMatMul", "ms.MatMulIntegerToFloat"}

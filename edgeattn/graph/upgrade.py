@@ -7,29 +7,29 @@ from typing import Any, TypeAlias
 
 from edgeattn import graph
 from edgeattn.graph import format1
-from edgeattn.graph.fused import Fused, Lowered
-from edgeattn.graph.manifest import Generation
-from edgeattn.graph.typed import parse
-from edgeattn.plugin import stash
+from edgeattn.plugin import disk_cache
+from edgeattn.program.fused import Fused, Lowered
+from edgeattn.program.manifest import Generation
+from edgeattn.program.typed import parse
 
 _log = logging.getLogger("edgeattn")
 
 Calibrate: TypeAlias = Callable[[Fused], tuple[str, ...] | None]
-"""Finds `Manifest.smoothing`. Raises stash.NotNow if this machine cannot run the graph."""
+"""Finds `Manifest.smoothing`. Raises disk_cache.NotNow if this machine cannot run the graph."""
 
 
 def upgraded(fused: Fused, content: str, calibrate: Calibrate) -> Fused:
     """What is found is remembered under `content`, a digest of all the model's files."""
     if (generation := fused.manifest.generation) is None:
         return fused
-    key = stash.digest(content, graph.VERSION)
-    found = stash.remembered("upgrades", key, lambda: _from_graph(fused, generation))
+    key = disk_cache.digest(content, graph.VERSION)
+    found = disk_cache.remembered("upgrades", key, lambda: _from_graph(fused, generation))
     manifest = replace(fused.manifest, generation=parse(Generation, found["generation"]))
     if manifest.smoothing is None:
         try:
-            smoothing = stash.remembered("smoothing", content, lambda: calibrate(fused))
+            smoothing = disk_cache.remembered("smoothing", content, lambda: calibrate(fused))
             manifest = replace(manifest, smoothing=tuple(smoothing))
-        except stash.NotNow as reason:
+        except disk_cache.NotNow as reason:
             _log.warning("an int8 cache is less exact with this folder, because %s", reason)
     lowered = fused.lowered and Lowered(found["program"].encode(), fused.lowered.constants)
     return Fused(fused.graph, manifest, lowered)

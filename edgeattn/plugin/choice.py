@@ -8,7 +8,7 @@ from importlib import metadata
 
 from edgeattn.errors import BadInput, Error, Unsupported
 from edgeattn.op import Array, AttentionSpec, checks
-from edgeattn.plugin import stash
+from edgeattn.plugin import disk_cache
 from edgeattn.plugin.cores import MAX_THREADS, performance_cores, thread_limit
 from edgeattn.plugin.interface import Accelerates, Backend, Target
 from edgeattn.plugin.race import turn_seconds
@@ -117,11 +117,11 @@ def _turn_seconds(known: Registry, name: str, threads: int, machine: tuple[str, 
         try:
             return turn_seconds(choice.backend, choice.target)
         except Error as error:
-            raise stash.NotNow(f"backend {name} could not be timed: {error}") from error
+            raise disk_cache.NotNow(f"backend {name} could not be timed: {error}") from error
 
     try:
-        key = stash.digest(name, threads, machine, metadata.version("edgeattn"))
-        return float(stash.remembered("speeds", key, measure))
+        key = disk_cache.digest(name, threads, machine, metadata.version("edgeattn"))
+        return float(disk_cache.remembered("speeds", key, measure))
     except Unsupported as error:
         return str(error)
 

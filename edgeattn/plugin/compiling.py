@@ -1,4 +1,4 @@
-"""Optional for a backend, and provisional: run a whole model, as an `edgeattn.op.program.Program`."""
+"""Optional for a backend, and provisional: run a whole model, as an `edgeattn.program.ops.Program`."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from edgeattn.op import Array, AttentionSpec
-from edgeattn.op.program import Program
-from edgeattn.op.weights import Files
 from edgeattn.plugin.interface import Pool, Target
 from edgeattn.plugin.memory import Allocator
 from edgeattn.plugin.plan import StepPlan
+from edgeattn.program.ops import Program
+from edgeattn.program.weights import Files
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from edgeattn.cache import CacheManager, KVCache
-from edgeattn.graph.fused import Fused
 from edgeattn.op import Array
+from edgeattn.program.fused import Fused
 from edgeattn.testing.allocators import FailingAllocator
 
 if TYPE_CHECKING:
-    from edgeattn.runtime.decoder import Decoder
+    from edgeattn.decode.decoder import Decoder
 
 _WINDOWS = (None, 100, None)
 _HEADS, _KV_HEADS, _DIM = 4, 2, 32
@@ -38,7 +38,7 @@ class Life:
             sizes: dict[str, Any] = {"layers": self._layers, "kv_heads": _KV_HEADS, "head_dim": _DIM}
             self.manager = CacheManager(**sizes, windows=_WINDOWS, rope=1e4, capacity_hint=1, **self._options)
         else:
-            from edgeattn.runtime.decoder import Decoder
+            from edgeattn.decode.decoder import Decoder
 
             self._decoder = Decoder(self._model, prefill_size=80, **self._options)
             self.manager, self._layers = self._decoder.manager, len(self._decoder.manifest.attentions)

@@ -9,9 +9,9 @@ import numpy as np
 
 from edgeattn.cache import RuntimeManager
 from edgeattn.errors import OutOfMemory
+from edgeattn.functional import attention, paged_attention
 from edgeattn.op import KV, Array, reference
 from edgeattn.plugin.choice import choose
-from edgeattn.runtime.functional import attention, paged_attention
 from edgeattn.testing import compare, expected
 from edgeattn.testing.allocators import FailingAllocator, Guarded
 from edgeattn.testing.compare import Failure, require

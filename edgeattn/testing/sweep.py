@@ -10,8 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from edgeattn.errors import BadInput, OutOfMemory
-from edgeattn.graph.fused import Fused
 from edgeattn.op import Array
+from edgeattn.program.fused import Fused
 from edgeattn.testing.compare import Failure, require
 from edgeattn.testing.life import OPERATIONS, Life, Operation
 

@@ -8,24 +8,24 @@ from typing import TYPE_CHECKING
 
 import edgeattn_models
 from edgeattn.cache.budget import checked_allocator, parse_bytes
-from edgeattn.decode import Progress
 from edgeattn.decode.failover import Failover
 from edgeattn.decode.scheduler import Scheduler
 from edgeattn.errors import BadInput
 from edgeattn.op import checks
 from edgeattn.plugin import Allocator
 from edgeattn.plugin.choice import choose
-from edgeattn.runtime.report import Report
+from edgeattn.program.report import Report
+from edgeattn.progress import Progress
 from edgeattn.text.answer import Stream
 from edgeattn.text.conversation import Conversation
 from edgeattn.text.folder import TextFiles
 from edgeattn.text.generating import finish_all, stream
 from edgeattn.text.history import History
-from edgeattn.text.origin import find
 from edgeattn.text.prompts import Prompts
 from edgeattn.text.reading import checked_text
 from edgeattn.text.saving import Saver
 from edgeattn.text.template import Message
+from edgeattn_models.loading.find import find
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

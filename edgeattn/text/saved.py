@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from edgeattn.errors import BadInput
-from edgeattn.graph.typed import parse
 from edgeattn.op import Array
+from edgeattn.program.typed import parse
 from edgeattn.text.chat import checked_messages, message
 from edgeattn.text.history import History, Turn
-from edgeattn.text.identity import Identity
 from edgeattn.text.reading import checked_text
+from edgeattn_models.loading.identity import Identity
 
 VERSION = 2
 

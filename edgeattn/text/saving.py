@@ -15,11 +15,11 @@ from edgeattn.decode.slide import LEAST_LIMIT
 from edgeattn.errors import BadInput, DeviceLost, Unsupported
 from edgeattn.files import as_path
 from edgeattn.op import Array
-from edgeattn.text import digests
 from edgeattn.text.folder import TextFiles
 from edgeattn.text.history import History, joined
-from edgeattn.text.identity import Identity
 from edgeattn.text.saved import Record, read_record
+from edgeattn_models.loading import digests
+from edgeattn_models.loading.identity import Identity
 
 if TYPE_CHECKING:
     from edgeattn.cache import KVCache

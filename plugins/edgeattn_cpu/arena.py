@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from edgeattn.errors import BadInput
-from edgeattn.op.memory_planning import assign_slots
-from edgeattn.op.program import Gather, Input, Routine, operands
 from edgeattn.op.rounding import round_up
 from edgeattn.plugin.memory import ALIGNMENT
+from edgeattn.program.memory_planning import assign_slots
+from edgeattn.program.ops import Gather, Input, Routine, operands
 from edgeattn_cpu.encoding import CTensor
 
 

@@ -6,11 +6,11 @@ from contextlib import closing, contextmanager
 
 from edgeattn.errors import Unsupported
 from edgeattn.op import Array, AttentionSpec, CallerPages
-from edgeattn.op.program import Program
-from edgeattn.op.weights import Files
 from edgeattn.plugin import Allocator, Availability, DeviceInfo, PageLayout, Pool, Target
 from edgeattn.plugin.compiling import Executable
 from edgeattn.plugin.cores import performance_cores
+from edgeattn.program.ops import Program
+from edgeattn.program.weights import Files
 from edgeattn_cpu import library
 from edgeattn_cpu.executable import CpuExecutable, Timings
 from edgeattn_cpu.pool import CpuPool

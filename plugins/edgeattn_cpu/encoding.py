@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from ctypes import Structure, addressof, c_double, c_float, c_int64, c_void_p
 
-from edgeattn.op import program
-from edgeattn.op.program import FUNCTIONS, Elementwise, Gather, Join, Norm, Product
+from edgeattn.program import ops as program
+from edgeattn.program.ops import FUNCTIONS, Elementwise, Gather, Join, Norm, Product
 from edgeattn_cpu.library import fields
 from edgeattn_cpu.weights import Weights
 

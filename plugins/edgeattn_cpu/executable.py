@@ -9,10 +9,10 @@ import numpy as np
 
 from edgeattn.errors import BadInput, Error, OutOfMemory, memory_errors
 from edgeattn.op import Array, AttentionSpec
-from edgeattn.op.program import Attend, Gather, Input, Program, Routine, require_weights, widths
-from edgeattn.op.weights import Files
 from edgeattn.plugin import Allocator, StepPlan, native
 from edgeattn.plugin.compiling import Attending
+from edgeattn.program.ops import Attend, Gather, Input, Program, Routine, require_weights, widths
+from edgeattn.program.weights import Files
 from edgeattn_cpu import library
 from edgeattn_cpu.arena import ArenaPlan
 from edgeattn_cpu.encoding import CStep, Encoded

@@ -8,7 +8,7 @@ from ctypes import POINTER, Structure, c_bool, c_int64, c_void_p
 import numpy as np
 
 from edgeattn.op.spec import Array
-from edgeattn.op.weights import Files, Matrix
+from edgeattn.program.weights import Files, Matrix
 from edgeattn_cpu.library import Isa, load
 
 PANEL = 16

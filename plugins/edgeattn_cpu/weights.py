@@ -9,10 +9,10 @@ from typing import TypeAlias
 import numpy as np
 
 from edgeattn.op import Array
-from edgeattn.op.program import Gather, Op, Product, matrices, vectors
 from edgeattn.op.rounding import ceil_div, round_up
-from edgeattn.op.weights import Files, Matrix, Stored
 from edgeattn.plugin import Allocator, native
+from edgeattn.program.ops import Gather, Op, Product, matrices, vectors
+from edgeattn.program.weights import Files, Matrix, Stored
 from edgeattn_cpu import packing
 from edgeattn_cpu.library import Isa
 from edgeattn_cpu.packing import PANEL, PackedMatrix

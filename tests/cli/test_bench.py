@@ -12,7 +12,7 @@ from edgeattn.bench.profile import profile
 from edgeattn.bench.results import in_turns, with_spread
 from edgeattn.errors import Error, OutOfMemory
 from edgeattn.graph import fuse_decoder
-from edgeattn.graph.fused import Fused
+from edgeattn.program.fused import Fused
 
 QUICK = ("--backend", "cpu", "--kv", "int8", "--rounds", 1, "--tokens", 4, "--threads", 1)
 

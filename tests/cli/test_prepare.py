@@ -205,7 +205,7 @@ def test_a_full_disk_or_ctrl_c_leaves_nothing(folder, pristine, tmp_path, monkey
 
 _STALL = """
 import pathlib, shutil, sys
-from edgeattn.text import origin, preparing
+from edgeattn_models.loading import find, preparing
 
 model, target, step, calls = sys.argv[1:]
 owner, left = (shutil if step == "copyfile" else pathlib.Path), [int(calls)]
@@ -218,7 +218,7 @@ def stalling(*arguments):
     return real(*arguments)
 
 setattr(owner, step, stalling)
-preparing.write(origin.find(model, None, progress=False), pathlib.Path(target), None)
+preparing.write(find.find(model, None, progress=False), pathlib.Path(target), None)
 """
 
 

@@ -21,7 +21,7 @@ from chatmodels import write_chat_model
 from checkpoints import write_checkpoint
 from commands import assert_mistake, edgeattn_here
 from decoding import plain_logits
-from edgeattn.text.prepared import VERSION, _has_hole
+from edgeattn_models.loading.prepared import VERSION, _has_hole
 from editing import LARGE, edit, overwrite
 
 TOKENS = [5, 60, 7, 200, 9]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from edgeattn.op.weights import Blocks, Constants, Files, Matrix
+from edgeattn.program.weights import Blocks, Constants, Files, Matrix
 from edgeattn_cpu import library, packing
 from matmuls import SAMPLE, Case, Matmul, check_accuracy, check_same_bits
 

@@ -11,9 +11,9 @@ import pytest
 
 import edgeattn
 from edgeattn import testing
-from edgeattn.op.program import FUNCTIONS, Activation, Elementwise, Gather, Input, Norm, Product
-from edgeattn.op.weights import Files, Matrix, Stored
 from edgeattn.plugin import HostAllocator, Target
+from edgeattn.program.ops import FUNCTIONS, Activation, Elementwise, Gather, Input, Norm, Product
+from edgeattn.program.weights import Files, Matrix, Stored
 from edgeattn_cpu import CpuBackend, library
 from sample_program import SPEC, Interpreted, Sample, attending, compiled, error, new_pool
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from edgeattn.errors import BadInput
-from edgeattn.graph.fused import Lowered
 from edgeattn.op import Rotation
-from edgeattn.op.program import Input, Join, Product
-from edgeattn.op.weights import Files, Matrix, Stored
 from edgeattn.plugin import StepPlan
+from edgeattn.program.fused import Lowered
+from edgeattn.program.ops import Input, Join, Product
+from edgeattn.program.weights import Files, Matrix, Stored
 from edgeattn.testing import GuardedAllocator
 from sample_program import Interpreted, Sample, attending, compiled, error, new_pool
 

@@ -11,10 +11,10 @@ import edgeattn_models
 import exports
 from checkpoints import FAMILIES, write_checkpoint
 from edgeattn import graph
+from edgeattn.decode.decoder import Decoder
 from edgeattn.graph.format1 import with_rounding
-from edgeattn.graph.fused import Fused, Lowered
-from edgeattn.op.program import Product
-from edgeattn.runtime.decoder import Decoder
+from edgeattn.program.fused import Fused, Lowered
+from edgeattn.program.ops import Product
 from edgeattn_cpu import CpuBackend
 from sample_program import Interpreted, error
 from support import export

@@ -15,8 +15,8 @@ from edgeattn.decode.failover import Failover
 from edgeattn.decode.request import DecodeRequest
 from edgeattn.decode.scheduler import MAX_BATCH, Scheduler
 from edgeattn.graph import fuse_decoder
-from edgeattn.graph.fused import Fused
 from edgeattn.plugin import HostAllocator
+from edgeattn.program.fused import Fused
 from edgeattn_models import convert
 from forking import PATIENCE, in_child
 

@@ -14,7 +14,7 @@ from edgeattn.gpu.device import load_driver
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.tiling import Shape, variant
 from edgeattn.gpu.trial import Trial
-from edgeattn.plugin import stash
+from edgeattn.plugin import disk_cache
 
 SHAPE = Shape("int8", 64, 3, 32, 32)
 MERGE = variant("merge", SHAPE, 64)
@@ -37,7 +37,7 @@ def test_a_binary_is_reused_unless_it_is_damaged(api, damage, backends_probed, n
     (path,) = (new_cache_folder / "devices/kernels").iterdir()
     whole = path.read_bytes()
     if damage == "foreign":
-        stash.save("kernels", "another key", whole[32:])
+        disk_cache.save("kernels", "another key", whole[32:])
         (path.parent / "another key").replace(path)
     else:
         path.write_bytes(whole[:-9] if damage == "cut short" else whole[:-1] + bytes([whole[-1] ^ 1]))
@@ -48,7 +48,7 @@ def test_a_binary_is_reused_unless_it_is_damaged(api, damage, backends_probed, n
 def test_a_binary_that_the_driver_refuses_is_built_again(backends_probed, new_cache_folder):
     binaries_offered("opencl")
     (path,) = (new_cache_folder / "devices/kernels").iterdir()
-    stash.save("kernels", path.name, b"from another driver" * 9)
+    disk_cache.save("kernels", path.name, b"from another driver" * 9)
     assert binaries_offered("opencl") == [True, False]
 
 
@@ -66,8 +66,8 @@ def test_a_folder_that_cannot_be_written_costs_only_time(trouble, new_cache_fold
 
     if trouble == "full":
         monkeypatch.setattr("os.fsync", full)
-        stash.save("kernels", "key", b"content")
-        assert stash.remembered("verdicts", "key", lambda: 7) == 7
+        disk_cache.save("kernels", "key", b"content")
+        assert disk_cache.remembered("verdicts", "key", lambda: 7) == 7
         assert not [path for path in new_cache_folder.rglob("*") if path.is_file()]
     else:
         new_cache_folder.write_text("a file")  # which stops root too, as a mode would not
@@ -81,15 +81,15 @@ def test_a_refusal_is_kept_for_a_day_and_bad_luck_not_at_all(new_cache_folder, m
 
         return find
 
-    for kind in (stash.NotNow, edgeattn.Unsupported):
+    for kind in (disk_cache.NotNow, edgeattn.Unsupported):
         with pytest.raises(kind):
-            stash.remembered("verdicts", kind.__name__, refusing(kind))
-    assert stash.remembered("verdicts", "NotNow", lambda: 1) == 1
+            disk_cache.remembered("verdicts", kind.__name__, refusing(kind))
+    assert disk_cache.remembered("verdicts", "NotNow", lambda: 1) == 1
     with pytest.raises(edgeattn.Unsupported):
-        stash.remembered("verdicts", "Unsupported", lambda: 1)
+        disk_cache.remembered("verdicts", "Unsupported", lambda: 1)
     tomorrow = time.time() + 25 * 3600
     monkeypatch.setattr(time, "time", lambda: tomorrow)
-    assert stash.remembered("verdicts", "Unsupported", lambda: 1) == 1
+    assert disk_cache.remembered("verdicts", "Unsupported", lambda: 1) == 1
 
 
 def test_tuning_takes_the_fastest_tiling_that_is_right(monkeypatch):

@@ -20,11 +20,11 @@ from chatmodels import write_chat_model
 from checkpoints import FAMILIES, write_checkpoint
 from decoding import plain_logits
 from edgeattn import graph, testing
+from edgeattn.decode.decoder import Decoder
 from edgeattn.gpu import attention
 from edgeattn.gpu.gpu import Submit
 from edgeattn.gpu.model import commands, executable
-from edgeattn.graph.fused import Fused
-from edgeattn.runtime.decoder import Decoder
+from edgeattn.program.fused import Fused
 from graphs import normal
 
 SLOW = pytest.mark.slow

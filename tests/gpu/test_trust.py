@@ -14,7 +14,7 @@ from commands import assert_mistake, edgeattn_here, edgeattn_process
 from edgeattn.gpu import child, installed
 from edgeattn.gpu.tiling import Shape, variant
 from edgeattn.plugin import choice
-from edgeattn.plugin.stash import NotNow
+from edgeattn.plugin.disk_cache import NotNow
 
 
 def kernels_used(backend):

@@ -14,6 +14,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from edgeattn.decode.decoder import Decoder
 from edgeattn.gpu.attention import first_that_builds
 from edgeattn.gpu.device import load_driver
 from edgeattn.gpu.gpu import Gpu
@@ -23,11 +24,10 @@ from edgeattn.gpu.pool import GpuPool
 from edgeattn.gpu.selection import Selector
 from edgeattn.gpu.tiling import ROLES, Shape
 from edgeattn.gpu.trial import Trial
-from edgeattn.graph.fused import Fused
 from edgeattn.op import AttentionSpec, Rope, reference
 from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan
 from edgeattn.plugin.registry import registry
-from edgeattn.runtime.decoder import Decoder
+from edgeattn.program.fused import Fused
 
 rng = np.random.default_rng(0)
 

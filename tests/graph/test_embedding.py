@@ -2,9 +2,9 @@ import numpy as np
 import onnx
 
 import exports
+from edgeattn.decode.decoder import Decoder
 from edgeattn.graph import fuse_decoder
-from edgeattn.graph.fused import Fused
-from edgeattn.runtime.decoder import Decoder
+from edgeattn.program.fused import Fused
 
 TIED = "genai-llama-tied-int4"
 

@@ -16,17 +16,17 @@ import exports
 import phone
 from checkpoints import FAMILIES, write_checkpoint
 from edgeattn.errors import BadInput
-from edgeattn.graph import manifest as names
 from edgeattn.graph.decoder import fuse
 from edgeattn.graph.feeds import derive_feeds
 from edgeattn.graph.feeds.tables import fit_waves
-from edgeattn.graph.fused import Lowered
-from edgeattn.graph.manifest import Generation, Manifest
-from edgeattn.graph.typed import parse
-from edgeattn.op.feeds import Feeder, Feeds, Indices, Table, Wave
-from edgeattn.op.program import Attend, Gather, Input, Program, Routine
-from edgeattn.op.weights import Constants, Files, Matrix, Stored
-from edgeattn.text.prepared import Prepared
+from edgeattn.program import manifest as names
+from edgeattn.program.feeds import Feeder, Feeds, Indices, Table, Wave
+from edgeattn.program.fused import Lowered
+from edgeattn.program.manifest import Generation, Manifest
+from edgeattn.program.ops import Attend, Gather, Input, Program, Routine
+from edgeattn.program.typed import parse
+from edgeattn.program.weights import Constants, Files, Matrix, Stored
+from edgeattn_models.loading.prepared import PreparedFolder
 from test_release_1 import MODELS, stored
 
 NO_FILES = Files(Path(), b"")
@@ -91,19 +91,19 @@ def test_a_converted_model_of_each_family_and_rope_keeps_only_frequencies(kind, 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_folder_of_format_1_gets_feeds_once(name, monkeypatch):
-    first = Prepared(stored(name) / "prepared", None).read(None).fused
+    first = PreparedFolder(stored(name) / "prepared", None).read(None).fused
     assert_has_waves(first)
     for slow in ("graph.feeds.derive_feeds", "graph.format1.with_rounding", "text.prepared._smoothing"):
         monkeypatch.setattr(f"edgeattn.{slow}", None)
-    assert Prepared(stored(name) / "prepared", None).read(None).fused == first
+    assert PreparedFolder(stored(name) / "prepared", None).read(None).fused == first
 
 
 def test_a_folder_of_format_1_gets_feeds_with_neither_onnx_nor_onnxruntime(tmp_path):
     environment = phone.environment(tmp_path / "lacking") | {"EDGEATTN_CACHE": str(tmp_path / "cache")}
     (tmp_path / "lacking" / "onnxruntime.py").write_text("raise ModuleNotFoundError")
     code = """if True:
-        import pathlib, sys, edgeattn.text.prepared as prepared
-        assert prepared.Prepared(pathlib.Path(sys.argv[1]), None).read(None).fused.manifest.generation.feeds
+        import pathlib, sys, edgeattn_models.loading.prepared as prepared
+        assert prepared.PreparedFolder(pathlib.Path(sys.argv[1]), None).read(None).fused.manifest.generation.feeds
     """
     subprocess.run([sys.executable, "-c", code, stored("llama") / "prepared"], env=environment, check=True)
 

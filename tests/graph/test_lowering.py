@@ -13,10 +13,10 @@ import edgeattn
 import exports
 import graphs
 from edgeattn.graph import fuse_model
-from edgeattn.graph.fused import Lowered
-from edgeattn.op.interpreter import interpret
-from edgeattn.op.program import Activation, Attend, Input, Product, widths
-from edgeattn.op.weights import Files
+from edgeattn.program.fused import Lowered
+from edgeattn.program.interpreter import interpret
+from edgeattn.program.ops import Activation, Attend, Input, Product, widths
+from edgeattn.program.weights import Files
 from graphs import normal
 
 ATTENTION = "x = com.microsoft.MultiHeadAttention<num_heads=2>(q, q, q)"

@@ -9,10 +9,10 @@ import onnx
 import pytest
 
 import edgeattn
+from edgeattn.decode.decoder import Decoder
 from edgeattn.errors import BadInput
 from edgeattn.graph import fuse_decoder, fuse_model
-from edgeattn.graph.fused import Fused
-from edgeattn.runtime.decoder import Decoder
+from edgeattn.program.fused import Fused
 from graphs import model, normal, plain
 from support import export
 

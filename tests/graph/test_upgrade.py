@@ -10,7 +10,7 @@ import exports
 from checkpoints import write_checkpoint
 from edgeattn.graph.decoder import fuse
 from edgeattn.graph.upgrade import upgraded
-from edgeattn.plugin import stash
+from edgeattn.plugin import disk_cache
 
 
 def in_format_1(fused):
@@ -39,7 +39,7 @@ def test_it_gets_its_switch_its_feeds_and_its_rounding(name, tmp_path):
 
 def test_it_opens_uncalibrated_until_it_can_be_calibrated(tmp_path, caplog):
     def cannot(fused):
-        raise stash.NotNow("nothing can run it")
+        raise disk_cache.NotNow("nothing can run it")
 
     old = in_format_1(fuse(exports.path("genai-llama-fp32")))
     assert upgraded(old, str(tmp_path), cannot).manifest.smoothing is None

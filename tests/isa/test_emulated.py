@@ -86,7 +86,7 @@ logits = np.random.default_rng(0).normal(0, 3, 2500).astype(np.float32)
 for options in ({"temperature": 0}, {"top_k": 40}, {"top_p": 0.8}, {"min_p": 0.1}):
     draw = Sampler(settle({"temperature": 1, "seed": 1, **options}, {}, ()), np.empty(0, np.int32))
     print([draw(logits) for _ in range(20)])
-assert not {"onnxruntime", "edgeattn.runtime.bridge"} & sys.modules.keys()
+assert not {"onnxruntime", "edgeattn.ort.bridge"} & sys.modules.keys()
 """
 
 

@@ -38,7 +38,7 @@ def test_the_wheel_holds_what_runs_and_nothing_else(wheel):
         *(f"edgeattn_opencl/kernels/{path.name}" for path in ROOT.glob("kernels_cl/[!.]*")),
         *(f"edgeattn_vulkan/shaders/{path.name}" for path in ROOT.glob("plugins/*/shaders/*.spv")),
         "edgeattn/plugin/native.h",
-        "edgeattn/runtime/libedgeattn_bridge.so",
+        "edgeattn/ort/libedgeattn_bridge.so",
         "edgeattn/text/libedgeattn_sampling.so",
         "edgeattn_cpu/libedgeattn_cpu.so",
     }

@@ -42,7 +42,7 @@ def test_the_libraries_build_with_no_warning(target, zig, tmp_path):
     assert [path.read_bytes().startswith(magic) for path in tmp_path.rglob("libedgeattn_*.so")] == [True] * 3
 
 
-@pytest.mark.parametrize("library", ["edgeattn.runtime:bridge", "edgeattn.text:sampling", "edgeattn_cpu:cpu"])
+@pytest.mark.parametrize("library", ["edgeattn.ort:bridge", "edgeattn.text:sampling", "edgeattn_cpu:cpu"])
 def test_the_libraries_load_with_pages_of_up_to_64_kb(library):
     package, name = library.split(":")
     elf = installed_file(package, f"libedgeattn_{name}.so").read_bytes()

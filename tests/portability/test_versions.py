@@ -7,7 +7,7 @@ from support import ROOT
 
 pytestmark = pytest.mark.slow
 
-CORE = ("op", "plugin", "cache", "graph", "runtime", "models", "text", "cli", "test_surface.py")
+CORE = ("op", "plugin", "cache", "graph", "ort", "decode", "models", "text", "cli", "test_surface.py")
 ELSEWHERE = "real_model or ((opencl or vulkan) and not phone)"
 # These compare with plain onnxruntime, which in 1.23 is itself the odd one out.
 OF_1_32 = "test_op_cases.py or test_op_edges.py"  # they pin what its attention ops do at their edges

@@ -13,7 +13,7 @@ import edgeattn_models
 from chatmodels import write_chat_model
 from edgeattn import graph, snapshot
 from edgeattn.decode import failover
-from edgeattn.text import digests
+from edgeattn_models.loading import digests
 from editing import LARGE, flip_a_bit, overwrite
 from support import export
 

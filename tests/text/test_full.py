@@ -270,7 +270,7 @@ def test_sliding_is_advised_only_where_it_keeps_most_of_the_prompt(load, bound, 
 _EXHAUST = """
 import json, resource, sys
 import edgeattn
-from edgeattn.runtime.decoder import Decoder
+from edgeattn.decode.decoder import Decoder
 
 refusals = []
 

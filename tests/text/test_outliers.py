@@ -11,7 +11,7 @@ import edgeattn
 import edgeattn_models
 from chatmodels import write_chat_model
 from commands import edgeattn_here
-from edgeattn.text import digests
+from edgeattn_models.loading import digests
 from support import need_backend
 
 TOKENS = list(range(10, 130))

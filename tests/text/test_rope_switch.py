@@ -12,7 +12,7 @@ import pytest
 
 import edgeattn
 from chatmodels import write_text_files
-from edgeattn.runtime.decoder import Decoder
+from edgeattn.decode.decoder import Decoder
 from edgeattn.text.folder import TextFiles
 from support import export
 

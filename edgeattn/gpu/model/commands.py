@@ -11,8 +11,8 @@ from edgeattn.gpu.model.packing import PANEL
 from edgeattn.gpu.model.tiling import Tile, plain
 from edgeattn.gpu.model.weights import Piece, Vectors, Weights
 from edgeattn.gpu.tiling import Role, plain_threads
-from edgeattn.op.program import FUNCTIONS, Activation, Elementwise, Gather, Join, Norm, Op, Product
 from edgeattn.op.rounding import ceil_div
+from edgeattn.program.ops import FUNCTIONS, Activation, Elementwise, Gather, Join, Norm, Op, Product
 
 _FEW_ROWS = 3  # up to here, a pass over the weights for each beats a tile that is mostly empty
 

@@ -19,11 +19,11 @@ from edgeattn.gpu.model.weights import Weights
 from edgeattn.gpu.pool import GpuPool
 from edgeattn.gpu.scratch import Scratch
 from edgeattn.op import Array, AttentionSpec
-from edgeattn.op.memory_planning import assign_slots
-from edgeattn.op.program import Attend, Gather, Input, Program, Routine, widths
-from edgeattn.op.weights import Files
 from edgeattn.plugin import Allocator
 from edgeattn.plugin.compiling import Attending
+from edgeattn.program.memory_planning import assign_slots
+from edgeattn.program.ops import Attend, Gather, Input, Program, Routine, widths
+from edgeattn.program.weights import Files
 
 _Need: TypeAlias = tuple[Hashable, int]
 """A buffer, by what it is for, and the bytes that one use takes of it."""

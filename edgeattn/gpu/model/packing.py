@@ -7,7 +7,7 @@ import numpy as np
 
 from edgeattn.op import Array
 from edgeattn.op.rounding import ceil_div, round_up
-from edgeattn.op.weights import Files, Format, Matrix, Rows
+from edgeattn.program.weights import Files, Format, Matrix, Rows
 
 PANEL, STEP = 16, 32
 PAIR = 2 * PANEL

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from edgeattn.errors import BadInput
 from edgeattn.gpu.device import MAX_GROUPS
-from edgeattn.op.program import Gather, Input, Routine, operands
+from edgeattn.program.ops import Gather, Input, Routine, operands
 
 
 class Extent(NamedTuple):

@@ -14,8 +14,10 @@ from edgeattn.gpu.model.tiling import Tile
 from edgeattn.gpu.tiling import Role
 from edgeattn.gpu.trial import least_seconds
 from edgeattn.op import Array
-from edgeattn.op.interpreter import interpret
-from edgeattn.op.program import (
+from edgeattn.op.rounding import ceil_div
+from edgeattn.plugin import HostAllocator
+from edgeattn.program.interpreter import interpret
+from edgeattn.program.ops import (
     FUNCTIONS,
     Activation,
     Elementwise,
@@ -29,9 +31,7 @@ from edgeattn.op.program import (
     Program,
     Routine,
 )
-from edgeattn.op.rounding import ceil_div
-from edgeattn.op.weights import Blocks, Constants, Files, Matrix, Stored
-from edgeattn.plugin import HostAllocator
+from edgeattn.program.weights import Blocks, Constants, Files, Matrix, Stored
 
 _LIMIT = 1e-4
 

@@ -12,10 +12,10 @@ from edgeattn.gpu.device import Buffer
 from edgeattn.gpu.memory import Memory
 from edgeattn.gpu.model.packing import PAIR, STEP, Stack
 from edgeattn.op import Array
-from edgeattn.op.program import Elementwise, Norm, Op, Product, matrices
 from edgeattn.op.rounding import ceil_div, round_up
-from edgeattn.op.weights import Files, Matrix, Stored
 from edgeattn.plugin.memory import format_bytes
+from edgeattn.program.ops import Elementwise, Norm, Op, Product, matrices
+from edgeattn.program.weights import Files, Matrix, Stored
 
 _BUFFER_BYTES = 2**28  # a driver finds room for these more easily than for gigabytes in one piece
 _STREAM_BYTES = 2**21

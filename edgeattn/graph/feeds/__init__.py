@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from edgeattn.graph import manifest as names
 from edgeattn.graph.feeds import terms
 from edgeattn.graph.feeds.evaluation import UNPROVEN, Value, evaluate
 from edgeattn.graph.feeds.tables import fit_waves
-from edgeattn.graph.fused import Lowered
-from edgeattn.graph.manifest import Manifest
 from edgeattn.graph.messages import read_graph
 from edgeattn.op import Array
-from edgeattn.op.feeds import Feeds, Indices, Table, Wave, check_feeds
-from edgeattn.op.program import Attend, Gather, Input, Routine, operands
-from edgeattn.op.weights import Files
+from edgeattn.program import manifest as names
+from edgeattn.program.feeds import Feeds, Indices, Table, Wave, check_feeds
+from edgeattn.program.fused import Lowered
+from edgeattn.program.manifest import Manifest
+from edgeattn.program.ops import Attend, Gather, Input, Routine, operands
+from edgeattn.program.weights import Files
 
 
 def derive_feeds(lowered: Lowered, manifest: Manifest) -> Feeds | None:

@@ -16,7 +16,7 @@ import numpy as np
 from edgeattn.graph.feeds import terms
 from edgeattn.graph.messages import DTYPES, Node
 from edgeattn.op import Array
-from edgeattn.op.weights import Files, Stored
+from edgeattn.program.weights import Files, Stored
 
 UNPROVEN = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 _MOST_ELEMENTS = 4096  # of what an op makes. Only a table is larger.

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from edgeattn.op import Array
-from edgeattn.op.feeds import Wave
+from edgeattn.program.feeds import Wave
 
 _ROWS_AT_ONCE = 4096
 _FUNCTION_ERROR = 3 * float(np.finfo(np.float32).eps)  # of a float32 cosine, and of scaling it

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from edgeattn.op import Array
-from edgeattn.op.weights import Stored
+from edgeattn.program.weights import Stored
 
 _INTEGERS = ("int32", "int64")
 _WIDE_FLOATS = ("float32", "float64")

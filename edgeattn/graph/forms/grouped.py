@@ -16,7 +16,6 @@ from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Facts, Shape
 from edgeattn.graph.forms import seqlens
 from edgeattn.graph.layout import BY_TOKEN, View
-from edgeattn.graph.manifest import FIRST_PROMPT, POSITIONS, REAL_KEYS, Attention, Cache
 from edgeattn.graph.nodes import (
     FLOATS,
     NoMatch,
@@ -33,6 +32,7 @@ from edgeattn.graph.ports import input_behind, output_ahead
 from edgeattn.graph.schemas import is_on
 from edgeattn.graph.site import Scope, Site
 from edgeattn.graph.sizes import Size, divide, product, symbol
+from edgeattn.program.manifest import FIRST_PROMPT, POSITIONS, REAL_KEYS, Attention, Cache
 
 # The op's inputs.
 _LENGTHS, _TOTAL, _COS, _SIN, _POSITIONS, _BIAS, _SINKS = 5, 6, 7, 8, 9, 10, 11

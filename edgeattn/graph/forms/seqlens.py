@@ -7,11 +7,11 @@ total_sequence_length  an input, a sum of the inputs' sizes such as the mask's w
 import onnx_ir as ir
 
 from edgeattn.graph.facts import Facts
-from edgeattn.graph.manifest import Cache, Total
 from edgeattn.graph.nodes import RESHAPES, NoMatch, behind, kind, made_by
 from edgeattn.graph.ports import input_behind
 from edgeattn.graph.site import Scope
 from edgeattn.graph.sizes import Size, symbol, symbols_of, terms_of
+from edgeattn.program.manifest import Cache, Total
 
 
 def cache(scope: Scope, seqlens: ir.Value, total: ir.Value, tokens: Size) -> Cache:

@@ -13,16 +13,16 @@ from edgeattn.errors import BadInput
 from edgeattn.graph import tidy
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Facts
-from edgeattn.graph.fused import Lowered
 from edgeattn.graph.lowering import pooling
 from edgeattn.graph.lowering.folding import fold
 from edgeattn.graph.lowering.host import Host
 from edgeattn.graph.lowering.rules import RULES
 from edgeattn.graph.lowering.walk import Walk
-from edgeattn.graph.manifest import OP, Attention, Cache
 from edgeattn.graph.nodes import FLOATS, RESHAPES, WRONG_GRAPH, NoMatch, attribute, made_by, required
-from edgeattn.op.program import Gather, Output, Program, Routine, operands, widths
-from edgeattn.op.weights import Constants, Stored
+from edgeattn.program.fused import Lowered
+from edgeattn.program.manifest import OP, Attention, Cache
+from edgeattn.program.ops import Gather, Output, Program, Routine, operands, widths
+from edgeattn.program.weights import Constants, Stored
 
 _OUTPUT_TYPES = {ir.DataType.FLOAT: "float32", ir.DataType.FLOAT16: "float16"}
 

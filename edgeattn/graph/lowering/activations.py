@@ -14,7 +14,7 @@ from edgeattn.graph.contents import ON_NUMBERS
 from edgeattn.graph.lowering.walk import Walk
 from edgeattn.graph.nodes import FLOATS, attribute, kind
 from edgeattn.op import Array
-from edgeattn.op.program import FUNCTIONS, Activation, Elementwise, erf
+from edgeattn.program.ops import FUNCTIONS, Activation, Elementwise, erf
 
 _SMOOTH: dict[str, Callable[..., Array]] = {
     **{name: ON_NUMBERS[name] for name in ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Reciprocal")},

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from edgeattn.op.program import Elementwise, Join, Norm, Op, Product, operands
-from edgeattn.op.weights import Constants, Stored
+from edgeattn.program.ops import Elementwise, Join, Norm, Op, Product, operands
+from edgeattn.program.weights import Constants, Stored
 
 # What each op does last, in order. A stage can be filled in while it and all later ones are empty.
 _STAGES: dict[type, tuple[str, ...]] = {

@@ -5,8 +5,8 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from edgeattn.graph.facts import Facts
-from edgeattn.graph.manifest import DOMAIN
 from edgeattn.graph.nodes import NoMatch, label, subgraphs
+from edgeattn.program.manifest import DOMAIN
 
 
 class Host:

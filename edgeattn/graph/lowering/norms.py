@@ -9,7 +9,7 @@ import onnx_ir as ir
 from edgeattn.graph.facts import Facts
 from edgeattn.graph.lowering.walk import REALS, Walk
 from edgeattn.graph.nodes import NoMatch, attribute, kind, made_by, optional
-from edgeattn.op.program import Elementwise, Norm
+from edgeattn.program.ops import Elementwise, Norm
 
 
 def whole(walk: Walk, node: ir.Node, value: ir.Value) -> str:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from edgeattn.graph.lowering.walk import Walk
 from edgeattn.graph.nodes import RESHAPES, NoMatch, attribute, made_by, optional, required
-from edgeattn.op.program import Input, Product
+from edgeattn.program.ops import Input, Product
 
 
 def embedding(walk: Walk, transpose: ir.Node) -> str | None:

@@ -6,8 +6,8 @@ import onnx_ir as ir
 from edgeattn.graph.lowering import norms
 from edgeattn.graph.lowering.walk import Walk
 from edgeattn.graph.nodes import NoMatch, attribute, kind, optional, required
-from edgeattn.op.program import Activation, Elementwise, Gather, Product
-from edgeattn.op.weights import Matrix
+from edgeattn.program.ops import Activation, Elementwise, Gather, Product
+from edgeattn.program.weights import Matrix
 
 _INT8_ACTIVATIONS = 4
 

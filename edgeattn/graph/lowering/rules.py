@@ -7,10 +7,10 @@ import onnx_ir as ir
 
 from edgeattn.graph.lowering import activations, heads, norms, patches, products
 from edgeattn.graph.lowering.walk import Rule, Walk
-from edgeattn.graph.manifest import DOMAIN, OP
 from edgeattn.graph.nodes import NORMS, RESHAPES, SKIP_NORMS, NoMatch, attribute, kind, optional, required
 from edgeattn.graph.shapes import permutation
-from edgeattn.op.program import Activation, Attend, Elementwise, Gather, Join
+from edgeattn.program.manifest import DOMAIN, OP
+from edgeattn.program.ops import Activation, Attend, Elementwise, Gather, Join
 
 
 def _same(walk: Walk, node: ir.Node, value: ir.Value) -> str:

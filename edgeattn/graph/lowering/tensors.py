@@ -9,7 +9,7 @@ import onnx_ir as ir
 from edgeattn.graph.facts import Facts
 from edgeattn.graph.nodes import FLOATS, RESHAPES, NoMatch, attribute, kind, made_by, optional
 from edgeattn.op import Array
-from edgeattn.op.weights import Blocks, Constants, Matrix, Stored
+from edgeattn.program.weights import Blocks, Constants, Matrix, Stored
 
 _TYPES = {ir.DataType.FLOAT: "float32", ir.DataType.FLOAT16: "float16"}
 _TYPES |= dict.fromkeys([ir.DataType.UINT8, ir.DataType.UINT4, ir.DataType.INT4], "uint8")

@@ -16,11 +16,11 @@ from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Shape
 from edgeattn.graph.lowering.host import Host
 from edgeattn.graph.lowering.tensors import Tensors
-from edgeattn.graph.manifest import DOMAIN, Attention
 from edgeattn.graph.nodes import FLOATS, WRONG_GRAPH, NoMatch, kind, label, optional, subgraphs
 from edgeattn.graph.sizes import Size, product
-from edgeattn.op.program import Gather, Input, Op, width_of
-from edgeattn.op.weights import Constants, Matrix, Stored
+from edgeattn.program.manifest import DOMAIN, Attention
+from edgeattn.program.ops import Gather, Input, Op, width_of
+from edgeattn.program.weights import Constants, Matrix, Stored
 
 Rule: TypeAlias = Callable[["Walk", ir.Node, ir.Value], str]
 """Emits the ops for one output of a node, and names the last."""

@@ -41,7 +41,7 @@ typedef struct {
     char *data;               // `packed_bytes`, aligned to 64: the floats, or codes, scales and zeros
 } cpu_matrix;
 
-// Some outputs' weights before packing, as edgeattn.op.weights.Rows.
+// Some outputs' weights before packing, as edgeattn.program.weights.Rows.
 typedef struct {
     const char *values;   // [output][input]
     int64_t stride;       // bytes from one output's values to the next's

@@ -1,4 +1,4 @@
-// A model's program, as edgeattn/op/program.py defines it. encoding.py declares the cpu_* structs for ctypes.
+// A model's program, as edgeattn/program/ops.py defines it. encoding.py declares the cpu_* structs for ctypes.
 //
 //   program.c       runs the ops in order
 //   linear.c        a Product: the norm before its matmul, and the epilogue after

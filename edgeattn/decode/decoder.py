@@ -1,0 +1,197 @@
+"""Tokens in, logits out: a fused decoder and the cache that feeds it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+
+from edgeattn.cache import KVCache, RuntimeManager
+from edgeattn.cache.budget import checked_allocator
+from edgeattn.decode.executor import Chunk, Executor
+from edgeattn.decode.program_executor import ProgramExecutor
+from edgeattn.errors import BadInput, Unsupported, memory_errors
+from edgeattn.op import Array, checks
+from edgeattn.op.spec import MAX_TOKENS
+from edgeattn.plugin import Allocator
+from edgeattn.plugin.compiled import choose_for, whole_model
+from edgeattn.plugin.compiling import compiles_for_gpu
+from edgeattn.plugin.mapping import trim_heap
+from edgeattn.program.fused import Fused
+from edgeattn.program.manifest import Attention
+from edgeattn.program.report import Report
+from edgeattn.program.smoothing import stored_factors
+
+PREFILL_SIZE = 256
+
+
+class Decoder:
+    """Runs what `edgeattn.graph.fuse_decoder` made. A program needs neither onnx nor onnxruntime.
+
+    `prefill_size` bounds the tokens of one step, and with them the memory for activations.
+    `trace` is for a graph that onnxruntime runs: see `GraphExecutor`.
+
+    A sequence longer than `rope_switch` turns all of its tokens by other angles. A cache keeps its keys as
+    they were turned, so the caller must fill a new one when a sequence crosses that length, either way.
+    """
+
+    def __init__(
+        self,
+        fused: Fused,
+        *,
+        backend: str = "auto",
+        kv: str = "int8",
+        threads: int | None = None,
+        budget: int | str | None = None,
+        prefill_size: int | None = None,
+        allocator: Allocator | None = None,
+        trace: Path | None = None,
+    ) -> None:
+        self.manifest = manifest = fused.manifest
+        if manifest.generation is None or not (manifest.attentions or manifest.generation.unfused):
+            raise BadInput("the fused model is not a decoder: prepare the model again")
+        generation = manifest.generation
+        self.vocab_size = manifest.generation.vocab_size
+        self.weight_nbytes = manifest.generation.weight_nbytes
+        self.context_length = manifest.context_length
+        self.rope_switch = manifest.generation.rope_switch
+        self.prefill_size = (
+            PREFILL_SIZE if prefill_size is None else checks.count("prefill_size", prefill_size)
+        )
+
+        stores = (
+            Attention(each.past[0], "", each.kv_heads, each.kv_heads, each.head_dim, each.value_dim, 1.0)
+            for each in manifest.generation.unfused
+        )
+        layers = (*manifest.attentions, *stores)
+        specs = [each.spec(checks.kv_type(kv)) for each in layers]
+        if len({(each.kv_heads, each.head_dim, each.value_dim) for each in layers}) > 1:
+            raise Unsupported(
+                "this model's layers differ in their kv heads or head size: use InferenceSession"
+            )
+        choice = choose_for(fused, backend, threads, specs)
+        self.manager = RuntimeManager(
+            layers=len(layers),
+            kv_heads=layers[0].kv_heads,
+            head_dim=layers[0].head_dim,
+            value_dim=layers[0].value_dim,
+            windows=[each.window for each in layers],
+            kv=kv,
+            backend=choice.name,
+            threads=choice.target.threads,
+            budget=budget,
+            allocator=allocator,
+            factors=stored_factors(manifest, specs),
+        )
+        on_gpu = compiles_for_gpu(choice.backend)
+        # A user's allocator governs a device's memory and the host's cache, but not the model in the host's.
+        allocators = (checked_allocator(allocator if on_gpu else None), self.manager.allocator)
+        try:
+            found = whole_model(
+                fused, choice, lambda: ProgramExecutor(fused, generation, choice, specs, allocators)
+            )
+            self.executor: Executor
+            if isinstance(found, str):
+                from edgeattn.decode.graph_executor import GraphExecutor
+
+                threads = choice.target.threads
+                self.executor = GraphExecutor(fused, generation, specs, self.manager, threads, trace)
+            else:
+                self.executor = found
+        except BaseException:
+            self.manager.close()
+            raise
+        trim_heap()
+        obstacle = found if isinstance(found, str) else None
+        self.report = Report(
+            len(manifest.attentions), manifest.left, choice.name, obstacle, on_gpu and not obstacle
+        )
+
+    def forward(
+        self,
+        batch: Sequence[tuple[KVCache, Sequence[int] | Array]],
+        *,
+        lengths: Sequence[int] | None = None,
+        all_logits: bool = False,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> Array:
+        """Add each sequence's tokens to its cache, all or nothing.
+
+        Returns float32 (sequences, vocab), the logits after each sequence's last token, or with `all_logits`
+        (tokens, vocab). `progress(done, total)` counts tokens, and is called after each slice.
+
+        A caller that cuts prompts itself gives `lengths`: each sequence's once its whole prompt is in.
+        That chooses its side of `rope_switch`.
+        """
+        chunks, total = [], 0
+        for index, (cache, tokens) in enumerate(batch):
+            chunks.append(self._chunk(cache, tokens, lengths[index] if lengths else 0))
+            total += len(tokens)
+        alone = len(chunks) == 1
+        if not alone and len({id(each.cache) for each in chunks}) < len(chunks):
+            raise BadInput("a cache can be in a batch only once: join its tokens, or fork it")
+        if 0 < total <= self.prefill_size and progress is None and (alone or self.executor.mixes_sequences):
+            return self._step(chunks, all_logits)
+
+        with memory_errors():
+            logits = np.empty((total if all_logits else len(chunks), self.vocab_size), np.float32)
+            with self.manager.atomically([each.cache for each in chunks]) if chunks else nullcontext():
+                done = filled = 0
+                for some in self._slices(chunks):
+                    rows = self._step(some, all_logits)
+                    logits[filled : filled + len(rows)] = rows
+                    done, filled = done + sum(len(each.tokens) for each in some), filled + len(rows)
+                    if progress is not None:
+                        progress(done, total)
+            return logits
+
+    def close(self) -> None:
+        try:
+            self.executor.close()
+        finally:
+            self.manager.close()
+
+    def _chunk(self, cache: KVCache, tokens: Sequence[int] | Array, length: int) -> Chunk:
+        # Between two steps the processor's caches are cold, and one call of NumPy takes tens of microseconds.
+        if type(tokens) is list and len(tokens) == 1 and type(tokens[0]) is int:
+            ids = tokens
+        else:
+            ids = checks.integers("the list of token ids", tokens, ("tokens",)).tolist()
+        if not ids:
+            raise BadInput("there are no tokens to feed: give at least one")
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise BadInput(f"token id {token} is outside the model's vocabulary of {self.vocab_size}")
+        if (end := len(cache) + len(ids)) > (self.context_length or MAX_TOKENS):
+            raise BadInput(
+                f"the context is full at {self.context_length} tokens: it holds {len(cache)}, and {len(ids)} "
+                "more do not fit. Shorten the text or start again"
+            )
+        return Chunk(cache, ids, max(length, end))
+
+    def _slices(self, chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
+        some: list[Chunk] = []
+        room = self.prefill_size
+        for cache, tokens, length, _ in chunks:
+            while tokens:
+                now, tokens = tokens[:room], tokens[room:]
+                some.append(Chunk(cache, now, length, is_last=not tokens))
+                room -= len(now)
+                if not room or not self.executor.mixes_sequences:
+                    yield some
+                    some, room = [], self.prefill_size
+        if some:
+            yield some
+
+    def _step(self, chunks: Sequence[Chunk], all_logits: bool) -> Array:
+        counts, ids, rows = [], list[int](), []
+        for cache, tokens, _, is_last in chunks:
+            counts.append((cache, len(tokens), len(tokens)))
+            ids += tokens
+            if is_last:
+                rows.append(len(ids) - 1)
+        with self.manager.uneven_step(counts) as step:
+            wanted = np.array(range(len(ids)) if all_logits else rows, np.int64)
+            logits = self.executor.run(step, chunks, np.array(ids, np.int64), wanted)
+            step.ran_natively()
+        return logits

@@ -1,0 +1,71 @@
+"""A decoder as a program, all of which the backend runs."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from edgeattn.cache import RuntimeStep
+from edgeattn.decode.executor import Chunk
+from edgeattn.errors import BadInput
+from edgeattn.op import Array, AttentionSpec
+from edgeattn.op.spec import MAX_TOKENS
+from edgeattn.plugin import Allocator
+from edgeattn.plugin.choice import Choice
+from edgeattn.plugin.compiled import CompiledProgram, Stepping, read_program
+from edgeattn.program.feeds import Feeder
+from edgeattn.program.fused import Fused
+from edgeattn.program.manifest import Generation
+from edgeattn.program.ops import Routine, widths
+from edgeattn.program.weights import Files
+
+_Inputs: TypeAlias = Callable[[RuntimeStep, Sequence[Chunk], Array, Array], dict[str, Array]]
+"""From the arguments of `Executor.run` to what the program reads."""
+
+
+class ProgramExecutor:
+    def __init__(
+        self,
+        fused: Fused,
+        generation: Generation,
+        choice: Choice,
+        specs: Sequence[AttentionSpec],
+        allocators: tuple[Allocator, Allocator],
+    ) -> None:
+        """`allocators` are for weights, and for activations."""
+        program, files = read_program(fused, specs)
+        routine, self._logits = program.routines[0], generation.logits
+        output = routine.outputs.get(self._logits)
+        if output is None or widths(routine, specs)[output.source] != generation.vocab_size:
+            raise BadInput("the model's program does not give its logits: prepare the model again")
+        self.mixes_sequences = generation.mixes_sequences or generation.feeds is not None
+        self._inputs = _fixed_feeds(generation, files) or _host_graph(fused, routine, files)
+        self._program = CompiledProgram(program, files, fused.manifest.attentions, specs, choice, allocators)
+        self.close = self._program.close
+
+    def run(self, step: RuntimeStep, chunks: Sequence[Chunk], ids: Array, rows: Array) -> Array:
+        stepping = Stepping(step.place, (1, len(ids), step.sequences[0].length))
+        return self._program.run(0, self._inputs(step, chunks, ids, rows), stepping)[self._logits]
+
+
+def _fixed_feeds(generation: Generation, files: Files) -> _Inputs | None:
+    if generation.feeds is None:
+        return None
+    feeder, switch = Feeder(generation.feeds, files), generation.rope_switch or MAX_TOKENS
+
+    def inputs(step: RuntimeStep, chunks: Sequence[Chunk], ids: Array, rows: Array) -> dict[str, Array]:
+        spans = [
+            (each.length - each.appended, each.appended, chunk.length > switch)
+            for each, chunk in zip(step.sequences, chunks, strict=True)
+        ]
+        return feeder(ids, spans, rows)
+
+    return inputs
+
+
+def _host_graph(fused: Fused, routine: Routine, files: Files) -> _Inputs:
+    """For a program that needs more than ids and angles, such as a mask. This takes onnxruntime."""
+    from edgeattn.decode.graph_inputs import DecoderInputs
+    from edgeattn.ort.host_graphs import HostGraphs
+
+    graphs = HostGraphs(routine, fused, files)
+    feeds = DecoderInputs(fused.manifest, graphs.inputs)
+    return lambda *arguments: graphs.before(feeds(*arguments))

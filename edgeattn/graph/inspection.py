@@ -1,0 +1,110 @@
+"""What `edgeattn inspect` tells of a model: its attentions, its cache, and where it belies its config."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from edgeattn.op import KV_TYPES
+from edgeattn.plugin import PageLayout
+from edgeattn.program.manifest import Attention, Left, Manifest
+
+
+@dataclass(frozen=True)
+class Inspection:
+    fused: tuple[Attention, ...]
+    left: tuple[Left, ...]
+    cache_bytes_per_token: dict[str, int]
+    """For each type of cache. Empty if the model keeps none."""
+    context_length: int | None
+    warnings: tuple[str, ...]
+    obstacle: str | None
+    """What keeps a GPU from running the whole model."""
+
+
+def inspect(manifest: Manifest, config: Mapping[str, Any]) -> Inspection:
+    """`config` is the model's config.json, or empty."""
+    growing = [
+        each
+        for each in manifest.attentions
+        if manifest.generation or manifest.caches[each.cache].kind in ("growing", "packed")
+    ]
+    nbytes: dict[str, int] = {
+        kv: sum(_bytes_per_token(each, kv) for each in growing) for kv in KV_TYPES if growing
+    }
+    if isinstance(inner := config.get("text_config"), Mapping):
+        config = inner
+    decoding = growing or [each for each in manifest.attentions if each.causal]
+    warnings = tuple(_contradictions(decoding, config)) if decoding and not manifest.left else ()
+    return Inspection(
+        manifest.attentions, manifest.left, nbytes, manifest.context_length, warnings, manifest.obstacle
+    )
+
+
+def describe(attention: Attention) -> str:
+    value_dim = f", values of {attention.value_dim}" if attention.value_dim != attention.head_dim else ""
+    parts = [
+        f"{attention.heads}/{attention.kv_heads} heads of {attention.head_dim}{value_dim}",
+        f"scale {attention.scale:.4g}",
+        attention.causal and "causal",
+        attention.window and f"window {attention.window}",
+        attention.softcap and f"softcap {attention.softcap:.4g}",
+        attention.sinks and "sinks",
+        attention.rope_dim and f"RoPE on {attention.rope_dim}{' interleaved' * attention.interleaved}",
+        {"padding": "padding", "tensor": "mask tensor"}.get(attention.mask),
+        (attention.past or attention.present) and "cached",
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str))
+
+
+def _bytes_per_token(attention: Attention, kv: Any) -> int:
+    layout = PageLayout(1, attention.kv_heads, attention.head_dim, attention.value_dim, kv)
+    return math.ceil(layout.record.itemsize * layout.kv_heads / layout.page_size)
+
+
+def _contradictions(layers: Sequence[Attention], config: Mapping[str, Any]) -> Iterator[str]:
+    def number(key: str) -> float | None:
+        try:
+            value = float(config[key])
+        except (KeyError, TypeError, ValueError, OverflowError):
+            return None
+        return value if 0 < value < math.inf else None
+
+    def differs(key: str, name: str, found: Sequence[float | None], wanted: float | None) -> Iterator[str]:
+        if wanted is not None and not any(
+            each and math.isclose(each, wanted, rel_tol=1e-2) for each in found
+        ):
+            has = next((f"{name} {each:.4g}" for each in found if each), f"no {name}")
+            yield f"config.json has {key}={config[key]}, but the graph has {has}"
+
+    for key, name in (
+        ("num_attention_heads", "heads"),
+        ("num_key_value_heads", "kv_heads"),
+        ("attn_logit_softcapping", "softcap"),
+    ):
+        # Keys that the graph repeats for each head before its cache are the same attention.
+        if name != "kv_heads" or any(each.kv_heads != each.heads for each in layers):
+            yield from differs(key, name, [getattr(each, name) for each in layers], number(key))
+    if scalar := number("query_pre_attn_scalar"):
+        yield from differs("query_pre_attn_scalar", "scale", [each.scale for each in layers], scalar**-0.5)
+
+    window, kinds = number("sliding_window"), config.get("layer_types")
+    slides = (
+        "sliding_attention" in kinds if isinstance(kinds, list) else config.get("use_sliding_window", True)
+    )
+    bites = window is not None and window < (number("max_position_embeddings") or math.inf)
+    if slides and bites and all(each.mask != "tensor" for each in layers):
+        yield from differs("sliding_window", "window", [each.window for each in layers], window)
+
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if (
+        isinstance(rope, Mapping)
+        and "long_factor" in rope
+        and layers[0].rope_dim
+        and not layers[0].rope_switches
+    ):
+        key = "original_max_position_embeddings"
+        yield (
+            f"config.json switches RoPE to its long factors past {rope.get(key, config.get(key))} tokens, "
+            "but the graph has one set of factors for every length"
+        )

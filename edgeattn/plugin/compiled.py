@@ -1,0 +1,157 @@
+"""A model's program, compiled by the backend that runs all of it."""
+
+import logging
+import os
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from edgeattn.errors import BadInput, Unsupported
+from edgeattn.op import Array, AttentionSpec, Rotation, checks
+from edgeattn.plugin import Allocator, Pool, StepPlan
+from edgeattn.plugin.choice import Choice, choose
+from edgeattn.plugin.compiling import Attending, Compiles, compiles_for_gpu
+from edgeattn.program.fused import Fused
+from edgeattn.program.manifest import Attention
+from edgeattn.program.ops import Attend, Program, Routine
+from edgeattn.program.padding import require_right_padding
+from edgeattn.program.smoothing import smoothed_program, stored_factors
+from edgeattn.program.weights import Constants, Files
+
+T = TypeVar("T")
+_log = logging.getLogger("edgeattn")
+
+
+class Stepping(NamedTuple):
+    """The step that a run's attentions are part of."""
+
+    place: Callable[[int], tuple[Pool, int, StepPlan]]
+    """For a layer: its pool, its number there, and the pool's plan."""
+    shape: tuple[int, int, int]
+    """(batch, tokens, keys), as a mask has them."""
+    real: Array | None = None
+    """bool (batch, tokens), if the step leaves out padding."""
+
+
+class AttentionGroup(NamedTuple):
+    """Attentions that differ only in their layer."""
+
+    attention: Attention
+    spec: AttentionSpec
+    op: Attend
+    layers: dict[int, int]
+    """By each one's index."""
+    numbers: dict[int, int]
+    """The same within their pool, once the first step has told."""
+
+
+def gpus_get_models() -> bool:
+    given = os.environ.get("EDGEATTN_GPU_OFFLOAD") or "model"
+    return checks.one_of("EDGEATTN_GPU_OFFLOAD", given, ("model", "attention")) == "model"
+
+
+def choose_for(
+    fused: Fused,
+    backend: str,
+    threads: int | None,
+    specs: Sequence[AttentionSpec],
+    without: Collection[str] = (),
+) -> Choice:
+    """A GPU that would get only the attention must beat the CPU at it. One that gets it all need not."""
+    return choose(
+        backend, threads, specs, without=without, race=fused.lowered is None or not gpus_get_models()
+    )
+
+
+def whole_model(fused: Fused, choice: Choice, compile_it: Callable[[], T]) -> T | str:
+    """What `compile_it` makes, or why the backend gets only the attention."""
+    if not isinstance(choice.backend, Compiles):
+        return f"backend {choice.name} provides only attention"
+    if compiles_for_gpu(choice.backend) and not gpus_get_models():
+        return "EDGEATTN_GPU_OFFLOAD is attention"
+    if fused.lowered is None:
+        _log.info("only attention runs on %s, because %s", choice.name, fused.manifest.obstacle)
+        return str(fused.manifest.obstacle)
+    try:
+        return compile_it()
+    except Unsupported as error:
+        _log.warning("only attention runs on %s, because %s", choice.name, error)
+        return str(error)
+
+
+def read_program(fused: Fused, specs: Sequence[AttentionSpec]) -> tuple[Program, Files]:
+    """As it runs with the cache type of `specs`."""
+    assert fused.lowered is not None
+    program, manifest, constants = fused.lowered.program(), fused.manifest, Constants(fused.lowered.constants)
+    if not program.routines:
+        raise BadInput("the model's program is empty: prepare the model again")
+    program = smoothed_program(program, constants, specs, stored_factors(manifest, specs))
+    return program, Files(Path(manifest.weights_folder), constants.data, manifest.weights)
+
+
+class CompiledProgram:
+    def __init__(
+        self,
+        program: Program,
+        files: Files,
+        attentions: Sequence[Attention],
+        specs: Sequence[AttentionSpec],
+        choice: Choice,
+        allocators: tuple[Allocator, Allocator],
+    ) -> None:
+        """`allocators` are for weights, and for activations."""
+        assert isinstance(choice.backend, Compiles)
+        self.groups = [_groups(each, attentions, specs) for each in program.routines]
+        self._executable = choice.backend.compile(program, files, specs, allocators, choice.target)
+        self.close = weakref.finalize(self, self._executable.close)
+        self.close.atexit = False
+
+    def run(self, routine: int, inputs: Mapping[str, Array], step: Stepping) -> dict[str, Array]:
+        """The routine's outputs, as float32 (rows, columns)."""
+        attendings = []
+        for group in self.groups[routine]:
+            pool, _, plan = step.place(group.attention.layer)
+            if not group.numbers:
+                group.numbers.update({index: step.place(layer)[1] for index, layer in group.layers.items()})
+            attendings.append(Attending(pool, plan, _spec(group, inputs, step, plan), group.numbers))
+        return self._executable.run(routine, inputs, attendings)
+
+
+def _groups(
+    routine: Routine, attentions: Sequence[Attention], specs: Sequence[AttentionSpec]
+) -> list[AttentionGroup]:
+    groups: dict[object, AttentionGroup] = {}
+    for op in routine.ops.values():
+        if isinstance(op, Attend) and 0 <= op.index < len(attentions):
+            attention = attentions[op.index]
+            key = (replace(attention, name="", layer=0, past=None, present=None), op.mask, op.angles)
+            group = groups.setdefault(key, AttentionGroup(attention, specs[op.index], op, {}, {}))
+            group.layers[op.index] = attention.layer
+    if not groups:
+        raise BadInput("the model's program has no attention: prepare the model again")
+    return list(groups.values())
+
+
+def _spec(
+    group: AttentionGroup, inputs: Mapping[str, Array], step: Stepping, plan: StepPlan
+) -> AttentionSpec:
+    attention, spec, op, _, _ = group
+    try:
+        if op.angles is not None:
+            shape = (plan.queries, attention.rope_dim // 2)
+            cos, sin = inputs[op.angles[0]].reshape(shape), inputs[op.angles[1]].reshape(shape)
+            spec = spec.with_rotation(Rotation(cos, sin, attention.interleaved))
+        given = None if op.mask is None else inputs[op.mask]
+    except (KeyError, ValueError):
+        raise BadInput(
+            f"attention {attention.name!r} lacks its mask, or one row of angles for each token"
+        ) from None
+    if given is not None:
+        batch, tokens, keys = step.shape
+        mask = checks.mask(given, (batch, spec.heads, tokens, keys))
+        if not mask.all() if mask.dtype == bool else mask.any():  # most have no padding, and need not be sent
+            require_right_padding(attention, step.real)
+            spec = replace(spec, mask=mask)
+    return spec

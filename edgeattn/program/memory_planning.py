@@ -1,0 +1,33 @@
+"""A routine's activations share a few buffers, or slots. Each is reused once its last reader has run."""
+
+from collections.abc import Mapping
+
+from edgeattn.program.ops import Input, Routine, operands
+
+
+def assign_slots(routine: Routine, widths: Mapping[str, int]) -> dict[str, int]:
+    """The slot of each op's result. An op takes over the slot of its `onto` if it can, to add in place."""
+    last_reader = {each: name for name, op in routine.ops.items() for each in operands(op)}
+    last_reader |= dict.fromkeys((each.source for each in routine.outputs.values()), "")
+    # What the host gives is all there before the first op runs.
+    found = {
+        name: slot for slot, name in enumerate(x for x, op in routine.ops.items() if isinstance(op, Input))
+    }
+    widest = [widths[name] for name in found]
+    free: list[int] = []
+    for name, op in routine.ops.items():
+        reads = operands(op)
+        ending = [each for each in dict.fromkeys(reads) if last_reader[each] == name]
+        if (onto := getattr(op, "onto", None)) in ending and reads.count(onto) == 1:
+            ending.remove(onto)
+            found[name] = found[onto]
+        elif name not in found:
+            if not free:
+                free.append(len(widest))
+                widest.append(0)
+            # The narrowest that is wide enough, or else the widest.
+            slot = min(free, key=lambda each: (widest[each] < widths[name], abs(widest[each] - widths[name])))
+            free.remove(slot)
+            found[name], widest[slot] = slot, max(widest[slot], widths[name])
+        free += [found[each] for each in ending]
+    return found

@@ -1,1 +1,0 @@
-"""What runs: the op on its own, and fused graphs in onnxruntime."""

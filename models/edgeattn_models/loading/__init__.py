@@ -1,0 +1,1 @@
+"""From a name to a fused model: known by its content, converted once, and prepared for a phone."""

@@ -1,0 +1,31 @@
+"""What a model's name leads to: its original files, or a folder that `edgeattn prepare` made from them."""
+
+import os
+from pathlib import Path
+from typing import Protocol
+
+import edgeattn_models
+from edgeattn.progress import Progress
+from edgeattn.snapshot import Snapshot
+from edgeattn_models.loading.identity import FusedModel
+from edgeattn_models.loading.prepared import PreparedFolder, prepared_folder
+from edgeattn_models.loading.source_model import SourceModel
+
+
+class ModelFiles(Protocol):
+    folder: Path
+    """Where the configs, the tokenizer and the chat template lie."""
+    weights: str | None
+    """What a checkpoint is converted to. None for an ONNX model."""
+    snapshot: Snapshot
+    """Of all the model's files, from when it was found. Read them within its `unchanged`."""
+
+    def read(self, progress: Progress | None) -> FusedModel:
+        """The model as it was in `snapshot`, converted and fused if need be."""
+
+
+def find(name: str | os.PathLike[str], weights: str | None, *, progress: bool) -> ModelFiles:
+    """`progress` shows downloads."""
+    if name and (folder := prepared_folder(name)):
+        return PreparedFolder(folder, weights)
+    return SourceModel(edgeattn_models.locate(name, progress=progress), weights)

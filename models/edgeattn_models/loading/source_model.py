@@ -1,0 +1,121 @@
+"""A checkpoint or an ONNX export, which is converted and fused on first use."""
+
+import os
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import edgeattn_models
+from edgeattn import graph
+from edgeattn.errors import BadInput
+from edgeattn.program.fused import Fused
+from edgeattn.progress import Progress
+from edgeattn.snapshot import Snapshot, changed_while_read
+from edgeattn_models import TEXT_FILES, Source, read_json
+from edgeattn_models.loading import digests
+from edgeattn_models.loading.conversions import cached
+from edgeattn_models.loading.digests import KnownFiles
+from edgeattn_models.loading.identity import FusedModel, Identity
+
+DEFAULT_WEIGHTS = "int8"
+
+
+class _Standard(NamedTuple):
+    """The model as standard ONNX."""
+
+    graph: Path
+    files: KnownFiles
+    identity: Identity
+
+
+class SourceModel:
+    """The ModelFiles."""
+
+    def __init__(self, source: Source, weights: str | None) -> None:
+        if source.onnx is not None and weights is not None:
+            raise BadInput(
+                f"weights is {weights}, but {source.onnx} keeps its own weights: "
+                "leave it out, or name a safetensors model",
+                about="weights",
+            )
+        self.source, self.folder = source, source.folder
+        self.weights = None if source.onnx else weights or DEFAULT_WEIGHTS
+        self.snapshot = Snapshot([*source.files, *(self.folder / name for name in TEXT_FILES)])
+        if not all(self.snapshot.stamps[path] for path in source.files):
+            raise changed_while_read(self.folder)
+        self._configs = [path for path in source.files if path.suffix == ".json"]
+        self._tensors = [path for path in source.files if path.suffix != ".json"]
+
+    def read(self, progress: Progress | None) -> FusedModel:
+        with self.snapshot.unchanged():
+            standard = self._standard(progress)
+            folder, files = self._fuse(standard)
+            with files.unchanged():
+                fused = Fused.read(folder)
+        return FusedModel(_relocated(fused, standard), standard.identity, standard.files)
+
+    def onnx(self, progress: Progress | None) -> tuple[Path, KnownFiles]:
+        """The standard graph, and all of its files."""
+        with self.snapshot.unchanged():
+            return self._standard(progress)[:2]
+
+    def _standard(self, progress: Progress | None) -> _Standard:
+        return self._converted(progress) if self.source.onnx is None else self._exported(self.source.onnx)
+
+    def _exported(self, onnx: Path) -> _Standard:
+        hashes = digests.of_files(self._tensors)
+        content = digests.of_values(hashes)
+        files = KnownFiles(self.snapshot, dict(zip(self._tensors, hashes, strict=True)))
+        identity = Identity(content, self._sampled, digests.of_values(content, graph.VERSION))
+        return _Standard(onnx, files, identity)
+
+    def _converted(self, progress: Progress | None) -> _Standard:
+        from edgeattn_models.config import read_config
+
+        config, weights = read_config(self.folder), str(self.weights)
+        hashing = partial(
+            digests.of_tensors, self._tensors, progress and partial(progress, "Hashing the model")
+        )
+        content = digests.remembered("tensors", self._tensors, hashing)
+        key = digests.of_values(content, config, weights, edgeattn_models.VERSION)
+
+        def convert(target: Path) -> None:
+            converting = progress and partial(progress, "Converting the model")
+            with self.snapshot.unchanged():
+                edgeattn_models.convert(self.folder, target, weights=weights, progress=converting)
+                if edgeattn_models.locate(self.folder, progress=False) != self.source:  # other shards
+                    raise changed_while_read(self.folder)
+
+        folder, files = cached(weights, key, self.folder, convert)
+        identity = Identity(content, self._sampled, digests.of_values(key, graph.VERSION))
+        return _Standard(folder / "model.onnx", files, identity)
+
+    def _fuse(self, standard: _Standard) -> tuple[Path, KnownFiles]:
+        def fuse(target: Path) -> None:
+            from edgeattn.ort.calibration import calibrated
+
+            with standard.files.unchanged():
+                graph.fuse_decoder(standard.graph, target)
+                calibrated(_relocated(Fused.read(target), standard)).write(target)
+
+        # A fused graph names the files of its weights, with their links followed.
+        real = {path.resolve(): each for path, each in standard.files.hashes.items()}
+        root = os.path.commonpath([path.parent for path in real])
+        names = {path.relative_to(root).as_posix(): each for path, each in real.items()}
+        kind = f"{self.weights or 'onnx'}-fused"
+        return cached(kind, digests.of_values(names, graph.VERSION), self.source.onnx or self.folder, fuse)
+
+    @cached_property
+    def _sampled(self) -> str:
+        samples = digests.remembered("samples", self._tensors, lambda: [*map(digests.sampled, self._tensors)])
+        return digests.sampled_model(samples, map(read_json, self._configs))
+
+
+def _relocated(fused: Fused, standard: _Standard) -> Fused:
+    """With the weights' folder where it is now, which may not be where it was when the model was fused."""
+    real = [path.resolve() for path in standard.files.hashes]
+    for folder in (folder for path in real for folder in path.parents):
+        if all(folder / name in real for name in fused.manifest.weights):
+            return replace(fused, manifest=replace(fused.manifest, weights_folder=str(folder)))
+    raise changed_while_read(standard.graph)  # it reads a file that was not hashed
