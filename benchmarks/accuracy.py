@@ -110,7 +110,7 @@ def main() -> None:
     folder, scratch = locate(arguments.model, progress=True).folder, tempfile.TemporaryDirectory()
     if arguments.outliers or arguments.offsets:
         folder = write_with_outliers(folder, Path(scratch.name), arguments.outliers, arguments.offsets)
-    # float32 weights, because matrix products that round their activations add divergence of their own.
+    # float32 weights, because matmuls that quantize their activations add divergence of their own.
     options = {"backend": arguments.backend, "threads": arguments.threads, "weights": "float32"}
 
     print_setting("onnxruntime")

@@ -11,7 +11,7 @@ STRUCT(Args) {
     float before, after;
     int multiplies;
     int gain_at, bias_at;  // in `vectors`, where 0 means none
-    int onto;
+    int residual;
 };
 
 #define BUFFERS(reads, writes) reads(0, float, x) reads(1, float, times) reads(2, float, vectors) writes(3, float, y)
@@ -26,5 +26,5 @@ KERNEL {
     if (args.multiplies != 0) value *= times[from];
     if (args.gain_at != 0) value *= vectors[args.gain_at + k];
     if (args.bias_at != 0) value += vectors[args.bias_at + k];
-    y[to] = args.onto != 0 ? y[to] + value : value;
+    y[to] = args.residual != 0 ? y[to] + value : value;
 }

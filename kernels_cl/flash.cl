@@ -102,7 +102,7 @@ INLINE void multiply_keys(BOUND INOUT(Sum, sums, SCORE_SUMS), INOUT(int, at, KEY
 #else
             float4 q = slab[quad * ROWS + r];
             UNROLL for (int k = 0; k < KEYS; k++)
-                sums[k * ROWS + r] = dot_onto(sums[k * ROWS + r], q, key[k]);
+                sums[k * ROWS + r] = add_dot(sums[k * ROWS + r], q, key[k]);
 #endif
         }
     }
@@ -121,7 +121,7 @@ INLINE void multiply_offsets(BOUND int first, int count) {
     for (int i = THREAD; i < PAGES * ROWS; i += THREADS) {
         float shift = first == 0 ? 0.0f : shifts[i];
         for (int quad = 0; quad < count; quad++)
-            shift = dot_onto(shift, slab[quad * ROWS + i % ROWS], offsets[i / ROWS * SLAB + quad]);
+            shift = add_dot(shift, slab[quad * ROWS + i % ROWS], offsets[i / ROWS * SLAB + quad]);
         shifts[i] = shift;
     }
 }
@@ -239,7 +239,7 @@ INLINE void add_values(BOUND INOUT(float, sums, VALUE_SUMS), int tile, int count
         UNROLL for (int r = 0; r < ROWS; r++) {
             float4 weights = FLOATS_AT(scores, r * PITCH + column);
             UNROLL for (int c = 0; c < CHANNELS; c++)
-                sums[c * ROWS + r] = dot_onto(sums[c * ROWS + r], weights, value[c]);
+                sums[c * ROWS + r] = add_dot(sums[c * ROWS + r], weights, value[c]);
         }
     }
 }

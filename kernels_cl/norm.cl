@@ -7,7 +7,7 @@ STRUCT(Args) {
     int width, size, columns, centered;
     float epsilon;
     int gain_at, bias_at;  // in `vectors`, where 0 means none
-    int onto;
+    int residual;
 };
 
 #define BUFFERS(reads, writes) reads(0, float, x) reads(1, float, vectors) writes(2, float, y)
@@ -34,6 +34,6 @@ KERNEL {
         float value = first < args.columns ? (x[at + k] - mean) * factor : x[at + k];
         if (args.gain_at != 0) value *= vectors[args.gain_at + k];
         if (args.bias_at != 0) value += vectors[args.bias_at + k];
-        y[at + k] = args.onto != 0 ? y[at + k] + value : value;
+        y[at + k] = args.residual != 0 ? y[at + k] + value : value;
     }
 }

@@ -27,7 +27,7 @@ KERNEL {
             k = k * scale + weight * OFFSET_QUAD(start, quad);
 #endif
             UNROLL for (int r = 0; r < 4; r++)
-                sums[r] = dot_onto(sums[r], queries[query_index(args, quad, rows[r])], k);
+                sums[r] = add_dot(sums[r], queries[query_index(args, quad, rows[r])], k);
         }
         scores[score_index(args, block, key)] =
             make_float4(logit_of(PASS sums[0], bias.x), logit_of(PASS sums[1], bias.y),

@@ -91,7 +91,7 @@ INLINE int offset_slot(BOUND Task task) {
         float norm = 0.0f;
         for (int quad = 0; quad < DIM_QUADS; quad++) {
             float4 key = key_quad(PASS token, quad);
-            norm = dot_onto(norm, key, key);
+            norm = add_dot(norm, key, key);
         }
         if (is_finite(norm) && norm > 1e-30f && norm < 1e30f) break;
     }
@@ -122,8 +122,8 @@ INLINE void rearrange_k(BOUND Task task, bool mine) {
     for (int i = 0; i < quads; i++) {
         key[i] = key_quad(PASS token, LANE + i * LANES);
         offset[i] = offset_quad(PASS task, source, LANE + i * LANES);
-        product = dot_onto(product, key[i], offset[i]);
-        norm = dot_onto(norm, offset[i], offset[i]);
+        product = add_dot(product, key[i], offset[i]);
+        norm = add_dot(norm, offset[i], offset[i]);
     }
     products[THREAD] = product;
     norms[THREAD] = norm;

@@ -4,7 +4,7 @@
 #define INTS_AT(array, at) make_int4(array[at], array[(at) + 1], array[(at) + 2], array[(at) + 3])
 #define BITS_AT(array, at) make_uint4(array[at], array[(at) + 1], array[(at) + 2], array[(at) + 3])
 
-INLINE float dot_onto(float sum, float4 a, float4 b) {
+INLINE float add_dot(float sum, float4 a, float4 b) {
     return sum + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
 }
 INLINE float largest(float4 x) { return fmax(fmax(x.x, x.y), fmax(x.z, x.w)); }

@@ -1,4 +1,4 @@
-"""Find the inner loops of the matrix products in an object file, on x86-64 or Arm."""
+"""Find the inner loops of the matmuls in an object file, on x86-64 or Arm."""
 
 import re
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Loop:
 
     @property
     def stores_results(self):
-        """As the loop around a product does, once for each tile."""
+        """As the loop around a matmul does, once for each tile."""
         return any(
             _VECTOR.search(operands) and not _STACK.search(operands) and _stores(name, operands)
             for name, operands in self.instructions

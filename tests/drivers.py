@@ -59,7 +59,7 @@ def _ungrouping(*names, head_dim=None):
 
 
 def _without_activations(dispatch):
-    if dispatch.kernel.variant.name != "product":
+    if dispatch.kernel.variant.name != "matmul":
         return dispatch
     return dispatch._replace(args=dispatch.args[:44] + bytes(4) + dispatch.args[48:])
 
@@ -70,7 +70,7 @@ no_local_memory = Altered("vulkan", local_bytes=4096)
 wrong = Altered("vulkan", features=(), on_dispatch=_ungrouping("merge"))
 wrong_when_fused = Altered("vulkan", features=(), on_dispatch=_ungrouping("flash"))
 wrong_for_heads_of_32 = Altered("vulkan", features=(), on_dispatch=_ungrouping("flash", head_dim=32))
-wrong_products = Altered("vulkan", on_dispatch=_without_activations)
+wrong_matmuls = Altered("vulkan", on_dispatch=_without_activations)
 crashing = Altered("vulkan", features=(), on_build=_crashing_on("rearrange"))
 crashing_when_fused = Altered("vulkan", features=(), on_build=_crashing_on("flash"))
 refusing_features = Altered("vulkan", on_build=_refusing_features)

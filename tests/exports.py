@@ -52,7 +52,7 @@ def plain(name, exact=False):
 
 
 def exactly(file):
-    """The model, with products that do not round their activations, as a GPU's do not."""
+    """The model, with matmuls that do not quantize their activations, as a GPU's do not."""
     model = onnx.load(file)
     for attribute in (each for node in model.graph.node for each in node.attribute):
         if attribute.name == "accuracy_level":
@@ -87,7 +87,7 @@ def _with_norms_outside(model):
 
 
 def assert_close(name, result, expected, kv=None, exact=False):
-    """Graphs that round their activations amplify any difference, so those are judged by KL."""
+    """Graphs that quantize their activations amplify any difference, so those are judged by KL."""
     result, expected = np.asarray(result, np.float64), np.asarray(expected, np.float64)
     assert result.shape == expected.shape
     if ("int4" in name and not exact) or "int8" in name:

@@ -246,18 +246,18 @@ def multi_head(draw):
 def projecting(draw):
     """com.microsoft's Attention, or QAttention."""
     batch, heads, dim = draw.one(1, 2, 3), draw.one(1, 2, 4), draw.one(4, 8)
-    quantised, has_past, attributes = draw.chance(0.3), draw.chance(), _of_microsoft(draw)
-    draw.dtype, widths = np.float32 if quantised else draw.dtype, [heads * dim] * 3
-    if not (quantised or has_past) and draw.chance(0.3):
+    quantized, has_past, attributes = draw.chance(0.3), draw.chance(), _of_microsoft(draw)
+    draw.dtype, widths = np.float32 if quantized else draw.dtype, [heads * dim] * 3
+    if not (quantized or has_past) and draw.chance(0.3):
         attributes["qkv_hidden_sizes"] = widths = [heads * dim, heads * dim, heads * 12]
     padding = draw.one(None, None, "B", "B T", "B T", "B S T", "ends_and_starts", "B _")
-    added = not quantised and draw.chance(0.35) and (draw.one(1, batch), draw.one(1, heads))
+    added = not quantized and draw.chance(0.35) and (draw.one(1, batch), draw.one(1, heads))
     held, steps = draw.one(0, 1, 5, 70) * has_past, []
     for step in range(draw.between(1, 3)):
         tokens = draw.one(1, 2, 5)
         x = (
             draw.between(0, 255, (batch, tokens, 16)).astype(np.uint8)
-            if quantised
+            if quantized
             else draw.normal(batch, tokens, 16)
         )
         feeds = {"x": x} | (
@@ -272,7 +272,7 @@ def projecting(draw):
         steps.append(feeds)
     constants = {"w": draw.normal(16, sum(widths)) / 4, "bias": draw.normal(sum(widths))}
     op, order = "Attention", "x w bias padding past added"
-    if quantised:
+    if quantized:
         op, order = "QAttention", "x w bias x_scale w_scale padding x_zero w_zero past"
         columns, kind = draw.one((), (sum(widths),)), draw.one(np.int8, np.uint8)
         constants |= {"w": draw.between(0, 50, (16, sum(widths))).astype(kind), "x_scale": np.float32(0.01)}

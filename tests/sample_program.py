@@ -17,9 +17,9 @@ from edgeattn.program.ops import (
     Gather,
     Input,
     Join,
+    MatMul,
     Norm,
     Output,
-    Product,
     Program,
     Routine,
     operands,
@@ -31,7 +31,7 @@ SPEC = AttentionSpec(4, 2, 10, 5, 0.3, causal=True)
 
 
 class Sample:
-    def __init__(self, bits, wide=150, rounds=False):
+    def __init__(self, bits, wide=150, quantizes=False):
         self.bits, self.random, self.constants = bits, np.random.default_rng(0), Constants()
         matrix, vector, table = self.matrix, self.vector, self.matrix(45, 70)
         gate, silu = (matrix(wide, 70), matrix(wide, 70, zeros=False)), Activation("silu")
@@ -39,20 +39,22 @@ class Sample:
         self.ops = {
             "input": Input("x", 70),
             "table": Gather((table, "input"), "indices"),
-            "gate": Product("table", gate, 1e-5, vector(70), vector(2 * wide), silu, True, None, rounds),
-            "product": Product("gate", mixed, onto="table", rounds_activations=rounds),
-            "norm": Norm("product", 70, 70, 1e-5, True, vector(70), vector(70), onto="table"),
+            "gate": MatMul("table", gate, 1e-5, vector(70), vector(2 * wide), silu, True, None, quantizes),
+            "matmul": MatMul("gate", mixed, residual="table", quantizes_activations=quantizes),
+            "norm": Norm("matmul", 70, 70, 1e-5, True, vector(70), vector(70), residual="table"),
             "heads": Norm("norm", 20, 40, 1e-6, False, vector(70)),
             "join": Join((("heads", 5, 70), ("table", 0, 5))),
-            "qkv": Product("join", (matrix(32, 70), matrix(38, 70)), gain=vector(70)),
+            "qkv": MatMul("join", (matrix(32, 70), matrix(38, 70)), gain=vector(70)),
             "attend": Attend("qkv", 0),
-            "out": Product("attend", (matrix(70, 20),), onto="join"),
+            "out": MatMul("attend", (matrix(70, 20),), residual="join"),
         }
         for name in FUNCTIONS:
             self.ops[name] = Elementwise("out", Activation(name, 3.0, 0.5), "norm", vector(70), vector(70))
         self.ops["last"] = Gather(("gelu",), "rows")
         cap = Activation("tanh", 0.5, 2.0)
-        self.ops["head"] = Product("last", (table,), None, None, vector(45), cap, rounds_activations=rounds)
+        self.ops["head"] = MatMul(
+            "last", (table,), None, None, vector(45), cap, quantizes_activations=quantizes
+        )
 
     def program(self, outputs=("head",)):
         named = {name: Output(name, "float32", None) for name in outputs}

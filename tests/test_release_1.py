@@ -13,7 +13,7 @@ from editing import edit
 from support import ROOT, missing
 
 MODELS = ["gemma3_text", "genai-llama-tied-int4", "llama", "optimum-gpt2", "qwen3"]
-# Of the logits' norm. The int8 models round their activations, which moves them by 2.5% between processors.
+# Of the logits' norm. The int8 models quantize activations, which moves them by 2.5% between processors.
 MOST_ERROR = {"float32": 1e-4, "float16": 2e-3, "int8": 0.06}
 
 

@@ -127,5 +127,5 @@ def _is_sample(opening: Array) -> Array:
 
 
 def _step_and_norm(x: Array) -> Array:
-    """(2, tokens), of each token's worst head: the RMS error of rounding a channel to int8, and the norm."""
+    """(2, tokens), of each token's worst head: a channel's RMS error in int8, and the norm."""
     return np.stack([np.abs(x).max(axis=(1, 2)) / (127 * 12**0.5), np.linalg.norm(x, axis=2).max(axis=1)])

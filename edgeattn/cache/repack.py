@@ -1,4 +1,4 @@
-"""Some tokens of some pages, as new pages. Bytes are copied where they can be, else rounded again."""
+"""Some tokens of some pages, as new pages. Bytes are copied where they can be, else quantized again."""
 
 import numpy as np
 
@@ -36,12 +36,12 @@ def repack(
     for index, page in enumerate(pages):
         tokens = np.arange(index * layout.page_size, min((index + 1) * layout.page_size, len(picks)))
         alike = (from_page[tokens] == from_page[tokens[0]]) & ~changed[tokens] & both_int8
-        copied, rounded = np.split(tokens, [int(np.cumprod(alike).sum())])
+        copied, quantized = np.split(tokens, [int(np.cumprod(alike).sum())])
         if len(copied):
             page["key_offset"] = source["key_offset"][from_page[tokens[0]]]
             _copy(page, source, _KEY_FIELDS, from_page[copied], from_slot[copied])
-        if len(rounded):
-            records.append(page, len(copied), k[rounded], v[rounded])
+        if len(quantized):
+            records.append(page, len(copied), k[quantized], v[quantized])
         if both_int8:
             _copy(page, source, _VALUE_FIELDS, from_page[tokens], from_slot[tokens])
     return pages

@@ -49,7 +49,7 @@ def tune(driver: str, index: int, fields: Sequence[Any], features: Sequence[Feat
     return _search(best, rivals, seconds)
 
 
-def test_products(driver: str, index: int, bits: int) -> dict[Role, Tile]:
+def test_matmuls(driver: str, index: int, bits: int) -> dict[Role, Tile]:
     """The untuned tiles, if a program's kernels are right with them."""
     gpu = Gpu(load_driver(driver), index)
     found = {
@@ -60,7 +60,7 @@ def test_products(driver: str, index: int, bits: int) -> dict[Role, Tile]:
     return found
 
 
-def tune_products(driver: str, index: int, bits: int, untuned: dict[Role, list[int]]) -> dict[Role, Tile]:
+def tune_matmuls(driver: str, index: int, bits: int, untuned: dict[Role, list[int]]) -> dict[Role, Tile]:
     gpu = Gpu(load_driver(driver), index)
     best = {role: Tile(*sizes) for role, sizes in untuned.items()}
 

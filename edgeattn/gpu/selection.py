@@ -69,14 +69,14 @@ class Selector:
 
     def tiles(self, bits: int, layers: int) -> dict[Role, Tile]:
         """For weights of these bits. Raises Unsupported if a program's kernels fail their self-test."""
-        what = f"{bits}-bit products"
+        what = f"{bits}-bit matmuls"
         try:
-            found = self._in_child("verdicts", "test_products", what, bits)
+            found = self._in_child("verdicts", "test_matmuls", what, bits)
         except Unsupported as error:
             raise Unsupported(f"{self._description.name} failed the self-test of {what}: {error}") from error
         if _tunes(layers):
             try:
-                found = self._in_child("tunings", "tune_products", what, bits, found)
+                found = self._in_child("tunings", "tune_matmuls", what, bits, found)
             except Unsupported as error:
                 _log.info("%s stays untuned: %s", self._description.name, error)
         return {role: Tile(*sizes) for role, sizes in found.items()}

@@ -66,7 +66,7 @@ def fuse(path: Path) -> Fused:
     mixes = apart and inputs <= _PER_TOKEN and all(each.mask == "none" for each in rewrite.attentions)
     if cacheless and not mixes:
         raise Unsupported(f"{path} has no past, and none can be added: export it with one")
-    # Activations that are quantised by the range of the whole row would tie each sequence to its neighbours.
+    # Activations that are quantized by the range of the whole row would tie each sequence to its neighbours.
     mixes &= not any(node.op_type.startswith("DynamicQuantize") for node in graph)
     generation = Generation(
         str(graph.outputs[0].name), shape[2], mixes, unfused, weight_nbytes(facts), lengths.switch

@@ -47,7 +47,7 @@ class Facts:
         self.limits: dict[Size, int] = {}
         """Sizes that were taken to fit a constant table, with its length."""
         self.scores: set[ir.Value] = set()
-        """Products of two activations on their way to a softmax."""
+        """Matmuls of two activations on their way to a softmax."""
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
         if value is None:

@@ -1,13 +1,14 @@
 """What the manifest and the program of a format 1 folder do not say, read from its fused graph."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
 from edgeattn.errors import BadInput
 from edgeattn.graph.messages import Node, Tensor, read_graph
-from edgeattn.program.fused import GRAPH_FILE, Fused
+from edgeattn.program.fused import GRAPH_FILE, Fused, Lowered
 from edgeattn.program.manifest import LENGTH, POSITION_IDS, POSITIONS
-from edgeattn.program.ops import Op, Product, Program
+from edgeattn.program.ops import MatMul, Op, Program
 from edgeattn.program.weights import Files
 
 # As protobuf encodes a node's op_type, and an attribute's name with the integer after it.
@@ -16,17 +17,23 @@ _ORDERINGS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _KEEP_LARGEST = ("Cast", "ReduceMax", "Reshape", "Squeeze", "Unsqueeze")
 
 
-def with_rounding(program: Program, graph: bytes) -> Program:
-    """Format 1 does not record `Product.rounds_activations`, but its fused ONNX `graph` tells.
+def read_program(lowered: Lowered) -> Program:
+    """Format 1 has other names for a MatMul and for an op's `residual`."""
+    text = lowered.json.replace(b'"op": "product"', b'"op": "matmul"')
+    return lowered._replace(json=re.sub(rb'"onto"(?=: (null|"))', b'"residual"', text)).program()
 
-    Activations are rounded if every MatMulNBits allows it, those in the graph's functions too.
+
+def with_quantization(program: Program, graph: bytes) -> Program:
+    """Format 1 does not record `MatMul.quantizes_activations`, but its fused ONNX `graph` tells.
+
+    Activations are quantized if every MatMulNBits allows it, those in the graph's functions too.
     """
     if graph.count(_LEVEL_4) != graph.count(_MATMUL):
         return program
 
     def upgraded(op: Op) -> Op:
-        if isinstance(op, Product) and any(each.blocks for each in op.matrices):
-            return replace(op, rounds_activations=True)
+        if isinstance(op, MatMul) and any(each.blocks for each in op.matrices):
+            return replace(op, quantizes_activations=True)
         return op
 
     return Program(

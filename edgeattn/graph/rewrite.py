@@ -71,7 +71,7 @@ class Rewrite:
             context_length=context_length(self.facts, self.ports),
             vocabulary=vocabulary(self.facts),
             agreements=tuple(each for each in self.ports.agreements if each.size[0] not in pasts),
-            rounds_activations=any(map(_rounds_activations, self.graph.all_nodes())),
+            rounds_activations=any(map(_quantizes_activations, self.graph.all_nodes())),
             binary_inputs=tuple(sorted(self.notes.binary_inputs)),
         )
         graph = self.source.serialize()
@@ -158,6 +158,6 @@ class Rewrite:
         group.layers += self._generating or cache.kind != "scratch"
 
 
-def _rounds_activations(node: ir.Node) -> bool:
+def _quantizes_activations(node: ir.Node) -> bool:
     exact = attribute(node, "accuracy_level", 0) <= 1  # of MatMulNBits
     return not exact or node.op_type == "QuantizeLinear" or node.op_type.startswith("DynamicQuantize")

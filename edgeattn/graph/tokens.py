@@ -13,8 +13,8 @@ from edgeattn.graph.ports import TOKENS
 from edgeattn.graph.sizes import Poly, symbol, symbols_of
 from edgeattn.program.manifest import ROWS
 
-_PRODUCTS = {"MatMul", "Gemm", "MatMulInteger", "ms.MatMulNBits", "ms.FusedMatMul"}
-_PRODUCTS |= {"ms.DynamicQuantizeMatMul", "ms.MatMulIntegerToFloat"}
+_MATMULS = {"MatMul", "Gemm", "MatMulInteger", "ms.MatMulNBits", "ms.FusedMatMul"}
+_MATMULS |= {"ms.DynamicQuantizeMatMul", "ms.MatMulIntegerToFloat"}
 _ALONG_AN_AXIS = {*NORMS, *SKIP_NORMS, "Concat", "Split", "ReduceMean", "Slice"}
 
 
@@ -89,7 +89,7 @@ def _is_tokenwise(facts: Facts, node: ir.Node) -> bool:
     axis = _axis(facts[node.inputs[0]]) if node.inputs else None
     if axis is None or _axis(facts[node.outputs[0]]) is None or axis == len(facts.shape(node.inputs[0])) - 1:
         return False
-    if op in _PRODUCTS:
+    if op in _MATMULS:
         return not attribute(node, "transA") and all(_is_fixed(facts, each) for each in node.inputs[1:])
     if op in NORMS:
         return bool(attribute(node, "axis", -1) % len(facts.shape(node.inputs[0])) > axis)

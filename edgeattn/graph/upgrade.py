@@ -41,9 +41,7 @@ def _from_graph(fused: Fused, generation: Generation) -> dict[str, Any]:
     generation = replace(generation, rope_switch=format1.rope_switch(fused))
     if fused.lowered is None:
         return {"generation": asdict(generation)}
-    feeds = derive_feeds(fused.lowered, replace(fused.manifest, generation=generation))
-    program = format1.with_rounding(fused.lowered.program(), fused.graph)
-    return {
-        "generation": asdict(replace(generation, feeds=feeds)),
-        "program": Lowered.of(program, b"").json.decode(),
-    }
+    program = format1.with_quantization(format1.read_program(fused.lowered), fused.graph)
+    lowered = Lowered.of(program, fused.lowered.constants)
+    feeds = derive_feeds(lowered, replace(fused.manifest, generation=generation))
+    return {"generation": asdict(replace(generation, feeds=feeds)), "program": lowered.json.decode()}

@@ -1,6 +1,6 @@
-"""Smoothing: moving the size of outlier channels between keys and queries before both are rounded to int8.
+"""Smoothing: moving the size of outlier channels between keys and queries before both are quantized to int8.
 
-A key is rounded in steps of its largest channel, so one channel that is 100 times the others leaves them
+A key is quantized in steps of its largest channel, so one channel that is 100 times the others leaves them
 a bit or two. A model with such keys has queries that are as small there. Dividing a channel of the keys and
 multiplying that of the queries by the same factor changes no score, and gives both their eight bits back.
 
@@ -31,7 +31,7 @@ def find_factors(q: Array | None, k: Array, rotation: Rotation | None = None) ->
     with np.errstate(all="ignore"):
         power = np.square(k).mean(axis=0)
         size = _profile(power, rotation, 0.25)  # offsets and outliers together may take half of a head
-        # A page takes out what its keys have in common, so only their spread is rounded.
+        # A page takes out what its keys have in common, so only their spread is quantized.
         spread = _profile(k.var(axis=0) + _LEAST_SPREAD * power, rotation)
         if q is None:
             queries = np.where(spread > _CLEAR_OUTLIER, 1 / spread, 1)
@@ -76,6 +76,6 @@ def _profile(power: Array, rotation: Rotation | None, usual: float = 0.5) -> Arr
 
 
 def _error(q: Array, k: Array) -> Array:
-    """What rounding both sides adds to a score, up to a constant: each one's step times the other's norm."""
+    """What quantization adds to a score, up to a constant: each side's step times the other's norm."""
     of_keys, of_queries = (a.max(axis=1) * np.linalg.norm(b, axis=1) for a, b in ((k, q), (q, k)))
     return np.asarray(np.hypot(of_keys, of_queries))

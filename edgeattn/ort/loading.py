@@ -43,7 +43,7 @@ def own_options() -> Any:
         ) from error
 
     options = onnxruntime.SessionOptions()
-    # Threads take ever smaller shares of a product, so that none waits long for the last: 4% of a decode.
+    # Threads take ever smaller shares of a matmul, so that none waits long for the last: 4% of a decode.
     options.add_session_config_entry("session.dynamic_block_base", "4")
     return options
 

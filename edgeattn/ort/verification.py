@@ -112,7 +112,7 @@ def _verdict(
 
 
 def _limits(manifest: Manifest, kv: str | None, generates: bool) -> tuple[float | None, float | None]:
-    """Where values are rounded to eight bits, one that rounds the other way moves single outputs far."""
+    """Where values are quantized to eight bits, one that rounds the other way moves single outputs far."""
     if kv == "int8" or manifest.rounds_activations:
         return (None, 2e-2) if generates else (0.1, None)
     narrow = kv == "float16" or any(each.dtype != "float32" for each in manifest.attentions)

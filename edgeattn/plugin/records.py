@@ -36,8 +36,8 @@ def append(page: Array, slot: int, k: Array, v: Array, padding: Array | None = N
     with np.errstate(all="ignore"):  # what is not finite stays so, within its own token
         if page["keys"].dtype == np.int8:
             weights = page["key_weights"][:, slots] = _project(page, slot, k, padding)
-            k, page["key_scales"][:, slots] = _quantise(k - weights[..., None] * page["key_offset"][:, None])
-            v, page["value_scales"][:, slots] = _quantise(v)
+            k, page["key_scales"][:, slots] = _quantize(k - weights[..., None] * page["key_offset"][:, None])
+            v, page["value_scales"][:, slots] = _quantize(v)
         page["keys"][:, slots] = k
         page["values"][:, slots] = v
 
@@ -71,7 +71,7 @@ def _project(page: Array, slot: int, k: Array, padding: Array | None) -> Array:
     return np.where(np.isfinite(weights), weights, 0)
 
 
-def _quantise(x: Array) -> tuple[Array, Array]:
+def _quantize(x: Array) -> tuple[Array, Array]:
     scales = np.abs(x).max(axis=-1) / np.float32(127)
     steps = np.nan_to_num(x / scales[..., None], posinf=0, neginf=0)
     return np.rint(steps).clip(-127, 127), scales

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from edgeattn.op.spec import Array
-from edgeattn.program.ops import Elementwise, Gather, Input, Join, Norm, Op, Product
+from edgeattn.program.ops import Elementwise, Gather, Input, Join, MatMul, Norm, Op
 from edgeattn.program.weights import Files, Stored
 
 
@@ -23,7 +23,7 @@ def interpret(ops: Mapping[str, Op], files: Files, host: Mapping[str, Array]) ->
             case Gather():
                 sources = [rows[x] if isinstance(x, str) else x.dense(files) for x in op.sources]
                 y = np.concatenate(sources)[host[op.indices].ravel()]
-            case Product():
+            case MatMul():
                 x = rows[op.x] if op.epsilon is None else _normalised(rows[op.x], op.epsilon)
                 matrix = np.concatenate([each.dense(files) for each in op.matrices])
                 y = (x * vector(op.gain, 1)) @ matrix.T + vector(op.bias, 0)
@@ -42,7 +42,7 @@ def interpret(ops: Mapping[str, Op], files: Files, host: Mapping[str, Array]) ->
                 y = np.concatenate([rows[source][:, first:end] for source, first, end in op.parts], axis=1)
             case _:
                 raise NotImplementedError(op.op)
-        rows[name] = y + rows[onto] if (onto := getattr(op, "onto", None)) else y
+        rows[name] = y + rows[residual] if (residual := getattr(op, "residual", None)) else y
     return rows
 
 

@@ -189,7 +189,7 @@ class Manifest:
     binary_inputs: tuple[str, ...] = ()
     """Masks that the rewrite took to hold only 0 and 1."""
     rounds_activations: bool = False
-    """Whether the graph quantises activations, which magnifies any small difference before that."""
+    """Whether the graph quantizes activations, which magnifies any small difference before that."""
     generation: Generation | None = None
     smoothing: tuple[str, ...] | None = None
     """For each attention, then each unfused layer: the log2 of its factors, as int8 in hex. "" for none.

@@ -6,7 +6,7 @@ from edgeattn.program.ops import Input, Routine, operands
 
 
 def assign_slots(routine: Routine, widths: Mapping[str, int]) -> dict[str, int]:
-    """The slot of each op's result. An op takes over the slot of its `onto` if it can, to add in place."""
+    """The slot of each op's result. An op takes over its `residual`'s if it can, to add in place."""
     last_reader = {each: name for name, op in routine.ops.items() for each in operands(op)}
     last_reader |= dict.fromkeys((each.source for each in routine.outputs.values()), "")
     # What the host gives is all there before the first op runs.
@@ -18,9 +18,9 @@ def assign_slots(routine: Routine, widths: Mapping[str, int]) -> dict[str, int]:
     for name, op in routine.ops.items():
         reads = operands(op)
         ending = [each for each in dict.fromkeys(reads) if last_reader[each] == name]
-        if (onto := getattr(op, "onto", None)) in ending and reads.count(onto) == 1:
-            ending.remove(onto)
-            found[name] = found[onto]
+        if (residual := getattr(op, "residual", None)) in ending and reads.count(residual) == 1:
+            ending.remove(residual)
+            found[name] = found[residual]
         elif name not in found:
             if not free:
                 free.append(len(widest))

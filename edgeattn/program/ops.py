@@ -3,7 +3,7 @@
 Every op gives a float32 matrix with a row for each token, and names those that it reads. What depends only
 on ids, masks and shapes is left to a small ONNX graph on the host, whose outputs the ops name too.
 
-A `gain` or `bias` is float32, with an element for each column. `onto` names rows that are added last.
+A `gain` or `bias` is float32, with an element for each column. `residual` names rows that are added last.
 """
 
 import math
@@ -71,7 +71,7 @@ class Gather:
 
 
 @dataclass(frozen=True)
-class Product:
+class MatMul:
     """activation(x times the matrices + bias), with the matrices' outputs side by side.
 
     With `epsilon`, x is RMS-normalised first, and multiplied by `gain`.
@@ -85,10 +85,10 @@ class Product:
     bias: Stored | None = None
     activation: Activation | None = None
     gated: bool = False
-    onto: str | None = None
-    rounds_activations: bool = False
-    """Whether x may be rounded to int8 before it meets quantised weights: MatMulNBits' accuracy_level 4."""
-    op: Literal["product"] = "product"
+    residual: str | None = None
+    quantizes_activations: bool = False
+    """Whether x may be quantized to int8 before it meets quantized weights: MatMulNBits' accuracy_level 4."""
+    op: Literal["matmul"] = "matmul"
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Norm:
     """Layer norm, and otherwise RMS norm."""
     gain: Stored | None = None
     bias: Stored | None = None
-    onto: str | None = None
+    residual: str | None = None
     op: Literal["norm"] = "norm"
 
 
@@ -116,7 +116,7 @@ class Elementwise:
     times: str | None = None
     gain: Stored | None = None
     bias: Stored | None = None
-    onto: str | None = None
+    residual: str | None = None
     op: Literal["elementwise"] = "elementwise"
 
 
@@ -141,7 +141,7 @@ class Attend:
     op: Literal["attend"] = "attend"
 
 
-Op: TypeAlias = Input | Gather | Product | Norm | Elementwise | Join | Attend
+Op: TypeAlias = Input | Gather | MatMul | Norm | Elementwise | Join | Attend
 
 
 @dataclass(frozen=True)
@@ -179,13 +179,13 @@ def operands(op: Op) -> list[str]:
         return [each for each in op.sources if isinstance(each, str)]
     if isinstance(op, Join):
         return [source for source, _, _ in op.parts]
-    return [name for field in ("x", "times", "onto") if (name := getattr(op, field, None))]
+    return [name for field in ("x", "times", "residual") if (name := getattr(op, field, None))]
 
 
 def matrices(op: Op) -> Sequence[Matrix]:
     if isinstance(op, Gather):
         return [each for each in op.sources if isinstance(each, Matrix)]
-    return op.matrices if isinstance(op, Product) else ()
+    return op.matrices if isinstance(op, MatMul) else ()
 
 
 def vectors(op: Op) -> list[Stored]:
@@ -232,7 +232,7 @@ def width_of(op: Op, known: dict[str, int]) -> int:
             return op.width
         case Gather(sources=(source, *_)):
             return known[source] if isinstance(source, str) else source.inputs
-        case Product():
+        case MatMul():
             return sum(each.outputs for each in op.matrices) // (1 + op.gated)
         case Join():
             return sum(end - first for _, first, end in op.parts)
@@ -258,7 +258,7 @@ def _checked_width(op: Op, known: dict[str, int], specs: Sequence[AttentionSpec]
                 known[x] == width if isinstance(x, str) else x.fits() and x.inputs == width
                 for x in op.sources
             )
-        case Product():
+        case MatMul():
             halves = {(each.format, each.outputs) for each in op.matrices}
             right = all(each.fits() and each.inputs == known[op.x] for each in op.matrices)
             right &= has(op.gain, known[op.x]) and has(op.bias, width * (1 + op.gated))
@@ -272,8 +272,8 @@ def _checked_width(op: Op, known: dict[str, int], specs: Sequence[AttentionSpec]
             right = all(0 <= first < end <= known[source] for source, first, end in op.parts)
         case _:
             right = True
-    if onto := getattr(op, "onto", None):
-        right &= known[onto] == width
+    if residual := getattr(op, "residual", None):
+        right &= known[residual] == width
     if activation := getattr(op, "activation", None):
         right &= activation.function in FUNCTIONS
         right &= abs(activation.before) <= _FLOAT32_MAX and abs(activation.after) <= _FLOAT32_MAX

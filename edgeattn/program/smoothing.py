@@ -43,7 +43,7 @@ def smoothed_program(
         for name, op in routine.ops.items():
             if isinstance(op, Attend) and (own := factors[op.index]) is not None:
                 gain, source = packed_gain(own, specs[op.index].heads, specs[op.index].value_dim), ops[op.x]
-                if isinstance(source, Norm) and readers[op.x] == 1 and not (source.bias or source.onto):
+                if isinstance(source, Norm) and readers[op.x] == 1 and not (source.bias or source.residual):
                     gain *= constants.get(source.gain) if source.gain else 1
                     ops[op.x] = replace(source, gain=constants.add(gain))
                 else:

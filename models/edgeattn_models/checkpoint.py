@@ -16,7 +16,7 @@ from edgeattn_models.formats import check_file, safetensors_error
 from edgeattn_models.layout import Folder, checkpoint_files
 from edgeattn_models.tensor import Floats, Tensor
 
-_VALUES_PER_READ = 1 << 17  # stays in the processor's cache while it is rounded
+_VALUES_PER_READ = 1 << 17  # stays in the processor's cache while it is quantized
 _READS_PER_OPEN = 32  # the file is mapped, and what was read stays resident until it is closed
 # A multimodal checkpoint keeps its text decoder under one of the last two.
 _PREFIXES = ("model.language_model.", "language_model.", "model.")

@@ -16,8 +16,8 @@ from edgeattn_models.quantize import quantize
 from edgeattn_models.tensor import Tensor
 from edgeattn_models.writer import MICROSOFT, Array, Stored, Writer
 
-# onnxruntime rounds activations to int8 in the same blocks: its only fast path for 8 bits. Blocks of 64 are
-# a few percent faster, and nearly double the divergence from float32.
+# onnxruntime quantizes activations to int8 in the same blocks: its only fast path for 8 bits. Blocks of 64
+# are a few percent faster, and nearly double the divergence from float32.
 _BLOCK = 32
 _INT8_ACTIVATIONS = 4
 

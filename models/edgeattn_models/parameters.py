@@ -87,7 +87,7 @@ def _pad_heads(config: Config, layer: dict[str, Tensor]) -> None:
 def _balance(layer: dict[str, Tensor], readers: list[str], producer: str) -> None:
     """Even out the columns of `readers`, and undo that in the norm or matrix that produces their input.
 
-    Training leaves small weights on the channels whose activations are large. Rounding in blocks loses
+    Training leaves small weights on the channels whose activations are large. Quantizing in blocks loses
     the former, and the latter drown their neighbours: moving a factor across helps both.
     """
     matrix = stack("", [layer[f"{name}.weight"] for name in readers])

@@ -1,4 +1,4 @@
-"""Round weights to 8 or 4 bits in blocks, in the layout of onnxruntime's MatMulNBits.
+"""Quantize weights to 8 or 4 bits in blocks, in the layout of onnxruntime's MatMulNBits.
 
 A weight is (code - 2**(bits - 1)) * scale. Two 4-bit codes share a byte, the first in its low half.
 There are no zero points: they slow onnxruntime's 4-bit decode by a third.

@@ -13,14 +13,14 @@ from edgeattn_models.rope_parameters import FULL, SLIDING, has_rope_by_layer, ro
 
 _log = logging.getLogger("edgeattn")
 
-_QUANTISED = "describes weights that are already quantised: name the original model"
+_QUANTIZED = "describes weights that are already quantized: name the original model"
 _ENCODER = "describes an encoder, which cannot generate text: name a causal model"
 _EXPORT = "which edgeattn does not convert: export the model to ONNX and name that file"
 
 # transformers acts on these in any family. Each has the values that change nothing, besides null.
 _REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
-    "quantization_config": (({},), _QUANTISED),
-    "quantization": (({},), _QUANTISED),  # MLX's
+    "quantization_config": (({},), _QUANTIZED),
+    "quantization": (({},), _QUANTIZED),  # MLX's
     "is_causal": ((True,), _ENCODER),
     "use_bidirectional_attention": ((False,), _ENCODER),
     "per_layer_config": (({}, []), f"gives layers settings of their own, {_EXPORT}"),

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from ctypes import Structure, addressof, c_double, c_float, c_int64, c_void_p
 
 from edgeattn.program import ops as program
-from edgeattn.program.ops import FUNCTIONS, Elementwise, Gather, Join, Norm, Product
+from edgeattn.program.ops import FUNCTIONS, Elementwise, Gather, Join, MatMul, Norm
 from edgeattn_cpu.library import fields
 from edgeattn_cpu.weights import Weights
 
-_KINDS = ("gather", "product", "norm", "elementwise", "join", "attend")
+_KINDS = ("gather", "matmul", "norm", "elementwise", "join", "attend")
 
 
 class CActivation(Structure):
@@ -26,7 +26,7 @@ class CPart(Structure):
 class COp(Structure):
     _fields_ = (
         ("kind", c_int64),
-        *fields(CTensor, "out x times onto"),
+        *fields(CTensor, "out x times residual"),
         ("parts", c_void_p),
         ("part_count", c_int64),
         *fields(c_void_p, "gain bias"),
@@ -63,12 +63,12 @@ class Encoded:
     def _encode(self, op: program.Op, out: CTensor, to: COp) -> None:
         tensors, weights = self._tensors, self._weights
         to.kind, to.out = _KINDS.index(op.op), out
-        for field in ("x", "times", "onto"):
+        for field in ("x", "times", "residual"):
             if name := getattr(op, field, None):
                 setattr(to, field, tensors[name])
         activation = getattr(op, "activation", None) or program.Activation()
         to.activation = (list(FUNCTIONS).index(activation.function), activation.before, activation.after)
-        if isinstance(op, Product | Norm | Elementwise):
+        if isinstance(op, MatMul | Norm | Elementwise):
             to.gain, to.bias = weights.vector(op.gain), weights.vector(op.bias)
 
         parts = []
@@ -79,7 +79,7 @@ class Encoded:
                     CPart(None, tensors[x]) if isinstance(x, str) else CPart(weights.matrix(op, x))
                     for x in op.sources
                 ]
-            case Product():
+            case MatMul():
                 to.gated = op.gated
                 if op.epsilon is not None:
                     to.size, to.epsilon = to.x.width, op.epsilon

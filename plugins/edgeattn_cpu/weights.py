@@ -11,7 +11,7 @@ import numpy as np
 from edgeattn.op import Array
 from edgeattn.op.rounding import ceil_div, round_up
 from edgeattn.plugin import Allocator, native
-from edgeattn.program.ops import Gather, Op, Product, matrices, vectors
+from edgeattn.program.ops import Gather, MatMul, Op, matrices, vectors
 from edgeattn.program.weights import Files, Matrix, Stored
 from edgeattn_cpu import packing
 from edgeattn_cpu.library import Isa
@@ -51,8 +51,8 @@ class Weights:
 
     def _use(self, op: Op, matrix: Matrix) -> _Use:
         """A table that is tied to a head shares the head's copy."""
-        if isinstance(op, Product):
-            return matrix, op.rounds_activations and matrix.blocks is not None
+        if isinstance(op, MatMul):
+            return matrix, op.quantizes_activations and matrix.blocks is not None
         return matrix, (matrix, True) in self._packed
 
     def _load(self, ops: Sequence[Op], files: Files, threads: int) -> None:

@@ -32,7 +32,7 @@ def test_it_measures_beside_onnxruntime_and_draws_and_profiles(folder, tmp_path)
     )
     (times,) = found["profiles"].values()
     for phase in (times["prefill"], times["decode"]):
-        assert phase["host"]["attend"] > 0 < phase["host"]["product"] and not phase["device"]
+        assert phase["host"]["attend"] > 0 < phase["host"]["matmul"] and not phase["device"]
     assert times["weight_nbytes"] > 0 < times["cache_nbytes"]
     words = {each.text for each in ElementTree.parse(picture).iter()}
     assert {"cpu int8", "onnxruntime", "Decode, tokens/s"} <= words
@@ -51,7 +51,7 @@ def test_a_graph_that_runs_in_onnxruntime_is_profiled_by_its_nodes(tmp_path):
 
 def test_a_model_on_a_gpu_is_profiled_by_its_kernels(tmp_path):
     for phase in profiled("genai-llama-fp32", gpus.need("vulkan").name, tmp_path):
-        assert phase.device["product"] > 0 < phase.device["flash"] and not phase.host
+        assert phase.device["matmul"] > 0 < phase.device["flash"] and not phase.host
 
 
 def test_the_table_has_a_ratio_to_onnxruntime(folder):

@@ -22,7 +22,7 @@ def test_inspect_lists_each_layer_and_the_cache():
 def test_inspect_says_why_an_attention_is_left():
     found = json.loads(edgeattn_here("inspect", export("optimum-llama-int8-allmatmul"), "--json").stdout)
     assert found["fused"] == []
-    assert "quantised" in found["left"][0]["reason"]
+    assert "quantized" in found["left"][0]["reason"]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 import edgeattn
 from edgeattn import testing
 from edgeattn.plugin import HostAllocator, Target
-from edgeattn.program.ops import FUNCTIONS, Activation, Elementwise, Gather, Input, Norm, Product
+from edgeattn.program.ops import FUNCTIONS, Activation, Elementwise, Gather, Input, MatMul, Norm
 from edgeattn.program.weights import Files, Matrix, Stored
 from edgeattn_cpu import CpuBackend, library
 from sample_program import SPEC, Interpreted, Sample, attending, compiled, error, new_pool
@@ -40,11 +40,11 @@ def run_alone(sample, ops, x):
 
 
 @pytest.mark.parametrize(
-    ("bits", "rounds"), [(4, False), (4, True), (8, False), (8, True), (16, True), (32, False)]
+    ("bits", "quantizes"), [(4, False), (4, True), (8, False), (8, True), (16, True), (32, False)]
 )
-def test_every_op_gives_what_the_interpreter_does(isa, bits, rounds):
-    sample, allocator = Sample(bits, rounds=rounds), testing.GuardedAllocator()
-    limit = 0.1 if rounds and bits <= 8 else 2e-5
+def test_every_op_gives_what_the_interpreter_does(isa, bits, quantizes):
+    sample, allocator = Sample(bits, quantizes=quantizes), testing.GuardedAllocator()
+    limit = 0.1 if quantizes and bits <= 8 else 2e-5
     for outputs in (list(sample.ops), ["head"]):  # only what is no output lies in the arena
         program, pool = sample.program(outputs), new_pool(3)
         with compiled(program, sample.files, 3, (allocator, allocator)) as executable:
@@ -70,9 +70,9 @@ def test_a_layer_norm_keeps_its_precision_far_from_zero(isa):
     assert error(*run_alone(sample, {"y": Norm("x", 777, 777, 1e-12, True)}, x)) < 3e-4
 
 
-@pytest.mark.parametrize(("bits", "rounds"), [(4, True), (8, False), (16, False)])
-def test_a_row_has_the_same_bits_in_any_company_on_any_threads(isa, bits, rounds):
-    sample = Sample(bits, wide=1100, rounds=rounds)
+@pytest.mark.parametrize(("bits", "quantizes"), [(4, True), (8, False), (16, False)])
+def test_a_row_has_the_same_bits_in_any_company_on_any_threads(isa, bits, quantizes):
+    sample = Sample(bits, wide=1100, quantizes=quantizes)
     sample.ops["out"] = replace(sample.ops["out"], x="qkv", matrices=(sample.matrix(70, 70),))
     host, outputs = sample.host(150), ["head", *FUNCTIONS]
     whole = run(sample, host, outputs)
@@ -90,7 +90,7 @@ def test_a_step_without_logits_runs_no_head():
         with backend.profile(Target(0, 1)) as seconds:
             logits = executable.run(0, sample.host(rows), [])["head"]
         assert logits.shape == (rows, 45)
-        assert {kind for kind, each in seconds.items() if each} == ({"gather", "product"} if rows else set())
+        assert {kind for kind, each in seconds.items() if each} == ({"gather", "matmul"} if rows else set())
 
 
 def test_a_long_step_returns_to_python_between_ops(monkeypatch):
@@ -106,7 +106,7 @@ def test_a_long_step_returns_to_python_between_ops(monkeypatch):
 def test_a_tied_table_is_held_once_and_halves_stay_halves():
     sample, allocator = Sample(16), testing.GuardedAllocator()
     table = sample.matrix(1024, 64)
-    sample.ops = {"x": Gather((table,), "indices"), "head": Product("x", (table,), rounds_activations=True)}
+    sample.ops = {"x": Gather((table,), "indices"), "head": MatMul("x", (table,), quantizes_activations=True)}
     with compiled(sample.program(), sample.files, allocators=(allocator, HostAllocator())):
         assert allocator.peak == 2 * 1024 * 64
     allocator.verify()
@@ -171,7 +171,7 @@ def test_a_loaded_model_no_longer_needs_its_file(tmp_path, turned):
     weights, x = sample.normal(700, 700), sample.normal(2, 700)
     path.write_bytes(b"odd" + weights.tobytes())
     matrix = Matrix(Stored("weights", 3, "float32", (700, 700)), 700, 0, 700, turned)
-    sample.ops = {"x": Input("x", 700), "head": Product("x", (matrix,))}
+    sample.ops = {"x": Input("x", 700), "head": MatMul("x", (matrix,))}
     with compiled(sample.program(), Files(tmp_path, b"", ["weights"])) as executable:
         for content in (bytes(weights.nbytes + 3), b""):
             path.write_bytes(content)
@@ -189,7 +189,7 @@ def test_a_closed_executable_refuses_to_run():
 
 
 def on_threads(threads):
-    sample = Sample(4, wide=1100, rounds=True)
+    sample = Sample(4, wide=1100, quantizes=True)
     return run(sample, sample.host(30), threads=threads)["head"]
 
 

@@ -11,7 +11,7 @@ from edgeattn.errors import BadInput
 from edgeattn.op import Rotation
 from edgeattn.plugin import StepPlan
 from edgeattn.program.fused import Lowered
-from edgeattn.program.ops import Input, Join, Product
+from edgeattn.program.ops import Input, Join, MatMul
 from edgeattn.program.weights import Files, Matrix, Stored
 from edgeattn.testing import GuardedAllocator
 from sample_program import Interpreted, Sample, attending, compiled, error, new_pool
@@ -55,7 +55,7 @@ def damage(data, names, rng):
 @pytest.mark.parametrize("bits", [4, 8, 16])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_damaged_program_is_refused_or_runs_within_its_memory(bits, count, tmp_path):
-    sample, rng = Sample(bits, wide=40, rounds=bits == 4), random.Random(bits)
+    sample, rng = Sample(bits, wide=40, quantizes=bits == 4), random.Random(bits)
     (tmp_path / "weights").write_bytes(sample.files.constants)
     files, pool, host = Files(tmp_path, sample.files.constants, ["weights"]), new_pool(), sample.host(3)
     text = Lowered.of(sample.program(), b"").json
@@ -90,15 +90,15 @@ def test_a_few_joins_cannot_ask_for_terabytes():
 
 
 @pytest.mark.parametrize(
-    ("outputs", "products", "message"),
+    ("outputs", "matmuls", "message"),
     [(10**6, 1, "outside the program's constants"), (100, 99, "in files of")],
 )
-def test_weights_cannot_be_much_larger_than_their_files(outputs, products, message):
+def test_weights_cannot_be_much_larger_than_their_files(outputs, matmuls, message):
     sample, allocator = Sample(32), GuardedAllocator()
     sample.ops = {"x": Input("x", 70)}
-    for at in range(products):
+    for at in range(matmuls):
         matrix = Matrix(Stored("", 4 * at, "float32", (outputs, 70)), 70, 0, outputs)
-        sample.ops[str(at)] = Product("x", (matrix,))
+        sample.ops[str(at)] = MatMul("x", (matrix,))
     with pytest.raises(BadInput, match=message):
         compiled(sample.program(["0"]), sample.files, allocators=(allocator, allocator))
     assert not allocator.allocations

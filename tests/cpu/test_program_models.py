@@ -12,9 +12,9 @@ import exports
 from checkpoints import FAMILIES, write_checkpoint
 from edgeattn import graph
 from edgeattn.decode.decoder import Decoder
-from edgeattn.graph.format1 import with_rounding
+from edgeattn.graph.format1 import with_quantization
 from edgeattn.program.fused import Fused, Lowered
-from edgeattn.program.ops import Product
+from edgeattn.program.ops import MatMul
 from edgeattn_cpu import CpuBackend
 from sample_program import Interpreted, error
 from support import export
@@ -49,8 +49,8 @@ def errors(monkeypatch):
     return found
 
 
-def products(program):
-    return [op for each in program.routines for op in each.ops.values() if isinstance(op, Product)]
+def matmuls(program):
+    return [op for each in program.routines for op in each.ops.values() if isinstance(op, MatMul)]
 
 
 def assert_decoder_agrees(source, folder, errors):
@@ -61,8 +61,8 @@ def assert_decoder_agrees(source, folder, errors):
         decoder.forward([(first, IDS[:35])])
         decoder.forward([(first, IDS[35:]), (second, IDS[:3])], all_logits=True)
         decoder.decode(first, 7)
-    rounds = any(op.rounds_activations for op in products(Fused.read(folder).lowered.program()))
-    assert len(errors) >= 3 and max(errors) < (0.05 if rounds else 1e-4)
+    quantizes = any(op.quantizes_activations for op in matmuls(Fused.read(folder).lowered.program()))
+    assert len(errors) >= 3 and max(errors) < (0.05 if quantizes else 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -97,12 +97,12 @@ def test_an_encoder_agrees_with_the_interpreter(name, errors):
     assert max(errors) < 1e-4
 
 
-@pytest.mark.parametrize("rounds", [True, False])
-def test_a_program_of_format_1_learns_from_its_graph_whether_to_round(rounds):
+@pytest.mark.parametrize("quantizes", [True, False])
+def test_a_program_of_format_1_learns_from_its_graph_whether_to_quantize(quantizes):
     path = exports.path("genai-llama-int4")
-    fused = graph.fuse_model(path if rounds else exports.exactly(path), lowers=True)
+    fused = graph.fuse_model(path if quantizes else exports.exactly(path), lowers=True)
     program, data = fused.lowered.program(), json.loads(fused.lowered.json)
-    assert {op.rounds_activations for op in products(program)} == {rounds}
+    assert {op.quantizes_activations for op in matmuls(program)} == {quantizes}
     for op in data["routines"][0]["ops"].values():
-        op.pop("rounds_activations", None)
-    assert with_rounding(Lowered(json.dumps(data).encode(), b"").program(), fused.graph) == program
+        op.pop("quantizes_activations", None)
+    assert with_quantization(Lowered(json.dumps(data).encode(), b"").program(), fused.graph) == program

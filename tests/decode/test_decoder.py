@@ -40,7 +40,7 @@ def open_decoder(folder, name, **options):
 def test_slices_single_tokens_and_batches_give_the_logits_of_one_pass(tmp_path, name):
     decoder = open_decoder(tmp_path, name, prefill_size=64 if "int8" in name else 16)
     plain = Loop(exports.plain(name), name)
-    # Activations that are quantised as they go depend on how the tokens are cut into steps.
+    # Activations that are quantized as they go depend on how the tokens are cut into steps.
     cuts = range(40, 45) if "int8" in name else ()
     expected = np.concatenate([plain.step(each[None])[0] for each in np.split(IDS[:45], list(cuts))])
     cache, other = decoder.manager.new(), decoder.manager.new()

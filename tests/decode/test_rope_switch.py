@@ -50,9 +50,9 @@ def scaled_llama(folder, text):
     model = onnx.load(exports.path("optimum-llama"))
     added = onnx.parser.parse_graph(f"g () => (float scale) <{CONSTANTS}> {{ {LENGTHS} {text} }}")
     nodes = list(model.graph.node)
-    product = next(node for node in nodes if node.op_type == "MatMul" and "rotary" in node.name)
-    scaling = onnx.helper.make_node("Mul", [product.input[1], "scale"], ["scaled"])
-    product.input[1], at = "scaled", nodes.index(product)
+    matmul = next(node for node in nodes if node.op_type == "MatMul" and "rotary" in node.name)
+    scaling = onnx.helper.make_node("Mul", [matmul.input[1], "scale"], ["scaled"])
+    matmul.input[1], at = "scaled", nodes.index(matmul)
     del model.graph.node[:]
     model.graph.node.extend([*nodes[:at], *added.node, scaling, *nodes[at:]])
     model.graph.initializer.extend(added.initializer)

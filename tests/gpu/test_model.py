@@ -61,7 +61,7 @@ def on_device(folder, backend, **options):
 
 
 def right_logits(folder, ids):
-    """Of onnxruntime alone, with products that do not round their activations."""
+    """Of onnxruntime alone, with matmuls that do not quantize their activations."""
     return plain_logits(exports.exactly(folder.parent / "onnx/model.onnx"), ids[None])[0]
 
 
@@ -222,11 +222,11 @@ def test_weights_that_do_not_fit_move_auto_and_stop_a_named_backend(chat, sessio
     assert "to cpu, because the model's weights need" in caplog.text
 
 
-def test_wrong_products_fail_the_self_test_and_leave_the_device_its_attention(llama, monkeypatch, caplog):
-    backend = gpus.register(monkeypatch, "wrong_products")
+def test_wrong_matmuls_fail_the_self_test_and_leave_the_device_its_attention(llama, monkeypatch, caplog):
+    backend = gpus.register(monkeypatch, "wrong_matmuls")
     with closing(Decoder(Fused.read(llama), backend=backend.name, kv="float32")) as decoder:
         assert not decoder.report.on_device
-        assert "failed the self-test of 32-bit products: gate of 1 rows" in decoder.report.obstacle
+        assert "failed the self-test of 32-bit matmuls: gate of 1 rows" in decoder.report.obstacle
         assert decoder.report.obstacle in caplog.text
         assert_right(decoder, llama)
 

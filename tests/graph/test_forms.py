@@ -114,7 +114,7 @@ def test_attention_with_its_projection_and_a_stacked_past():
     assert assert_agrees(model(text, w=normal(32, 96) / 4, bias=normal(96)), feeds)[0][0].causal
 
 
-def test_quantised_attention_with_its_projection():
+def test_quantized_attention_with_its_projection():
     text = """
     g (uint8[B, M, 32] x) => (float[B, M, 32] out) {
         out = com.microsoft.QAttention<num_heads = 4>(x, w, bias, scale, scale, "", zero)

@@ -15,7 +15,7 @@ import graphs
 from edgeattn.graph import fuse_model
 from edgeattn.program.fused import Lowered
 from edgeattn.program.interpreter import interpret
-from edgeattn.program.ops import Activation, Attend, Input, Product, widths
+from edgeattn.program.ops import Activation, Attend, Input, MatMul, widths
 from edgeattn.program.weights import Files
 from graphs import normal
 
@@ -76,9 +76,9 @@ def ops_that_agree(nodes, **weights):
         ),
     ],
 )
-def test_an_activation_folds_into_its_product_however_it_is_spelled(nodes, activation):
-    (product,) = ops_that_agree(f"p = MatMul(x, w) {nodes}")
-    assert product.activation == activation
+def test_an_activation_folds_into_its_matmul_however_it_is_spelled(nodes, activation):
+    (matmul,) = ops_that_agree(f"p = MatMul(x, w) {nodes}")
+    assert matmul.activation == activation
 
 
 RMS = "s = Mul(x, x) m = ReduceMean(s, last) e = Add(small, m) r = Sqrt(e) n = Div(x, r)"
@@ -91,18 +91,18 @@ BY_TOKEN = "k = Transpose<perm=[0, 2, 1, 3]>(o) y = Reshape(k, row)"
 @pytest.mark.parametrize(
     ("nodes", "kinds"),
     [
-        (f"{RMS} o = Mul(n, g) p = MatMul(o, w) a = Add(b, p) y = Add(x, a)", "product"),
-        (f"{RMS} o = Mul(n, g) p = MatMul(o, w) y = Add(o, p)", "norm product"),
+        (f"{RMS} o = Mul(n, g) p = MatMul(o, w) a = Add(b, p) y = Add(x, a)", "matmul"),
+        (f"{RMS} o = Mul(n, g) p = MatMul(o, w) y = Add(o, p)", "norm matmul"),
         (f"{RMS} o = Add(n, b) y = Mul(o, g)", "norm elementwise"),
-        ("p = MatMul(x, w) v = MatMul(x, u) a = Add(v, b) r = Relu(p) y = Mul(a, r)", "product"),
-        ("p = MatMul(x, w) r = Relu(p) y = Add(r, b)", "product elementwise"),
-        ("p = MatMul(x, w) r = Relu(p) y = Mul(r, p)", "product elementwise"),
-        ("p = MatMul(x, w) a = Add(p, x) y = Add(a, b)", "product elementwise"),
-        ("p = MatMul(x, w) d = Div(p, g) s = Sub(d, b) y = Sub(s, x)", "product elementwise elementwise"),
+        ("p = MatMul(x, w) v = MatMul(x, u) a = Add(v, b) r = Relu(p) y = Mul(a, r)", "matmul"),
+        ("p = MatMul(x, w) r = Relu(p) y = Add(r, b)", "matmul elementwise"),
+        ("p = MatMul(x, w) r = Relu(p) y = Mul(r, p)", "matmul elementwise"),
+        ("p = MatMul(x, w) a = Add(p, x) y = Add(a, b)", "matmul elementwise"),
+        ("p = MatMul(x, w) d = Div(p, g) s = Sub(d, b) y = Sub(s, x)", "matmul elementwise elementwise"),
         (
             "p = MatMul(x, w) a = Add(p, b) l, r = Split<axis=-1, num_outputs=2>(a) "
             "s = Sigmoid(l) y = Mul(s, r)",
-            "product",
+            "matmul",
         ),
         ("l = Slice(x, middle, end, last) y = Concat<axis=2>(l, x)", "join join"),
         ("l = Gather<axis=1>(x, zero) y = Add(x, l)", "gather gather elementwise"),
@@ -110,18 +110,18 @@ BY_TOKEN = "k = Transpose<perm=[0, 2, 1, 3]>(o) y = Reshape(k, row)"
         ("y = Transpose<perm=[1, 0, 2]>(x)", "gather"),
         ("e = Gather(w, ids) y = Concat<axis=1>(e, x)", "gather gather"),
         ("c = Cast<to=1>(ids) m = Unsqueeze(c, last) y = Mul(x, m)", "elementwise"),
-        (f"{RMS} a = Add(one, g) o = Mul(n, a) y = MatMul(o, w)", "product"),
+        (f"{RMS} a = Add(one, g) o = Mul(n, a) y = MatMul(o, w)", "matmul"),
         (
             "m = Mul(w, two) c = Slice(m, zero, middle, last) d = Slice(b, middle, end) "
             "p = MatMul(x, c) y = Add(p, d)",
-            "product",
+            "matmul",
         ),
         ("m = Mul(w, g) t = Transpose(m) e = Gather(t, ids) y = Add(x, e)", "gather elementwise"),
-        (f"{RMS} c = CastLike(g, x) o = Mul(n, c) l = CastLike(o, x) y = MatMul(l, w)", "product"),
-        ("y = com.microsoft.FusedMatMul<alpha=0.3, transB=1>(x, w)", "product"),
+        (f"{RMS} c = CastLike(g, x) o = Mul(n, c) l = CastLike(o, x) y = MatMul(l, w)", "matmul"),
+        ("y = com.microsoft.FusedMatMul<alpha=0.3, transB=1>(x, w)", "matmul"),
         (
             f"{BY_HEAD} {RMS.replace('x', 't')} d = Slice(g, middle, end) o = Mul(n, d) {BY_TOKEN}",
-            "product norm",
+            "matmul norm",
         ),
         (f"h = Reshape(x, head) t = Transpose<perm=[0, 2, 1, 3]>(h) o = Relu(t) {BY_TOKEN}", "elementwise"),
         (
@@ -160,13 +160,13 @@ MEAN = "c = Cast<to=1>(ids) m = Unsqueeze(c, last) p = Mul(x, m) s = ReduceSum<k
             "y = ReduceMean<keepdims=0>(p, first)",
             "",
         ),
-        ("p = MatMul(x, w) s = ReduceMax<keepdims=0>(p, first) y = LpNormalization(s)", "product"),
+        ("p = MatMul(x, w) s = ReduceMax<keepdims=0>(p, first) y = LpNormalization(s)", "matmul"),
         ("z = Squeeze(zero) l = Gather<axis=1>(x, z) n = ReduceL2(l, last) y = Div(l, n)", "gather"),
-        ("p = MatMul(x, w) l = Slice(p, zero, first, last) y = Squeeze(l, last)", "product"),
+        ("p = MatMul(x, w) l = Slice(p, zero, first, last) y = Squeeze(l, last)", "matmul"),
         (
             "f = Reshape(x, flat) "
             'y = com.microsoft.FusedGemm<alpha=0.5, beta=2.0, activation="Tanh">(f, w, b)',
-            "product elementwise elementwise",
+            "matmul elementwise elementwise",
         ),
     ],
 )
@@ -187,7 +187,7 @@ def test_embeddings_with_their_norm_mean_what_they_do_to_onnxruntime(inputs, out
     ops_that_agree(f"{indices} {outputs} = com.microsoft.EmbedLayerNormalization({inputs})", **SIZES)
 
 
-def quantised(bits, blocks, size, zeros):
+def quantized(bits, blocks, size, zeros):
     rng = np.random.default_rng(0)
     weights = {"c": rng.integers(0, 256, (20, blocks, size * bits // 8), np.uint8), "s": normal(20 * blocks)}
     return weights | {"z": rng.integers(0, 256, (20, -(-blocks * bits // 8)), np.uint8)} if zeros else weights
@@ -198,18 +198,18 @@ def quantised(bits, blocks, size, zeros):
 def test_blocks_mean_what_they_do_to_onnxruntime(bits, size, zeros):
     attributes = f"K=32, N=20, bits={bits}, block_size={size}"
     nodes = f"y = com.microsoft.MatMulNBits<{attributes}>(x, c, s{', z' * zeros})"
-    ops_that_agree(nodes, **quantised(bits, -(-32 // size), size, zeros))
+    ops_that_agree(nodes, **quantized(bits, -(-32 // size), size, zeros))
 
 
-@pytest.mark.parametrize(("levels", "rounds"), [((4, 4), True), ((4, 0), False), ((3, 3), False)])
-def test_activations_may_be_rounded_only_where_every_node_allows_it(levels, rounds):
-    products = (
+@pytest.mark.parametrize(("levels", "quantizes"), [((4, 4), True), ((4, 0), False), ((3, 3), False)])
+def test_activations_may_be_quantized_only_where_every_node_allows_it(levels, quantizes):
+    matmuls = (
         f"{x} = com.microsoft.MatMulNBits<K=32, N=20, block_size=32, accuracy_level={level}>(x, c, s)"
         for x, level in zip("pv", levels, strict=True)
     )
-    fused = lowered(f"{' '.join(products)} r = Relu(p) y = Mul(r, v)", **quantised(4, 1, 32, False))[1]
+    fused = lowered(f"{' '.join(matmuls)} r = Relu(p) y = Mul(r, v)", **quantized(4, 1, 32, False))[1]
     (routine,) = fused.lowered.program().routines
-    assert [op.rounds_activations for op in routine.ops.values() if isinstance(op, Product)] == [rounds]
+    assert [op.quantizes_activations for op in routine.ops.values() if isinstance(op, MatMul)] == [quantizes]
 
 
 @pytest.mark.parametrize(("size", "whole"), [(16, True), (32, True), (16, False)])
@@ -217,7 +217,7 @@ def test_zero_points_may_be_floats(size, whole):
     zeros = 8 + 5 * normal(20, 32 // size)
     nodes = f"y = com.microsoft.MatMulNBits<K=32, N=20, bits=4, block_size={size}>(x, c, s, z)"
     ops = ops_that_agree(
-        nodes, **quantised(4, 32 // size, size, False), z=zeros.round().clip(0, 15) if whole else zeros
+        nodes, **quantized(4, 32 // size, size, False), z=zeros.round().clip(0, 15) if whole else zeros
     )
     assert len(ops) == (1 if whole else 3)
 
@@ -287,7 +287,7 @@ def test_an_export_takes_at_most_ten_dispatches_a_layer(name):
     "spoil",
     [
         lambda op: replace(op, x="nothing"),
-        lambda op: replace(op, onto=op.x, matrices=(op.matrices[0].part(0, 5),)),
+        lambda op: replace(op, residual=op.x, matrices=(op.matrices[0].part(0, 5),)),
         lambda op: replace(op, matrices=(replace(op.matrices[0], end=33),)),
         lambda op: replace(op, bias=op.matrices[0].values),
         lambda op: replace(op, gated=True),
@@ -298,8 +298,8 @@ def test_a_program_that_would_send_a_kernel_out_of_bounds_is_refused(spoil):
     fused = lowered("y = MatMul(x, w)")[1]
     (routine,), specs = fused.lowered.program().routines, [fused.manifest.attentions[0].spec("int8")]
     assert widths(routine, specs)[routine.outputs["y"].source] == 32
-    ops = {name: spoil(op) if isinstance(op, Product) else op for name, op in routine.ops.items()}
-    with pytest.raises(edgeattn.Error, match="contradicts itself at 'product"):
+    ops = {name: spoil(op) if isinstance(op, MatMul) else op for name, op in routine.ops.items()}
+    with pytest.raises(edgeattn.Error, match="contradicts itself at 'matmul"):
         widths(replace(routine, ops=ops), specs)
 
 

@@ -17,7 +17,11 @@ def in_format_1(fused):
     generation = replace(fused.manifest.generation, rope_switch=None, feeds=None)
     program = json.loads(fused.lowered.json)
     for op in program["routines"][0]["ops"].values():
-        op.pop("rounds_activations", None)
+        op.pop("quantizes_activations", None)
+        if op["op"] == "matmul":
+            op["op"] = "product"
+        if "residual" in op:
+            op["onto"] = op.pop("residual")
     lowered = fused.lowered._replace(json=json.dumps(program).encode())
     return replace(fused, manifest=replace(fused.manifest, generation=generation), lowered=lowered)
 
@@ -29,7 +33,7 @@ def longrope(folder):
 
 
 @pytest.mark.parametrize("name", ["genai-phi3-longrope-fp32", "genai-llama-int4", "converted"])
-def test_it_gets_its_switch_its_feeds_and_its_rounding(name, tmp_path):
+def test_it_gets_its_switch_its_feeds_and_its_program(name, tmp_path):
     fused = fuse(longrope(tmp_path) if name == "converted" else exports.path(name))
     found = upgraded(in_format_1(fused), str(tmp_path), lambda _: ("00", "01"))
     assert found.manifest == replace(fused.manifest, smoothing=("00", "01"))

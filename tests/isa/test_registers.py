@@ -1,4 +1,4 @@
-"""Emulated times mean nothing, so read what the compilers made of each product's inner loop."""
+"""Emulated times mean nothing, so read what the compilers made of each matmul's inner loop."""
 
 import pytest
 

@@ -70,10 +70,10 @@ def data(graph):
 def test_narrow_weights_stay_near_float32(family, settings, weights, limit, tmp_path, converted):
     folder = write_checkpoint(tmp_path / "model", family, **settings)
     # One token a sequence: with more, these models' sharp softmax amplifies any rounding.
-    exact, rounded = (
+    exact, quantized = (
         plain_logits(converted(folder, kind), IDS.reshape(-1, 1)) for kind in ("float32", weights)
     )
-    assert 0 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < limit
+    assert 0 < np.linalg.norm(quantized - exact) / np.linalg.norm(exact) < limit
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -176,7 +176,7 @@ def test_a_config_saved_by_any_editor_is_read(encoding, model, converted):
         ({"rope_scaling": "linear"}, BadInput, "rope_scaling"),
         ({"partial_rotary_factor": 0.5}, Unsupported, "part of each head"),
         ({"hidden_act": "relu2"}, Unsupported, "relu2"),
-        ({"quantization_config": {"quant_method": "awq"}}, Unsupported, "already quantised"),
+        ({"quantization_config": {"quant_method": "awq"}}, Unsupported, "already quantized"),
         ({"hidden_size": "64"}, BadInput, "hidden_size = '64'"),
         ({"num_attention_heads": 0}, BadInput, "num_attention_heads = 0"),
         ({"num_key_value_heads": 3}, BadInput, "4 heads over 3"),

@@ -116,7 +116,7 @@ def test_inputs_and_outputs_are_described_as_onnxruntime_does(name):
 
 
 @pytest.mark.parametrize("name", ["optimum-qwen2", "genai-qwen3-fp32"])
-def test_an_int8_cache_rounds_keys_a_little(name):
+def test_an_int8_cache_quantizes_keys_a_little(name):
     ours, theirs = Loop(fused(name, kv="int8"), name), Loop(exports.plain(name), name)
     for ids, _ in steps(1):
         assert_close(name, ours.step(ids), theirs.step(ids), kv="int8")
@@ -124,9 +124,9 @@ def test_an_int8_cache_rounds_keys_a_little(name):
     assert 1e-4 < np.abs(ours.past[key] - theirs.past[key]).max() < 0.02 * np.abs(theirs.past[key]).max()
 
 
-def test_quantised_attention_is_left_with_its_reason():
+def test_quantized_attention_is_left_with_its_reason():
     left = fused(exports.UNFUSED).report.left
     assert len(left) == 2
-    assert all("Softmax" in each.node and "quantised" in each.reason for each in left)
-    with pytest.raises(edgeattn.Unsupported, match="quantised"):
+    assert all("Softmax" in each.node and "quantized" in each.reason for each in left)
+    with pytest.raises(edgeattn.Unsupported, match="quantized"):
         edgeattn.InferenceSession(exports.path(exports.UNFUSED), strict=True)

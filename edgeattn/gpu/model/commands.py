@@ -12,7 +12,7 @@ from edgeattn.gpu.model.tiling import Tile, plain
 from edgeattn.gpu.model.weights import Piece, Vectors, Weights
 from edgeattn.gpu.tiling import Role, plain_threads
 from edgeattn.op.rounding import ceil_div
-from edgeattn.program.ops import FUNCTIONS, Activation, Elementwise, Gather, Join, Norm, Op, Product
+from edgeattn.program.ops import FUNCTIONS, Activation, Elementwise, Gather, Join, MatMul, Norm, Op
 
 _FEW_ROWS = 3  # up to here, a pass over the weights for each beats a tile that is mostly empty
 
@@ -38,7 +38,7 @@ class Kernels:
         self.threads = threads = plain_threads(gpu.description)
         self.norm, self.elementwise = (gpu.kernel(plain(name, threads)) for name in ("norm", "elementwise"))
         self.gather = {bits: gpu.kernel(plain("gather", threads, bits)) for bits in (0, *tiles)}
-        self.product = {
+        self.matmul = {
             (bits, role): (tile, gpu.kernel(tile.variant(bits)))
             for bits, by_role in tiles.items()
             for role, tile in by_role.items()
@@ -50,15 +50,15 @@ class Writer:
         self._kernels, self._weights, self._placed = kernels, weights, placed
 
     def tokenwise(self, name: str, op: Op) -> Iterator[Work]:
-        """For a Product, a Norm, an Elementwise or a Join."""
+        """For a MatMul, a Norm, an Elementwise or a Join."""
         out = self._placed[name]
         for band, (rows, y) in enumerate(zip(out.bands, out.buffers, strict=True)):
-            onto = getattr(op, "onto", None)
-            if onto and (start := self._placed[onto].buffers[band]) is not y:
+            residual = getattr(op, "residual", None)
+            if residual and (start := self._placed[residual].buffers[band]) is not y:
                 yield Work([Copy(start, 0, y, 0, 4 * out.width * len(rows))])
-            if isinstance(op, Product):
-                for piece in self._weights.product(op):
-                    yield from self._product(op, piece, band, out)
+            if isinstance(op, MatMul):
+                for piece in self._weights.matmul(op):
+                    yield from self._matmul(op, piece, band, out)
             elif isinstance(op, Norm):
                 yield Work([self._norm(op, band, out)])
             elif isinstance(op, Elementwise):
@@ -91,10 +91,10 @@ class Writer:
                     )
                 start += count
 
-    def _product(self, op: Product, piece: Piece, band: int, out: Placed) -> Iterator[Work]:
+    def _matmul(self, op: MatMul, piece: Piece, band: int, out: Placed) -> Iterator[Work]:
         rows, weights = len(out.bands[band]), self._weights.buffers[piece.buffer]
         role: Role = "decode" if rows <= _FEW_ROWS else "prefill"
-        tile, kernel = self._kernels.product[piece.stack.format.bits, role]
+        tile, kernel = self._kernels.matmul[piece.stack.format.bits, role]
         bound = (self._placed[op.x].buffers[band], weights, weights, out.buffers[band])
         each = piece.panels * PANEL * piece.stack.inputs
         most = max(SUBMIT_WORK // each // tile.rows, 1) * tile.rows
@@ -116,7 +116,7 @@ class Writer:
                     out.width,
                     piece.first,
                     piece.columns,
-                    bool(op.onto),
+                    bool(op.residual),
                 ),
             )
             grid = (ceil_div(piece.panels, tile.panels), ceil_div(end - first, tile.rows), 1)
@@ -125,7 +125,7 @@ class Writer:
     def _norm(self, op: Norm, band: int, out: Placed) -> Dispatch:
         buffer, *places = self._weights.vectors(op)
         args = struct.pack(
-            "<4if3i", out.width, op.size, op.columns, op.centered, op.epsilon, *places, bool(op.onto)
+            "<4if3i", out.width, op.size, op.columns, op.centered, op.epsilon, *places, bool(op.residual)
         )
         bound = (self._placed[op.x].buffers[band], self._weights.buffers[buffer], out.buffers[band])
         return Dispatch(
@@ -138,7 +138,7 @@ class Writer:
         args = struct.pack(
             "<6i2f4i",
             *(len(columns), x.width, columns.start, out.width, at, *_activation(op.activation)),
-            *(bool(op.times), *places, bool(op.onto)),
+            *(bool(op.times), *places, bool(op.residual)),
         )
         bound = (x.buffers[band], times.buffers[band], self._weights.buffers[buffer], out.buffers[band])
         grid = (len(out.bands[band]), ceil_div(len(columns), self._kernels.threads), 1)

@@ -30,7 +30,7 @@ class Stack(NamedTuple):
 
     @property
     def columns(self) -> int:
-        """Of the product."""
+        """Of the matmul."""
         return sum(each.outputs for each in self.matrices) // (1 + self.gated)
 
     @property

@@ -1,4 +1,4 @@
-"""How a product is cut into groups on one device, and the builds of a program's kernels."""
+"""How a matmul is cut into groups on one device, and the builds of a program's kernels."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,7 +11,7 @@ BITS = (4, 8, 16, 32)
 
 
 class Tile(NamedTuple):
-    """The constants of product.cl."""
+    """The constants of matmul.cl."""
 
     threads: int
     splits: int
@@ -31,7 +31,7 @@ class Tile(NamedTuple):
 
     def variant(self, bits: int) -> Variant:
         return Variant(
-            "product", (("BITS", bits),), tuple(zip(map(str.upper, self._fields), self, strict=True))
+            "matmul", (("BITS", bits),), tuple(zip(map(str.upper, self._fields), self, strict=True))
         )
 
 

@@ -24,10 +24,10 @@ from edgeattn.program.ops import (
     Gather,
     Input,
     Join,
+    MatMul,
     Norm,
     Op,
     Output,
-    Product,
     Program,
     Routine,
 )
@@ -50,12 +50,14 @@ class ProgramTrial:
         ops: dict[str, Op] = {
             "input": Input("x", 70),
             "table": Gather((table, "input"), "indices"),
-            "gate": Product("table", gate, 1e-5, self._vector(70), self._vector(2 * wide), silu, gated=True),
-            "product": Product("gate", (self.matrix(30, wide, 16), self.matrix(40, wide, 128)), onto="table"),
-            "norm": Norm("product", 70, 70, 1e-5, True, self._vector(70), self._vector(70), onto="table"),
+            "gate": MatMul("table", gate, 1e-5, self._vector(70), self._vector(2 * wide), silu, gated=True),
+            "matmul": MatMul(
+                "gate", (self.matrix(30, wide, 16), self.matrix(40, wide, 128)), residual="table"
+            ),
+            "norm": Norm("matmul", 70, 70, 1e-5, True, self._vector(70), self._vector(70), residual="table"),
             "heads": Norm("norm", 20, 40, 1e-6, False),
             "join": Join((("heads", 5, 70), ("table", 0, 5))),
-            "head": Product("join", (table,), bias=self._vector(45), activation=Activation("tanh", 0.5, 2.0)),
+            "head": MatMul("join", (table,), bias=self._vector(45), activation=Activation("tanh", 0.5, 2.0)),
         }
         for name in FUNCTIONS:
             ops[name] = Elementwise(
@@ -74,16 +76,16 @@ class ProgramTrial:
                         )
 
     def seconds(self, role: Role) -> float:
-        """Of some layers' products, at a size where they outweigh their launch."""
+        """Of some layers' matmuls, at a size where they outweigh their launch."""
         small = self._gpu.description.software
         hidden, layers, rows = (512, 1, 32) if small else (1024, 4, 128)
         ops: dict[str, Op] = {"down0": Input("x", hidden)}
         for layer in range(layers):
             x, gate = f"down{layer}", (self.matrix(3 * hidden, hidden), self.matrix(3 * hidden, hidden))
-            ops[f"gate{layer}"] = Product(
+            ops[f"gate{layer}"] = MatMul(
                 x, gate, 1e-5, self._vector(hidden), activation=Activation("silu"), gated=True
             )
-            ops[f"down{layer + 1}"] = Product(f"gate{layer}", (self.matrix(hidden, 3 * hidden),), onto=x)
+            ops[f"down{layer + 1}"] = MatMul(f"gate{layer}", (self.matrix(hidden, 3 * hidden),), residual=x)
         host = {"x": self._normal(1 if role == "decode" else rows, hidden)}
         with closing(self.compiled(ops, list(ops)[-1:])) as executable:
             return least_seconds(lambda: executable.run(0, host, []))

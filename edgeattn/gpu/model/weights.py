@@ -14,7 +14,7 @@ from edgeattn.gpu.model.packing import PAIR, STEP, Stack
 from edgeattn.op import Array
 from edgeattn.op.rounding import ceil_div, round_up
 from edgeattn.plugin.memory import format_bytes
-from edgeattn.program.ops import Elementwise, Norm, Op, Product, matrices
+from edgeattn.program.ops import Elementwise, MatMul, Norm, Op, matrices
 from edgeattn.program.weights import Files, Matrix, Stored
 
 _BUFFER_BYTES = 2**28  # a driver finds room for these more easily than for gigabytes in one piece
@@ -26,12 +26,12 @@ _Content: TypeAlias = Callable[[], Iterable[tuple[int, Array]]]
 
 
 class Piece(NamedTuple):
-    """Some columns of a product, which one dispatch can reach. Places are in words of 4 bytes."""
+    """Some columns of a matmul, which one dispatch can reach. Places are in words of 4 bytes."""
 
     stack: Stack
     buffer: int
     first: int
-    """Among all the product's columns."""
+    """Among all the matmul's columns."""
     columns: int
     chunks_at: int
     scales_at: int
@@ -55,13 +55,13 @@ class Weights:
         self._limit = min(memory.buffer_bytes, _BUFFER_BYTES)
         self._sizes = [_START]
         self._contents: list[tuple[int, _Content]] = []
-        self._products: dict[tuple[object, ...], list[Piece]] = {}
+        self._matmuls: dict[tuple[object, ...], list[Piece]] = {}
         self._tables: dict[Matrix, list[Piece]] = {}
         self._vectors: dict[tuple[Stored | None, ...], Vectors] = {}
-        # Products come first, so that a table finds the head that it is tied to.
-        for op in sorted(ops, key=lambda op: not isinstance(op, Product)):
-            if isinstance(op, Product):
-                self.product(op)
+        # Matmuls come first, so that a table finds the head that it is tied to.
+        for op in sorted(ops, key=lambda op: not isinstance(op, MatMul)):
+            if isinstance(op, MatMul):
+                self.matmul(op)
             elif isinstance(op, Norm | Elementwise):
                 self.vectors(op)
             else:
@@ -71,16 +71,16 @@ class Weights:
         self.buffers = self._upload(memory)
         del self._files  # of a model that came as bytes, its constants hold every weight
 
-    def product(self, op: Product) -> list[Piece]:
+    def matmul(self, op: MatMul) -> list[Piece]:
         key = (op.matrices, op.gated, op.gain, op.bias)
-        if key not in self._products:
-            self._products[key] = pieces = list(self._place(op))
+        if key not in self._matmuls:
+            self._matmuls[key] = pieces = list(self._place(op))
             if len(op.matrices) == 1:
                 self._tables[op.matrices[0]] = pieces
-        return self._products[key]
+        return self._matmuls[key]
 
     def table(self, matrix: Matrix) -> list[Piece]:
-        return self._tables.get(matrix) or self.product(Product("", (matrix,)))
+        return self._tables.get(matrix) or self.matmul(MatMul("", (matrix,)))
 
     def vectors(self, op: Norm | Elementwise) -> Vectors:
         key = (op.gain, op.bias)
@@ -90,7 +90,7 @@ class Weights:
             self._vectors[key] = Vectors(buffer, *places)
         return self._vectors[key]
 
-    def _place(self, op: Product) -> Iterator[Piece]:
+    def _place(self, op: MatMul) -> Iterator[Piece]:
         inputs, start = op.matrices[0].inputs, 0
         gain = np.pad(self._files.read(op.gain), (0, -inputs % STEP)) if op.gain else None
         for _, alike in itertools.groupby(op.matrices, lambda each: each.format):

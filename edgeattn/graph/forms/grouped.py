@@ -44,7 +44,7 @@ def match(scope: Scope, node: ir.Node) -> Site:
     if used_output(node, 3):
         raise NoMatch("its scores are also an output")
     if {attribute(node, f"{each}_quant_type", "NONE") for each in "kv"} != {"NONE"}:
-        raise NoMatch("the graph quantises its own cache")
+        raise NoMatch("the graph quantizes its own cache")
     if any(node.inputs[_QUERY_LENGTHS:]):
         raise NoMatch("it takes query_seqlens")
     window, causal = attribute(node, "local_window_size", -1), attribute(node, "causal", 1) == 1

@@ -25,21 +25,21 @@ from edgeattn.graph.site import Scope, Site
 from edgeattn.graph.sizes import Poly, Size, divide, product, terms_of
 
 _KEY = "k"
-_PRODUCTS = ("MatMul", "ms.FusedMatMul")
-_QUANTISED = ("MatMulInteger", "QLinearMatMul", "ms.MatMulIntegerToFloat")
+_MATMULS = ("MatMul", "ms.FusedMatMul")
+_QUANTIZED = ("MatMulInteger", "QLinearMatMul", "ms.MatMulIntegerToFloat")
 _REPLACES = -1e4  # a score that is set this low is hidden, and so is one that has this added
 _NEARBY = 12  # nodes
 
 
 def match(scope: Scope, softmax: ir.Node) -> Site | None:
     facts = scope.builder.facts
-    before = _product_near(facts, softmax, lambda node: node.predecessors())
+    before = _matmul_near(facts, softmax, lambda node: node.predecessors())
     if before is None:
         return None
     try:
         return _match(scope, softmax, _steps(facts, softmax, before))
     except NoMatch:
-        if _product_near(facts, softmax, lambda node: node.successors()) is None:
+        if _matmul_near(facts, softmax, lambda node: node.successors()) is None:
             return None  # a table of similarities, say, that weighs nothing
         raise
 
@@ -79,17 +79,17 @@ def _match(scope: Scope, softmax: ir.Node, steps: list[tuple[ir.Node, ir.Value]]
     return operands.site(scope, found)
 
 
-def _product_near(
+def _matmul_near(
     facts: Facts, start: ir.Node, neighbours: Callable[[ir.Node], Iterable[ir.Node]]
 ) -> ir.Node | None:
-    """The nearest product of two activations, with no product by weights on the way."""
+    """The nearest matmul of two activations, with no matmul by weights on the way."""
     front, seen = [start], {start}
     for _ in range(_NEARBY):
         front = [each for node in front for each in neighbours(node) if each not in seen][:_NEARBY]
         seen.update(front)
         for node in front:
-            is_product = kind(node) in (*_PRODUCTS, *_QUANTISED, "Einsum") and len(node.inputs) > 1
-            if is_product and not any(_is_weight(facts, each) for each in node.inputs[:2]):
+            is_matmul = kind(node) in (*_MATMULS, *_QUANTIZED, "Einsum") and len(node.inputs) > 1
+            if is_matmul and not any(_is_weight(facts, each) for each in node.inputs[:2]):
                 return node
         front = [
             node for node in front if "MatMul" not in node.op_type and node.op_type not in ("Gemm", "Shape")
@@ -103,10 +103,10 @@ def _is_weight(facts: Facts, value: ir.Value | None) -> bool:
 
 
 def _steps(facts: Facts, softmax: ir.Node, first: ir.Node) -> list[tuple[ir.Node, ir.Value]]:
-    """Each node after the product up to the Softmax, with the input by which it takes the scores."""
-    if kind(first) in _QUANTISED:
-        raise NoMatch("its queries and keys are multiplied as quantised integers")
-    if kind(first) not in _PRODUCTS:
+    """Each node after the matmul up to the Softmax, with the input by which it takes the scores."""
+    if kind(first) in _QUANTIZED:
+        raise NoMatch("its queries and keys are multiplied as quantized integers")
+    if kind(first) not in _MATMULS:
         raise NoMatch(f"its scores come from {first.op_type}")
     steps: list[tuple[ir.Node, ir.Value]] = []
     value = first.outputs[0]
@@ -144,7 +144,7 @@ def _axis(label: str, size: Size) -> tuple[Factor, ...]:
 def _factors(facts: Facts, node: ir.Node) -> tuple[View, View, View]:
     """Queries, keys and scores."""
     if any(attribute(node, name) for name in ("transA", "transBatchA", "transBatchB")):
-        raise NoMatch("its queries are transposed inside their product")
+        raise NoMatch("its queries are transposed inside their matmul")
     q, k = required(node, 0), required(node, 1)
     *lead, queries, dim = facts.shape(q)
     keys = facts.shape(k)[-2 if attribute(node, "transB") else -1]
@@ -172,7 +172,7 @@ def _outer_axes(sizes: Shape) -> Layout:
 
 
 def _shared_axes(outer: Layout, sizes: Shape) -> Layout:
-    """The outer axes of keys or values, which a product broadcasts to those of the queries."""
+    """The outer axes of keys or values, which a matmul broadcasts to those of the queries."""
     if len(sizes) > len(outer):
         raise NoMatch("its queries are shared across the batch")
     axes = []
@@ -219,13 +219,13 @@ def _times(builder: Builder, mask: ir.Value, factor: float) -> ir.Value:
 
 
 def _weighing(facts: Facts, weights: View) -> tuple[ir.Node, View]:
-    """The product of the probabilities with the values."""
+    """The matmul of the probabilities with the values."""
     while True:
         if guard := _nan_guard(facts, weights.value):
             weights = replace(weights, value=guard)
         if (node := only_reader(weights.value)) is None:
             raise NoMatch("its probabilities are also used elsewhere")
-        if kind(node) in _PRODUCTS and node.inputs[0] is weights.value is not node.inputs[1]:
+        if kind(node) in _MATMULS and node.inputs[0] is weights.value is not node.inputs[1]:
             return node, weights
         if kind(node) == "Transpose" or (moved := layout.after(facts, weights, node)) is None:
             raise NoMatch(f"its probabilities pass through {node.op_type}")
@@ -245,7 +245,7 @@ def _nan_guard(facts: Facts, value: ir.Value) -> ir.Value | None:
 def _values(facts: Facts, node: ir.Node, weights: View, k: View) -> tuple[View, View]:
     """Values and the result."""
     if any(attribute(node, name) for name in ("transA", "transB", "transBatchA", "transBatchB")):
-        raise NoMatch("its values are transposed inside their product")
+        raise NoMatch("its values are transposed inside their matmul")
     *outer, rows, keys = weights.layout
     if attribute(node, "alpha", 1) != 1 or keys != _axis(_KEY, k.size(TOKEN)):
         raise NoMatch("its probabilities are scaled or regrouped")

@@ -1,4 +1,4 @@
-"""Fold ops into their neighbours, so that a Llama's layer is four products and an attention.
+"""Fold ops into their neighbours, so that a Llama's layer is four matmuls and an attention.
 
 An op takes over the work of one that only it reads. What nothing reads afterwards is dropped.
 """
@@ -10,14 +10,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from edgeattn.program.ops import Elementwise, Join, Norm, Op, Product, operands
+from edgeattn.program.ops import Elementwise, Join, MatMul, Norm, Op, operands
 from edgeattn.program.weights import Constants, Stored
 
 # What each op does last, in order. A stage can be filled in while it and all later ones are empty.
 _STAGES: dict[type, tuple[str, ...]] = {
-    Product: ("bias", "activation", "gated", "onto"),
-    Norm: ("gain", "bias", "onto"),
-    Elementwise: ("activation", "times", "gain", "bias", "onto"),
+    MatMul: ("bias", "activation", "gated", "residual"),
+    Norm: ("gain", "bias", "residual"),
+    Elementwise: ("activation", "times", "gain", "bias", "residual"),
 }
 
 
@@ -67,19 +67,19 @@ class _Pass:
 
 
 def _bias(done: _Pass, op: Op) -> Op | None:
-    """Early, so that it does not stand between a product and what takes some of its columns."""
-    is_bias = isinstance(op, Elementwise) and op.bias and isinstance(done.ops[op.x], Product)
+    """Early, so that it does not stand between a matmul and what takes some of its columns."""
+    is_bias = isinstance(op, Elementwise) and op.bias and isinstance(done.ops[op.x], MatMul)
     return _finish(done, op) if is_bias else None
 
 
 def _narrow(done: _Pass, op: Op) -> Op | None:
-    """Some columns of a product are a product with fewer outputs, if no column would be computed twice."""
+    """Some columns of a matmul are a matmul with fewer outputs, if no column would be computed twice."""
     if (part := _only_part(op)) is None:
         return None
     name, first, end = part
     whole = done.ops[name]
     taken = sorted(_only_part(reader) or (name, 0, done.widths[name]) for reader in done.readers[name])
-    if not isinstance(whole, Product) or any(a[2] > b[1] for a, b in itertools.pairwise(taken)):
+    if not isinstance(whole, MatMul) or any(a[2] > b[1] for a, b in itertools.pairwise(taken)):
         return None
     bias = whole.bias and done.constants.add(done.constants.get(whole.bias)[first:end])
     return replace(whole, matrices=(whole.matrices[0].part(first, end),), bias=bias)
@@ -90,7 +90,7 @@ def _finish(done: _Pass, op: Op) -> Op | None:
     if not isinstance(op, Elementwise) or len(filled := _filled(op, _STAGES[Elementwise])) != 1:
         return None
     stage, operand = filled[0], getattr(op, filled[0])
-    commutes = stage in ("times", "onto")
+    commutes = stage in ("times", "residual")
     for x, other in [(op.x, operand), (operand, op.x)] if commutes else [(op.x, operand)]:
         before = done.own(x)
         if stage == "times" and (gated := _gated(done, before, done.own(other))):
@@ -102,37 +102,37 @@ def _finish(done: _Pass, op: Op) -> Op | None:
 
 
 def _pack(done: _Pass, op: Op) -> Op | None:
-    """Queries, keys and values come from one product, and the norms of the first ones' heads are one norm."""
+    """Queries, keys and values come from one matmul, and the norms of the first ones' heads are one norm."""
     if not isinstance(op, Join) or any((first, end) != (0, done.widths[x]) for x, first, end in op.parts):
         return None
     widths = [end for _, _, end in op.parts]
     parts = [done.own(name) for name, _, _ in op.parts]
     norms: list[Norm] = []
-    while parts and isinstance(norm := parts[0], Norm) and not norm.onto:
+    while parts and isinstance(norm := parts[0], Norm) and not norm.residual:
         norms.append(norm)
         del parts[0]
-    product = _side_by_side(done, [*(done.own(each.x) for each in norms), *parts])
-    if product is None or not norms:
-        return product
+    matmul = _side_by_side(done, [*(done.own(each.x) for each in norms), *parts])
+    if matmul is None or not norms:
+        return matmul
     if len({(each.size, each.epsilon, each.centered) for each in norms}) > 1:
         return None
-    done.ops[name := f"{norms[0].x}+"] = product
+    done.ops[name := f"{norms[0].x}+"] = matmul
     gain = done.joined([each.gain for each in norms], widths, 1)
     bias = done.joined([each.bias for each in norms], widths, 0)
     return replace(norms[0], x=name, columns=sum(widths[: len(norms)]), gain=gain, bias=bias)
 
 
 def _normalise(done: _Pass, op: Op) -> Op | None:
-    """A product reads every element of its input anyway, so it takes over an RMS norm."""
-    if not isinstance(op, Product) or not isinstance(norm := done.own(op.x), Norm):
+    """A matmul reads every element of its input anyway, so it takes over an RMS norm."""
+    if not isinstance(op, MatMul) or not isinstance(norm := done.own(op.x), Norm):
         return None
-    if norm.centered or norm.bias or norm.onto or norm.size != done.widths[op.x]:
+    if norm.centered or norm.bias or norm.residual or norm.size != done.widths[op.x]:
         return None
     return replace(op, x=norm.x, epsilon=norm.epsilon, gain=norm.gain)
 
 
-def _gated(done: _Pass, gate: Op | None, up: Op | None) -> Product | None:
-    if not isinstance(gate, Product):
+def _gated(done: _Pass, gate: Op | None, up: Op | None) -> MatMul | None:
+    if not isinstance(gate, MatMul):
         return None
     both = _side_by_side(done, [replace(gate, activation=None), up])
     if both is None or len(both.matrices) != 2 or both.matrices[0].format != both.matrices[1].format:
@@ -140,16 +140,16 @@ def _gated(done: _Pass, gate: Op | None, up: Op | None) -> Product | None:
     return replace(both, activation=gate.activation, gated=True)
 
 
-def _side_by_side(done: _Pass, ops: Sequence[Op | None]) -> Product | None:
-    """Products of the same rows, with nothing after them but a bias, as one."""
-    plain = [x for x in ops if isinstance(x, Product) and not (x.activation or x.gated or x.onto)]
+def _side_by_side(done: _Pass, ops: Sequence[Op | None]) -> MatMul | None:
+    """Matmuls of the same rows, with nothing after them but a bias, as one."""
+    plain = [x for x in ops if isinstance(x, MatMul) and not (x.activation or x.gated or x.residual)]
     if len(plain) < len(ops) or len({each.x for each in plain}) > 1:
         return None
     widths = [sum(matrix.outputs for matrix in each.matrices) for each in plain]
     bias = done.joined([each.bias for each in plain], widths, 0)
-    allowed = {each.rounds_activations for each in plain if any(x.blocks for x in each.matrices)}
+    allowed = {each.quantizes_activations for each in plain if any(x.blocks for x in each.matrices)}
     matrices = tuple(matrix for each in plain for matrix in each.matrices)
-    return Product(plain[0].x, matrices, bias=bias, rounds_activations=allowed == {True})
+    return MatMul(plain[0].x, matrices, bias=bias, quantizes_activations=allowed == {True})
 
 
 def _filled(op: Op | None, stages: Sequence[str]) -> list[str]:

@@ -27,7 +27,7 @@ def with_skip(walk: Walk, node: ir.Node, value: ir.Value) -> str:
         raise NoMatch("only one of its inputs is cut into heads")
     if bias := walk.vector(optional(node, 3 + centered), walk.widths[x]):
         x = walk.emit(Elementwise(x, bias=bias))
-    total = walk.emit(Elementwise(x, onto=skip))
+    total = walk.emit(Elementwise(x, residual=skip))
     if value.index() not in (0, 3):
         raise NoMatch("its mean and variance have no kernel")
     gain, shift = node.inputs[2], optional(node, 3) if centered else None

@@ -1,4 +1,4 @@
-"""A vision transformer's first layer, which is a product over patches that the host cuts:
+"""A vision transformer's first layer, which is a matmul over patches that the host cuts:
 
 Conv(stride = kernel) -> Reshape(batch, channels, patches) -> Transpose(0, 2, 1)
 """
@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from edgeattn.graph.lowering.walk import Walk
 from edgeattn.graph.nodes import RESHAPES, NoMatch, attribute, made_by, optional, required
-from edgeattn.program.ops import Input, Product
+from edgeattn.program.ops import Input, MatMul
 
 
 def embedding(walk: Walk, transpose: ir.Node) -> str | None:
@@ -36,4 +36,4 @@ def embedding(walk: Walk, transpose: ir.Node) -> str | None:
 
     matrix = walk.tensors.floats(required(conv, 1), axis=1)
     x = walk.emit(Input(walk.host.output(builder.transpose(grid, (0, 2, 4, 1, 3, 5))), matrix.inputs))
-    return walk.emit(Product(x, (matrix,), bias=walk.vector(optional(conv, 2), matrix.outputs)))
+    return walk.emit(MatMul(x, (matrix,), bias=walk.vector(optional(conv, 2), matrix.outputs)))

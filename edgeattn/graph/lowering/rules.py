@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import onnx_ir as ir
 
-from edgeattn.graph.lowering import activations, heads, norms, patches, products
+from edgeattn.graph.lowering import activations, heads, matmuls, norms, patches
 from edgeattn.graph.lowering.walk import Rule, Walk
 from edgeattn.graph.nodes import NORMS, RESHAPES, SKIP_NORMS, NoMatch, attribute, kind, optional, required
 from edgeattn.graph.shapes import permutation
@@ -41,8 +41,8 @@ def _arithmetic(walk: Walk, node: ir.Node, value: ir.Value) -> str:
     if walk.widths[y := walk.broadcast(b, shape)] != walk.widths[x]:
         raise NoMatch("only one of its inputs is cut into heads")
     if op == "Sub":
-        return walk.emit(Elementwise(y, Activation(after=-1.0), onto=x))
-    return walk.emit(Elementwise(x, onto=y) if op == "Add" else Elementwise(x, times=y))
+        return walk.emit(Elementwise(y, Activation(after=-1.0), residual=x))
+    return walk.emit(Elementwise(x, residual=y) if op == "Add" else Elementwise(x, times=y))
 
 
 def _activation(walk: Walk, node: ir.Node, value: ir.Value) -> str:
@@ -71,7 +71,7 @@ def _attention(walk: Walk, node: ir.Node, value: ir.Value) -> str:
 
 def _gather(walk: Walk, node: ir.Node, value: ir.Value) -> str:
     is_lookup = not attribute(node, "axis", 0) and walk.tensors.is_constant(node.inputs[0])
-    return (products.lookup if is_lookup else _move)(walk, node, value)
+    return (matmuls.lookup if is_lookup else _move)(walk, node, value)
 
 
 def _transpose(walk: Walk, node: ir.Node, value: ir.Value) -> str:
@@ -128,10 +128,10 @@ def _columns(walk: Walk, node: ir.Node, value: ir.Value) -> tuple[tuple[str, int
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["Cast", "Identity", *RESHAPES], _same),
-    **dict.fromkeys(["MatMul", "Gemm", "ms.FusedMatMul", "ms.FusedGemm"], products.of_floats),
-    "ms.MatMulNBits": products.of_blocks,
-    "ms.GatherBlockQuantized": products.lookup,
-    "ms.EmbedLayerNormalization": products.embedding,
+    **dict.fromkeys(["MatMul", "Gemm", "ms.FusedMatMul", "ms.FusedGemm"], matmuls.of_floats),
+    "ms.MatMulNBits": matmuls.of_blocks,
+    "ms.GatherBlockQuantized": matmuls.lookup,
+    "ms.EmbedLayerNormalization": matmuls.embedding,
     "Gather": _gather,
     **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Neg", "Tanh", "Sigmoid", "Reciprocal"], _arithmetic),
     **dict.fromkeys(

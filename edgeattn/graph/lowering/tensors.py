@@ -52,17 +52,17 @@ class Tensors:
 
     def blocks(self, node: ir.Node) -> Matrix:
         """Of a MatMulNBits or a GatherBlockQuantized."""
-        product = kind(node) == "ms.MatMulNBits"
-        codes, scales, zeros = node.inputs[1 if product else 0], node.inputs[2], optional(node, 3)
+        matmul = kind(node) == "ms.MatMulNBits"
+        codes, scales, zeros = node.inputs[1 if matmul else 0], node.inputs[2], optional(node, 3)
         dtype, outputs = self._facts[codes].dtype, self._shape(codes)[0]
         bits = attribute(node, "bits", 4) if dtype == ir.DataType.UINT8 else 4
         if bits not in (4, 8):
             raise NoMatch(f"its weights have {bits} bits")
-        if product and optional(node, 4) is not None:
+        if matmul and optional(node, 4) is not None:
             raise NoMatch("its blocks are reordered by g_idx")
         if attribute(node, "weight_prepacked"):
             raise NoMatch("its weights are packed for CUDA")
-        outputs = attribute(node, "N") if product else outputs
+        outputs = attribute(node, "N") if matmul else outputs
         values = self._stored(codes, outputs)
         points: Stored | int = (dtype == ir.DataType.UINT8) << bits - 1
         if self._facts[zeros].dtype in FLOATS:
@@ -75,7 +75,7 @@ class Tensors:
             points = self._stored(zeros, outputs)
         size, signed = attribute(node, "block_size", 128), dtype == ir.DataType.INT4
         blocks = Blocks(bits, size, self._stored(scales, outputs), points, signed)
-        inputs = attribute(node, "K") if product else values.shape[1] * 8 // bits
+        inputs = attribute(node, "K") if matmul else values.shape[1] * 8 // bits
         return _fitting(Matrix(values, inputs, 0, outputs, blocks=blocks))
 
     def fractions(self, node: ir.Node) -> Matrix | None:

@@ -183,7 +183,7 @@ def _changed(path: Path) -> BadInput:
 
 
 def _has_hole(path: Path) -> bool:
-    """Whether format 1's quantised weights hold 60 KiB of zeros that the converter cannot have written.
+    """Whether format 1's quantized weights hold 60 KiB of zeros that the converter cannot have written.
 
     It writes that many only as the scales of zero weights, whose codes are a longer run of 0x80 or 0x88.
     """

@@ -1,4 +1,4 @@
-// New tokens into their slab: RoPE, quantisation and the transpose, in one pass.
+// New tokens into their slab: RoPE, quantization and the transpose, in one pass.
 
 // Whether the mask hides this key from all the kv head's queries. Under causality only the key's own query is
 // asked, since which later ones share its step depends on how the prompt was sliced.
@@ -43,7 +43,7 @@ INLINE float encode(element_type type, char *restrict to, const float *row, int6
         for (int64_t i = 0; i < dim; i += LANES) store_halves(to + 2 * i, load(row + i));
     if (type != INT8) return 1;
     operand steps[MAX_DIM];
-    const float scale = quantise(steps, row, dim, largest_in(row, dim), 127, false).step;
+    const float scale = quantize(steps, row, dim, largest_in(row, dim), 127, false).step;
     for (int64_t i = 0; i < dim; i += PANEL)
         for (int j = 0; j < PANEL; j++) ((uint8_t *)to)[i + j] = (uint8_t)(steps[i + j] + bias);
     return scale;

@@ -60,7 +60,7 @@ INLINE void apply_to_vector(function_name function, const elementwise_call *e, i
     }
     if (e->gain) y *= load_some(e->gain + at, count);
     if (e->bias) y += load_some(e->bias + at, count);
-    if (e->onto.data) y += load_some(e->onto.data + row * e->onto.stride + at, count);
+    if (e->residual.data) y += load_some(e->residual.data + row * e->residual.stride + at, count);
     store_some(e->out + row * e->out_stride + at, y, count);
 }
 

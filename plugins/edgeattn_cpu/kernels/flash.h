@@ -34,7 +34,7 @@ INLINE workspace from_row(workspace w, const cpu_pool *pool, int64_t row) {
     return w;
 }
 
-// Turns, scales and quantises one query, and finds which keys it sees.
+// Turns, scales and quantizes one query, and finds which keys it sees.
 static void start_row(const task *t, workspace at, int64_t query, int64_t head) {
     const cpu_binding *binding = t->binding;
     const cpu_pool *pool = binding->pool;
@@ -56,7 +56,7 @@ static void start_row(const task *t, workspace at, int64_t query, int64_t head) 
     row.slope_origin = row.slope > 0 ? row.end_key - 1 : row.first_key;
     row.origin = row.slope * (float)(row.slope_origin - position);
     if (pool->slab.type == INT8) {
-        const quantised q = quantise(at.query_operands, at.queries, dim, reach_of_query(at.queries, dim),
+        const quantized q = quantize(at.query_operands, at.queries, dim, reach_of_query(at.queries, dim),
                                      QUERY_STEPS, KEY_BIAS);
         row.step = q.step, row.sum = q.sum;
     }
@@ -168,7 +168,7 @@ static bool rows_can_share(const task *work, const tile *t) {
 }
 
 // Models pour attention on their first token, and a block's weights share one step. With 8 bits the first
-// page is therefore a block of its own, so that fewer keys are rounded as coarsely as that token's weight
+// page is therefore a block of its own, so that fewer keys are quantized as coarsely as that token's weight
 // demands.
 INLINE int64_t block_end(const task *t, int64_t key) {
     const cpu_slab *shape = &t->binding->pool->slab;

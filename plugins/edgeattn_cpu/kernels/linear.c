@@ -1,4 +1,4 @@
-// A Product, in two jobs. The first normalises each row and prepares it for the matmul: a few rows are one
+// A MatMul, in two jobs. The first normalises each row and prepares it for the matmul: a few rows are one
 // task, which needs no other thread. The second multiplies, and finishes each tile while it is in the cache.
 #include "program.h"
 
@@ -90,7 +90,7 @@ static void multiply_tile(const linear *l, const cpu_part *part, span rows, span
         .activation = op->activation,
         .times = {op->gated ? tiles[1] : NULL, stride},
         .times_bias = op->gated ? from_column(op->bias, op->out.width + column) : NULL,
-        .onto = rows_from(step, op->onto, rows.first, column),
+        .residual = rows_from(step, op->residual, rows.first, column),
         .out = row_of(step, op->out, rows.first, column),
         .out_stride = op->out.width,
     });
@@ -98,7 +98,8 @@ static void multiply_tile(const linear *l, const cpu_part *part, span rows, span
 
 static bool has_epilogue(const cpu_op *op) {
     const cpu_activation a = op->activation;
-    return op->gated || op->bias || op->onto.width || a.function != IDENTITY || a.before != 1 || a.after != 1;
+    return op->gated || op->bias || op->residual.width || a.function != IDENTITY || a.before != 1 ||
+           a.after != 1;
 }
 
 // `start` is the column of the part's first output.
@@ -151,8 +152,8 @@ static void note(upcoming_reads *reads, const char *array, span panels, int64_t 
 }
 
 // The start of the thread's share of the weights.
-void predict_linear(const void *product, int64_t thread, upcoming_reads *reads) {
-    const step_op *of = product;
+void predict_linear(const void *matmul, int64_t thread, upcoming_reads *reads) {
+    const step_op *of = matmul;
     const linear l = linear_from(of->step, of->op, of->op->parts);
     if (thread >= l.threads) return;
     span share = part_of(l.panels, thread, l.threads);
@@ -174,7 +175,7 @@ void predict_linear(const void *product, int64_t thread, upcoming_reads *reads) 
 EA_EXPORT int64_t cpu_linear_scratch_bytes(const cpu_step *step) {
     int64_t most = 0;
     for (const cpu_op *op = step->ops; op < step->ops + step->op_count; op++)
-        for (int64_t i = 0; op->kind == PRODUCT && i < op->part_count; i++) {
+        for (int64_t i = 0; op->kind == MATMUL && i < op->part_count; i++) {
             const int64_t rows = row_count(step, op), tasks = row_tasks(step, rows, op->x.width);
             most = max64(most, normalised_at(op, op->parts[i].matrix, rows, tasks));
         }

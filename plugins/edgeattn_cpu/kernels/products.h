@@ -16,7 +16,7 @@ typedef struct {
     workspace at; // moved to the tile's first row
     // Left by the softmax: the block's sums are weights.step * (operands . values), to be merged by these.
     merge_factors factors[TILE_ROWS];
-    quantised weights[TILE_ROWS];
+    quantized weights[TILE_ROWS];
 } tile;
 
 INLINE void multiply_floats(element_type type, int rows, int panels, product p,
@@ -141,7 +141,7 @@ INLINE void weigh_panels(element_type type, int rows, int panels, const tile *t,
     if (type == INT8) settle(rows, whole);
     float *sums = t->at.result.sums + channel;
     UNROLLED_FOR (int i = 0; i < rows; i++) {
-        const quantised weights = t->weights[i];
+        const quantized weights = t->weights[i];
         const merge_factors factors = t->factors[i];
         UNROLLED_FOR (int j = 0; j < panels * PANEL_VECTORS; j++) {
             float *sum = sums + i * value_dim + j * LANES;

@@ -35,7 +35,7 @@ static elementwise_call elementwise_of(const cpu_step *step, const cpu_op *op, i
         .columns = columns.end - columns.first,
         .x = rows_from(step, op->x, row, columns.first),
         .times = rows_from(step, op->times, row, columns.first),
-        .onto = rows_from(step, op->onto, row, columns.first),
+        .residual = rows_from(step, op->residual, row, columns.first),
         .gain = from_column(op->gain, columns.first),
         .bias = from_column(op->bias, columns.first),
         .activation = op->activation,
@@ -90,11 +90,11 @@ static const char *run_attention(const cpu_step *step, const cpu_op *op, cpu_att
 static const char *run_op(const cpu_step *step, const cpu_op *op, const cpu_attending *attendings) {
     step_op self = {step, op}, later = {step, op + 1};
     const cpu_op *end = step->ops + step->op_count;
-    while (later.op < end && (later.op->kind != PRODUCT || !row_count(step, later.op))) later.op++;
+    while (later.op < end && (later.op->kind != MATMUL || !row_count(step, later.op))) later.op++;
     const forecast next = {later.op < end ? predict_linear : NULL, &later};
 
     if (op->kind == ATTEND) return run_attention(step, op, attendings[op->attending], next);
-    if (op->kind == PRODUCT)
+    if (op->kind == MATMUL)
         run_linear(step, op, next);
     else
         run_tasks(step->threads, rows_task, &self, row_tasks(step, row_count(step, op), op->out.width), next);

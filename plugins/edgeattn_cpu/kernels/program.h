@@ -1,7 +1,8 @@
-// A model's program, as edgeattn/program/ops.py defines it. encoding.py declares the cpu_* structs for ctypes.
+// A model's program, as edgeattn/program/ops.py defines it. encoding.py declares the cpu_* structs for
+// ctypes.
 //
 //   program.c       runs the ops in order
-//   linear.c        a Product: the norm before its matmul, and the epilogue after
+//   linear.c        a MatMul: the norm before its matmul, and the epilogue after
 //   elementwise.h   norms and activations, written once and compiled once per instruction set
 //
 // Nothing here allocates or checks: executable.py has done both.
@@ -11,7 +12,7 @@
 #include "matmul.h"
 #include "threads.h"
 
-typedef enum { GATHER, PRODUCT, NORM, ELEMENTWISE, JOIN, ATTEND } op_kind;
+typedef enum { GATHER, MATMUL, NORM, ELEMENTWISE, JOIN, ATTEND } op_kind;
 typedef enum { IDENTITY, RELU, SIGMOID, TANH, SILU, GELU, GELU_TANH } function_name;
 
 // after * function(before * x)
@@ -26,7 +27,7 @@ typedef struct {
     int64_t width;         // 0 for no tensor
 } cpu_tensor;
 
-// One of a Product's matrices, a Gather's sources or a Join's parts.
+// One of a MatMul's matrices, a Gather's sources or a Join's parts.
 typedef struct {
     const cpu_matrix *matrix; // or else
     cpu_tensor tensor;
@@ -36,13 +37,13 @@ typedef struct {
 typedef struct {
     int64_t kind;
     cpu_tensor out, x, times,
-        onto; // a Gather's x holds its indices, as int64. `out` may lie where `onto` does
+        residual; // a Gather's x holds its indices, as int64. `out` may lie where `residual` does
     const cpu_part *parts;
     int64_t part_count;
     const float *gain, *bias; // NULL for none
     cpu_activation activation;
     double epsilon;
-    int64_t size, columns, centered; // of the norm. A Product's size is 0 if it has none
+    int64_t size, columns, centered; // of the norm. A MatMul's size is 0 if it has none
     int64_t gated;
     int64_t attending, layer;
 } cpu_op;
@@ -61,7 +62,7 @@ typedef struct {
     int64_t op_count;
     float *const *buffers;
     const int64_t *counts;
-    char *scratch;   // `cpu_linear_scratch_bytes`, for the Product that needs most
+    char *scratch;   // `cpu_linear_scratch_bytes`, for the MatMul that needs most
     double *seconds; // for each op, or NULL
     int64_t done;    // the ops that have run
 } cpu_step;
@@ -72,10 +73,10 @@ typedef struct {
     int64_t stride;
 } strided;
 
-// out = activation(x + x_bias - center) * (times + times_bias) * gain + bias + onto
+// out = activation(x + x_bias - center) * (times + times_bias) * gain + bias + residual
 typedef struct {
     int64_t rows, columns;
-    strided x, times, onto;
+    strided x, times, residual;
     const float *x_bias, *times_bias, *gain, *bias;
     float center;
     cpu_activation activation;
@@ -126,6 +127,6 @@ typedef struct {
 } step_op;
 
 void run_linear(const cpu_step *, const cpu_op *, forecast next);
-void predict_linear(const void *product, int64_t thread, upcoming_reads *); // `product` is a step_op
+void predict_linear(const void *matmul, int64_t thread, upcoming_reads *); // `matmul` is a step_op
 
 #endif

@@ -56,7 +56,7 @@ INLINE float largest_in(const float *row, int64_t count) {
     return largest_magnitude(largest);
 }
 
-// How far operands reach, to be quantised against. Where a pair's products must fit 16 bits, it is the
+// How far operands reach, to be quantized against. Where a pair's products must fit 16 bits, it is the
 // pair's sum that counts: a lone peak still gets all 8 bits, where a fixed limit would leave it 7.
 INLINE bits reach_of_weights(floats x) { return (bits)(PAIRS_SATURATE ? x + swap_lanes(x, 1) : x); }
 
@@ -73,9 +73,9 @@ INLINE float reach_of_query(const float *row, int64_t count) {
 typedef struct {
     float step;
     int32_t sum;
-} quantised;
+} quantized;
 
-INLINE quantised quantise(operand *operands, const float *row, int64_t count, float largest, int steps,
+INLINE quantized quantize(operand *operands, const float *row, int64_t count, float largest, int steps,
                           bool biased) {
     // A row too small to invert counts as zeros. One that is not finite keeps that in its step.
     const float factor = largest > 0x1p-100f ? (float)steps / largest : 0;
@@ -89,5 +89,5 @@ INLINE quantised quantise(operand *operands, const float *row, int64_t count, fl
         store_operands(operands + i, whole);
     }
     const int32_t total = biased && isfinite(largest) ? (int32_t)sum_of_lanes(to_floats((ints)sum)) : 0;
-    return (quantised){largest / (float)steps, total};
+    return (quantized){largest / (float)steps, total};
 }

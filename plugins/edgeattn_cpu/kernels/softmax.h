@@ -107,7 +107,7 @@ static void softmax(const task *work, tile *t) {
     }
     for (int i = 0; int8 && i < t->rows; i++) {
         const int64_t first = i * BLOCK_KEYS + panels.first;
-        t->weights[i] = quantise((operand *)t->at.weight_operands + first, t->at.scores + first,
+        t->weights[i] = quantize((operand *)t->at.weight_operands + first, t->at.scores + first,
                                  panels.end - panels.first, largest[i], WEIGHT_STEPS, VALUE_BIAS);
     }
 }

@@ -4,7 +4,7 @@
 //   LANES                  floats in a register
 //   TILE_PANELS            panels in a register tile of TILE_ROWS rows
 //   DEPTH                  int8 elements that one instruction sums into a lane
-//   OPERAND_BITS           8 or 16: how finely queries and softmax weights are quantised
+//   OPERAND_BITS           8 or 16: how finely queries and softmax weights are quantized
 //   KEY_BIAS, VALUE_BIAS   128 where that side of the dot product must be unsigned, else 0
 //   PAIRS_SATURATE         optional: two adjacent products are summed in 16 bits
 //   VECTOR_REGISTER        optional: how inline assembly asks for one

@@ -1,5 +1,5 @@
 // AVX2 with FMA and F16C. vpmaddubsw multiplies unsigned bytes by signed ones: weights by values as they
-// are, and keys, stored with 128 added, by queries. It sums pairs in 16 bits, so operands are quantised by
+// are, and keys, stored with 128 added, by queries. It sums pairs in 16 bits, so operands are quantized by
 // the reach of their pairs. A tile is 6 rows by 16 columns, in 12 registers.
 #include <immintrin.h>
 

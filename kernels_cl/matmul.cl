@@ -35,7 +35,7 @@ STRUCT(Args) {
     int function;
     float before, after;
     int pitch, first_column, columns;  // of y
-    int onto;
+    int residual;
 };
 
 // `chunks` and `words` are the same buffer. edgeattn.gpu.model.tiling.Tile.local_bytes adds up the locals.
@@ -56,7 +56,7 @@ INLINE float load_slab(BOUND int first_quad, int quads) {
             four[i] = k < inputs ? x[at + k] : 0.0f;
         }
         float4 some = FLOATS_AT(four, 0);
-        sum = dot_onto(sum, some, some);
+        sum = add_dot(sum, some, some);
         if (args.gain_at != 0) some *= as_float4(chunks[args.gain_at / 4 + first_quad + quad]);
         slab[r * PITCH + quad] = some;
     }
@@ -78,14 +78,14 @@ INLINE void multiply_step(BOUND INOUT(float, sums, SUMS), int first_quad, int in
         }
         UNROLL for (int r = 0; r < ROWS; r++) {
             float4 some = slab[r * PITCH + in_slab + quad];
-            UNROLL for (int w = 0; w < WIDE; w++) sums[r * WIDE + w] = dot_onto(sums[r * WIDE + w], some, weights[w]);
+            UNROLL for (int w = 0; w < WIDE; w++) sums[r * WIDE + w] = add_dot(sums[r * WIDE + w], some, weights[w]);
         }
     }
 }
 
 INLINE void put(BOUND int r, int column, float value) {
     int at = (FIRST_ROW + r) * args.pitch + args.first_column + column;
-    if (column < args.columns) y[at] = args.onto != 0 ? y[at] + value : value;
+    if (column < args.columns) y[at] = args.residual != 0 ? y[at] + value : value;
 }
 
 INLINE void finish(BOUND INOUT(float, totals, SUMS)) {

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from edgeattn.graph.lowering import norms
 from edgeattn.graph.lowering.walk import Walk
 from edgeattn.graph.nodes import NoMatch, attribute, kind, optional, required
-from edgeattn.program.ops import Activation, Elementwise, Gather, Product
+from edgeattn.program.ops import Activation, Elementwise, Gather, MatMul
 from edgeattn.program.weights import Matrix
 
 _INT8_ACTIVATIONS = 4
@@ -21,7 +21,7 @@ def of_floats(walk: Walk, node: ir.Node, value: ir.Value) -> str:
     if (function := attribute(node, "activation")) not in (None, "Relu", "Sigmoid", "Tanh"):
         raise NoMatch(f"there is no kernel for its {function}")
     matrix = walk.tensors.floats(weights, transposed=not attribute(node, "transB"))
-    y = walk.emit(Product(_factor(walk, node, matrix), (matrix,)))
+    y = walk.emit(MatMul(_factor(walk, node, matrix), (matrix,)))
     if (alpha := attribute(node, "alpha", 1)) != 1:
         y = walk.emit(Elementwise(y, Activation(after=alpha)))
     if bias := walk.vector(optional(node, 2), matrix.outputs, times=attribute(node, "beta", 1)):
@@ -35,12 +35,12 @@ def of_blocks(walk: Walk, node: ir.Node, value: ir.Value) -> str:
     x, rest = _factor(walk, node, matrix), None
     if (fractions := walk.tensors.fractions(node)) is not None:
         in_block = np.arange(matrix.inputs) // matrix.format.block == np.arange(fractions.inputs)[:, None]
-        sums = walk.emit(Product(x, (walk.tensors.matrix(in_block.astype(np.float16)),)))
-        rest = walk.emit(Product(sums, (fractions,)))
+        sums = walk.emit(MatMul(x, (walk.tensors.matrix(in_block.astype(np.float16)),)))
+        rest = walk.emit(MatMul(sums, (fractions,)))
     bias = walk.vector(optional(node, 5), matrix.outputs)
-    rounds = attribute(node, "accuracy_level") == _INT8_ACTIVATIONS
-    y = walk.emit(Product(x, (matrix,), bias=bias, rounds_activations=rounds))
-    return walk.emit(Elementwise(y, onto=rest)) if rest else y
+    quantizes = attribute(node, "accuracy_level") == _INT8_ACTIVATIONS
+    y = walk.emit(MatMul(x, (matrix,), bias=bias, quantizes_activations=quantizes))
+    return walk.emit(Elementwise(y, residual=rest)) if rest else y
 
 
 def lookup(walk: Walk, node: ir.Node, value: ir.Value) -> str:
@@ -61,7 +61,7 @@ def embedding(walk: Walk, node: ir.Node, value: ir.Value) -> str:
     positions = builder.op("Expand", positions or builder.positions(shape[1]), builder.sizes(shape))
     total = _rows_of(walk, words, ids)
     for table, indices in [(places, positions), *([(segments, types)] if types else [])]:
-        total = walk.emit(Elementwise(_rows_of(walk, table, indices), onto=total))
+        total = walk.emit(Elementwise(_rows_of(walk, table, indices), residual=total))
     if mask and len(node.outputs) > 1:
         real = builder.cast(builder.op("Equal", mask, builder.constant(1, np.int32)), ir.DataType.INT32)
         if walk.facts.opset < 13:
