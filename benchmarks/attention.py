@@ -12,7 +12,7 @@ from functools import partial
 from statistics import geometric_mean, median
 
 import numpy as np
-from steps import Shape, Step, edgeattn_step, onnxruntime_step, torch_step
+from steps import Step, StepShape, edgeattn_step, onnxruntime_step, torch_step
 from threadpoolctl import threadpool_limits
 from timing import interleaved, print_header, print_row, print_setting
 
@@ -43,7 +43,7 @@ def require_agreement(steps: dict[str, Step]) -> None:
             raise SystemExit(f"{name} computes something else than onnxruntime: the error is {error:.3f}")
 
 
-def against_peers(shapes: list[Shape], rounds: int) -> None:
+def against_peers(shapes: list[StepShape], rounds: int) -> None:
     """int8 is held against the faster of onnxruntime's two caches, and the others against its float32."""
     peers = ["ort float32", "ort int8", *(["torch"] if importlib.util.find_spec("torch") else [])]
     decode = shapes[0].tokens == 1
@@ -96,11 +96,11 @@ def against_peers(shapes: list[Shape], rounds: int) -> None:
 
 
 def decode(rounds: int) -> None:
-    against_peers([Shape(*heads, 1, keys) for heads in HEADS for keys in (1024, 4096, 16384)], rounds)
+    against_peers([StepShape(*heads, 1, keys) for heads in HEADS for keys in (1024, 4096, 16384)], rounds)
 
 
 def prefill(rounds: int) -> None:
-    against_peers([Shape(*heads, keys, keys) for heads in HEADS for keys in (512, 2048)], rounds)
+    against_peers([StepShape(*heads, keys, keys) for heads in HEADS for keys in (512, 2048)], rounds)
 
 
 def shapes(rounds: int) -> None:
@@ -109,7 +109,7 @@ def shapes(rounds: int) -> None:
     print_header(["Heads", *(f"{keys:,} keys" for keys in lengths)])
     for heads in ((*grouping, dim) for dim in (64, 128) for grouping in GROUPINGS):
         cells = []
-        for shape in (Shape(*heads, 1, keys) for keys in lengths):
+        for shape in (StepShape(*heads, 1, keys) for keys in lengths):
             steps = {kv: onnxruntime_step(shape, kv) for kv in ("float32", "int8")}
             times = interleaved({"ours": edgeattn_step(shape, "int8")[0], **steps}, rounds=rounds, turn=0.01)
             ours = times.pop("ours").seconds
@@ -123,7 +123,7 @@ def paged(rounds: int) -> None:
     print_header(["Heads", *(f"{keys:,} keys" for keys in lengths)])
     ratios: list[list[float]] = []
     for heads in ((*grouping, dim) for dim in (64, 128) for grouping in GROUPINGS):
-        for shape in (Shape(*heads, 1, keys) for keys in lengths):
+        for shape in (StepShape(*heads, 1, keys) for keys in lengths):
             q, k, v = shape.tensors
             dense = [np.ascontiguousarray(x.transpose(1, 0, 2)[None]) for x in (q, k, v)]
             calls = {"dense": partial(edgeattn.attention, *dense, backend="cpu", threads=1)}
@@ -144,10 +144,10 @@ def threads(rounds: int) -> None:
     """Two threads over one, and the same for work that they do not share at all."""
     print_header(["Step", *KV])
     for shape in (
-        Shape(9, 3, 64, 2048, 2048, 2),
-        Shape(32, 8, 128, 512, 512, 2),
-        Shape(8, 1, 128, 1, 32768),
-        Shape(32, 1, 128, 1, 32768),
+        StepShape(9, 3, 64, 2048, 2048, 2),
+        StepShape(32, 8, 128, 512, 512, 2),
+        StepShape(8, 1, 128, 1, 32768),
+        StepShape(32, 1, 128, 1, 32768),
     ):
         cells = []
         for kv in KV:
@@ -175,7 +175,7 @@ def growth(rounds: int) -> None:
     """Eight int8 layers of 9/3/64. An append is a step whose query sees one key, growth included."""
     print_header(["Tokens", "Cache, MiB", "Append, µs", "Decode, ms"])
     manager = edgeattn.CacheManager(layers=8, kv_heads=3, head_dim=64, backend="cpu", threads=1)
-    cache, (q, k, v) = manager.new(), Shape(9, 3, 64, 1000, 1000).tensors
+    cache, (q, k, v) = manager.new(), StepShape(9, 3, 64, 1000, 1000).tensors
 
     def step(tokens: int, window: int | None) -> float:
         start = time.perf_counter()

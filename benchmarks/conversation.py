@@ -126,12 +126,12 @@ def start(name):
 def batch(name, rows=8, tokens=32):
     """Plain onnxruntime runs the same prompts in the usual loop, as rows of one length."""
     prompts = [f"{number}. Once upon a time, in a lighthouse by the sea, there" for number in range(rows)]
-    origin = SourceModel(locate(name, progress=True), None)
-    ids = np.array([TextFiles(origin.folder).tokenizer.encode(each, framed=True) for each in prompts])
+    model_files = SourceModel(locate(name, progress=True), None)
+    ids = np.array([TextFiles(model_files.folder).tokenizer.encode(each, framed=True) for each in prompts])
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # while the other one runs
     options.intra_op_num_threads = performance_cores()
-    session = onnxruntime.InferenceSession(str(origin.onnx(None)[0]), options)
+    session = onnxruntime.InferenceSession(str(model_files.onnx(None)[0]), options)
     pasts = {each.name: each.shape[1] for each in session.get_inputs() if each.name.startswith("past")}
     outputs = ["logits", *(each.replace("past_key_values", "present") for each in pasts)]
 

@@ -1,4 +1,4 @@
-"""onnxruntime-genai and llama.cpp on the course that `edgeattn bench` runs."""
+"""onnxruntime-genai and llama.cpp on the workload that `edgeattn bench` runs."""
 
 import json
 import os
@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeattn.bench.lap import Course, Lap, run_lap
+from edgeattn.bench.run import BenchmarkRun, Workload, measure
 from edgeattn.errors import Error
 
 
-def genai_lap(folder: Path, vocab_size: int, course: Course, *, threads: int, **search) -> Lap:
-    """Past and present share one buffer, which is only as long as the course."""
+def run_genai(folder: Path, vocab_size: int, workload: Workload, *, threads: int, **search) -> BenchmarkRun:
+    """Past and present share one buffer, which is only as long as the workload."""
     import onnxruntime_genai as genai
 
     config = genai.Config(str(folder))
@@ -23,7 +23,7 @@ def genai_lap(folder: Path, vocab_size: int, course: Course, *, threads: int, **
     model = genai.Model(config)
 
     def continued(prompt):
-        parameters, length = genai.GeneratorParams(model), len(prompt) + course.tokens + 1
+        parameters, length = genai.GeneratorParams(model), len(prompt) + workload.tokens + 1
         parameters.set_search_options(max_length=length, min_length=length, do_sample=False)
         generator = genai.Generator(model, parameters)
         generator.append_tokens(prompt.astype(np.int32))
@@ -31,16 +31,20 @@ def genai_lap(folder: Path, vocab_size: int, course: Course, *, threads: int, **
             generator.generate_next_token()
             yield generator.get_next_tokens()[0]
 
-    return run_lap(continued, vocab_size, course)
+    return measure(continued, vocab_size, workload)
 
 
-def llama_lap(program: Path, gguf: Path, course: Course, *, threads: int, flags: Sequence[str]) -> Lap:
+def run_llama(
+    program: Path, gguf: Path, workload: Workload, *, threads: int, flags: Sequence[str]
+) -> BenchmarkRun:
     """llama-bench times a prompt and its answer together, and says when it passes from one to the other.
 
     Its tests at a depth would read the prompt a second time, and keep a copy of the cache in its memory.
     """
-    tests = [part for each in (course.warm_up, course) for part in ("-pg", f"{each.context},{each.tokens}")]
-    command = [program, "-m", gguf, "-t", threads, "-p", 0, "-n", 0, *tests, "-r", course.repeats, *flags]
+    tests = [
+        part for each in (workload.warm_up, workload) for part in ("-pg", f"{each.context},{each.tokens}")
+    ]
+    command = [program, "-m", gguf, "-t", threads, "-p", 0, "-n", 0, *tests, "-r", workload.repeats, *flags]
     command += ["--no-warmup", "--progress", "-o", "json"]
     with subprocess.Popen(map(str, command), stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         lines = [(line.decode(errors="replace"), time.perf_counter()) for line in process.stderr]
@@ -56,4 +60,4 @@ def llama_lap(program: Path, gguf: Path, course: Course, *, threads: int, flags:
         (answer - prompt, total / 1e9 - (answer - prompt))
         for prompt, answer, total in zip(prompts, answers, totals, strict=True)
     ]
-    return Lap.of(course, seconds, usage.ru_maxrss * 1024)
+    return BenchmarkRun.of(workload, seconds, usage.ru_maxrss * 1024)

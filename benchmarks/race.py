@@ -14,15 +14,15 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from peers import genai_lap, llama_lap
+from peers import run_genai, run_llama
 from shapes import SMOLLM2, write_gguf
 from timing import print_header, print_row, print_setting
 
 import edgeattn
-from edgeattn.bench.contenders import edgeattn_lap
-from edgeattn.bench.lap import Course, apart
+from edgeattn.bench.contenders import run_edgeattn
 from edgeattn.bench.plot import plot
-from edgeattn.bench.results import Result, with_spread
+from edgeattn.bench.results import Measurements, with_spread
+from edgeattn.bench.run import Workload, apart
 from edgeattn_models import locate, read_json
 
 OURS, GENAI, LLAMA = "edgeattn", "genai", "llama.cpp"
@@ -35,29 +35,29 @@ def contenders(arguments, gguf: Path) -> dict:
     """Each is named "runtime: setting"."""
     folder, threads, on_gpu = arguments.folder, arguments.threads, arguments.backend != "cpu"
     vocab_size = read_json(folder / "genai_config.json")["model"]["vocab_size"]
-    ours = partial(apart, edgeattn_lap, folder, vocab_size, backend=arguments.backend, threads=threads)
+    ours = partial(apart, run_edgeattn, folder, vocab_size, backend=arguments.backend, threads=threads)
     found = {f"{OURS}: {arguments.kv}": partial(ours, kv=arguments.kv)}
     for name, search in {} if on_gpu else GENAI_SETTINGS.items():
-        found[f"{GENAI}: {name}"] = partial(apart, genai_lap, folder, vocab_size, threads=threads, **search)
+        found[f"{GENAI}: {name}"] = partial(apart, run_genai, folder, vocab_size, threads=threads, **search)
     for setting in LLAMA_SETTINGS:
         # On the CPU it repacks the weights, and a mapped file would count beside that copy.
         flags = f"{setting} {'-ngl 99' if on_gpu else '-ngl 0 -lm none'} {arguments.llama_flags}".split()
         found[f"{LLAMA}: {setting}"] = partial(
-            llama_lap, arguments.llama_bench, gguf, threads=threads, flags=flags
+            run_llama, arguments.llama_bench, gguf, threads=threads, flags=flags
         )
-    return {name: lap for name, lap in found.items() if not any(each in name for each in arguments.skip)}
+    return {name: run for name, run in found.items() if not any(each in name for each in arguments.skip)}
 
 
 def runtime(name: str) -> str:
     return name.partition(":")[0]
 
 
-def best(results: list[Result], of: str, context: int, figure: str) -> Result | None:
+def best(results: list[Measurements], of: str, context: int, figure: str) -> Measurements | None:
     own = [each for each in results if runtime(each.contender) == of and each.context == context]
     return max(own, key=lambda each: getattr(each, figure), default=None)
 
 
-def is_worth_a_lap(results: list[Result], name: str, context: int, probe: int) -> bool:
+def is_worth_a_run(results: list[Measurements], name: str, context: int, probe: int) -> bool:
     """Every setting runs once at contexts up to `probe`. Then only the fastest at prefill and at decode."""
     tried = [each.context for each in results if each.contender == name and each.context <= context]
     if not tried or (context <= probe and context not in tried):
@@ -65,40 +65,40 @@ def is_worth_a_lap(results: list[Result], name: str, context: int, probe: int) -
     return any(best(results, runtime(name), max(tried), figure).contender == name for figure in FIGURES)
 
 
-def race(arguments, results: list[Result], gguf: Path) -> None:
+def race(arguments, results: list[Measurements], gguf: Path) -> None:
     entrants = contenders(arguments, gguf)
     apart(_load_once, arguments.folder, arguments.backend)
     for _ in range(arguments.rounds):
         for context in sorted(arguments.contexts):
             for name in [
-                each for each in entrants if is_worth_a_lap(results, each, context, arguments.probe)
+                each for each in entrants if is_worth_a_run(results, each, context, arguments.probe)
             ]:
-                lap = entrants[name](Course(context, arguments.tokens))
-                print(f"{context:6} {name:40} {lap.prefill:7.1f} {lap.decode:6.1f}", file=sys.stderr)
+                run = entrants[name](Workload(context, arguments.tokens))
+                print(f"{context:6} {name:40} {run.prefill:7.1f} {run.decode:6.1f}", file=sys.stderr)
                 result = next((e for e in results if (e.contender, e.context) == (name, context)), None)
                 if result is None:
-                    results.append(result := Result(name, context))
-                result.add(lap)
+                    results.append(result := Measurements(name, context))
+                result.add(run)
                 if arguments.results:
                     arguments.results.write_text(json.dumps([asdict(each) for each in results]))
 
 
 def _load_once(folder: Path, backend: str) -> None:
-    """So that no lap includes the memory for fusing, which happens once."""
+    """So that no run includes the memory for fusing, which happens once."""
     edgeattn.load(folder, backend=backend).close()
 
 
-def bests(results: list[Result]) -> list[Result]:
+def bests(results: list[Measurements]) -> list[Measurements]:
     """A result for each runtime and context, with each figure from the setting that is best at it."""
     merged = []
     for of, context in dict.fromkeys((runtime(each.contender), each.context) for each in results):
         prefill, decode = (best(results, of, context, figure) for figure in FIGURES)
         peak = min(prefill.peak_nbytes, decode.peak_nbytes)
-        merged.append(Result(of, context, prefill.prefill_rates, decode.decode_rates, peak))
+        merged.append(Measurements(of, context, prefill.prefill_rates, decode.decode_rates, peak))
     return merged
 
 
-def print_tables(results: list[Result]) -> None:
+def print_tables(results: list[Measurements]) -> None:
     merged = bests(results)
     names = list(dict.fromkeys(each.contender for each in merged))
     print_header(["", "Context", *names, "To the better peer"])
@@ -141,7 +141,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     saved = arguments.results and arguments.results.exists() and json.loads(arguments.results.read_text())
-    results = [Result(**each) for each in saved or ()]
+    results = [Measurements(**each) for each in saved or ()]
     if arguments.rounds:
         config = read_json(locate(arguments.checkpoint, progress=True).folder / "config.json")
         built = read_json(arguments.folder / "genai_config.json")["model"]["decoder"]

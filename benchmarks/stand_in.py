@@ -34,7 +34,7 @@ def sessions(path, threads, **fusing):
     }
 
 
-class Loop:
+class GreedyLoop:
     """Greedy generation, as it is usually written."""
 
     def __init__(self, session, **constant):
@@ -88,7 +88,7 @@ def same_tokens(ours, theirs):
 
 def decoder(folder, threads):
     ids = np.array([encode(folder, PROMPT)])
-    loops = {name: Loop(each) for name, each in sessions(folder / "model.onnx", threads).items()}
+    loops = {name: GreedyLoop(each) for name, each in sessions(folder / "model.onnx", threads).items()}
     work = {name: lambda loop=loop: loop.generate(ids, NEW_TOKENS) for name, loop in loops.items()}
     compare(folder.name, work, same_tokens)
 
@@ -105,7 +105,7 @@ def encoder_decoder(folder, threads):
 
     def run(name):
         hidden = encoders[name].run(None, source)[0]
-        loop = Loop(
+        loop = GreedyLoop(
             decoders[name], encoder_hidden_states=hidden, encoder_attention_mask=source.get("attention_mask")
         )
         return loop.generate(np.array([start]), NEW_TOKENS)
@@ -138,8 +138,8 @@ def embeddings(threads):
 
 def long_decode(folder, threads, context=2048):
     path, ids = folder / "model.onnx", np.random.default_rng(0).integers(100, 40000, (1, context))
-    loops = {name: Loop(each) for name, each in sessions(path, threads).items()}
-    loops['edgeattn, kv="int8"'] = Loop(edgeattn.InferenceSession(path, threads=threads, kv="int8"))
+    loops = {name: GreedyLoop(each) for name, each in sessions(path, threads).items()}
+    loops['edgeattn, kv="int8"'] = GreedyLoop(edgeattn.InferenceSession(path, threads=threads, kv="int8"))
     work = {}
     for name, loop in loops.items():
         past = loop.empty

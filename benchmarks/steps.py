@@ -15,7 +15,7 @@ Step = Callable[[], np.ndarray]
 
 
 @dataclass(frozen=True)
-class Shape:
+class StepShape:
     heads: int
     kv_heads: int
     dim: int
@@ -43,7 +43,7 @@ class Shape:
         return normal((self.tokens, self.heads, self.dim), "f"), normal(kv_shape, "f"), normal(kv_shape, "f")
 
 
-def edgeattn_step(shape: Shape, kv: str, threads: int = 1) -> tuple[Step, int]:
+def edgeattn_step(shape: StepShape, kv: str, threads: int = 1) -> tuple[Step, int]:
     """Also the bytes of the cache."""
     q, k, v = shape.tensors
     manager = edgeattn.CacheManager(
@@ -71,7 +71,7 @@ def edgeattn_step(shape: Shape, kv: str, threads: int = 1) -> tuple[Step, int]:
     return run, manager.nbytes
 
 
-def onnxruntime_step(shape: Shape, kv: str) -> Step:
+def onnxruntime_step(shape: StepShape, kv: str) -> Step:
     """One session of GroupQueryAttention nodes, each with its past and present bound to one buffer."""
     q, k, v = shape.tensors
     scale = np.float32([max(np.abs(k).max(), np.abs(v).max()) / 127])
@@ -103,7 +103,7 @@ def onnxruntime_step(shape: Shape, kv: str) -> Step:
     return run
 
 
-def torch_step(shape: Shape) -> Step:
+def torch_step(shape: StepShape) -> Step:
     """scaled_dot_product_attention over a float32 cache that is allocated beforehand."""
     import torch
 
@@ -126,7 +126,7 @@ def torch_step(shape: Shape) -> Step:
     return run
 
 
-def _gqa_model(shape: Shape, kv: str, scale: np.ndarray) -> bytes:
+def _gqa_model(shape: StepShape, kv: str, scale: np.ndarray) -> bytes:
     int8 = kv == "int8"
     held = TensorProto.INT8 if int8 else TensorProto.FLOAT
     attributes = {"domain": "com.microsoft", "num_heads": shape.heads, "kv_num_heads": shape.kv_heads}

@@ -14,7 +14,7 @@ _COPY = re.compile(r"(v\d+\.\w+|%[xyz]mm\d+), (v\d+\.\w+|%[xyz]mm\d+)")
 
 
 @dataclass(frozen=True)
-class Loop:
+class InnerLoop:
     function: str
     instructions: list[tuple[str, str]]
 
@@ -55,7 +55,7 @@ def inner_loops(path):
                 starts = [at for at, _, _ in code[since:index]]
                 if int(target[1], 16) in starts:
                     first = since + starts.index(int(target[1], 16))
-                    yield Loop(function, [each[1:] for each in code[first : index + 1]])
+                    yield InnerLoop(function, [each[1:] for each in code[first : index + 1]])
                     since = index + 1
 
 

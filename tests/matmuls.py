@@ -10,7 +10,7 @@ from edgeattn_cpu import library, packing
 
 
 @dataclass(frozen=True)
-class Case:
+class MatmulCase:
     bits: int
     inputs: int
     outputs: int
@@ -107,15 +107,15 @@ def check_same_bits(isa, case, rows=29, counts=range(1, 15), cuts=((2, 16), (8, 
 
 # Between them: every kernel, and ends that fill no unit, group or panel.
 SAMPLE = [
-    *(Case(bits, 291, 83, transposed=bits == 32) for bits in (16, 32)),
+    *(MatmulCase(bits, 291, 83, transposed=bits == 32) for bits in (16, 32)),
     *(
         case
         for bits in (4, 8)
         for int8 in (True, False)
         for case in (
-            Case(bits, 1091 if int8 else 291, 83, 32, int8),
-            Case(bits, 75, 35, 16, int8, zeros=True, halves=False),
-            Case(bits, 200, 17, 128, int8, zeros=True, signed=True),
+            MatmulCase(bits, 1091 if int8 else 291, 83, 32, int8),
+            MatmulCase(bits, 75, 35, 16, int8, zeros=True, halves=False),
+            MatmulCase(bits, 200, 17, 128, int8, zeros=True, signed=True),
         )
     ),
 ]

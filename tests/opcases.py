@@ -43,7 +43,7 @@ class Draw:
 
 
 @dataclass
-class Case:
+class OpCase:
     nodes: list
     outputs: list
     steps: list
@@ -179,7 +179,7 @@ def group_query(draw):
     axes = {"q": "B S _", "k": new, "v": new, "last": "B", "mask": "B T", "bias": "_ _ S T"}
     axes |= dict.fromkeys(pasts, "B _ P _") | {"positions": "B W" if extra_positions else "B S"}
     constants = {"one": np.array([1]), "one32": np.int32(1)}
-    case = Case(nodes, outputs, steps, axes, constants, 21, unspecified, shares_buffers=not evicts)
+    case = OpCase(nodes, outputs, steps, axes, constants, 21, unspecified, shares_buffers=not evicts)
     return _fix_some(draw, case, "cos", "sin", "sinks")
 
 
@@ -240,7 +240,7 @@ def multi_head(draw):
     node = _node("MultiHeadAttention", order, {*steps[0], *constants}, outputs, num_heads=heads, **attributes)
     new = {"self": "B S _", "cross": "B L _", "by head": "B _ L _"}[layout]
     axes = {"q": "B S _", "k": new, "v": new, "padding": padding, "added": "_ _ S T"}
-    return Case([node], outputs, steps, axes | dict.fromkeys(PASTS, "B _ P _"), constants)
+    return OpCase([node], outputs, steps, axes | dict.fromkeys(PASTS, "B _ P _"), constants)
 
 
 def projecting(draw):
@@ -281,7 +281,7 @@ def projecting(draw):
     outputs = ["out", "present"][: 1 + (has_past or (draw.chance(0.2) and widths[1] == widths[2]))]
     node = _node(op, order, {*steps[0], *constants}, outputs, num_heads=heads, **attributes)
     axes = {"x": "B S _", "padding": padding, "added": "_ _ S T", "past": "_ B _ P _"}
-    return Case([node], outputs, steps, axes, constants)
+    return OpCase([node], outputs, steps, axes, constants)
 
 
 def standard(draw):
@@ -327,7 +327,7 @@ def standard(draw):
     node = _node("Attention", "q k v mask past_key past_value lengths", steps[0], outputs, "", **attributes)
     new = ("B _ {} _" if by_head else "B {} _").format
     axes = {"q": new("S"), **dict.fromkeys("kv", new("S" if square else "L")), "mask": mask, "lengths": "B"}
-    return Case([node], outputs, steps, axes | dict.fromkeys(PASTS, "B _ P _"), opset=opset)
+    return OpCase([node], outputs, steps, axes | dict.fromkeys(PASTS, "B _ P _"), opset=opset)
 
 
 def rotary(draw):
@@ -360,8 +360,8 @@ def rotary(draw):
     nodes.append(helper.make_node("Attention", list("qkv"), ["out"], is_causal=draw.one(0, 1), **counts))
     axes = dict.fromkeys("xyv", "B _ S _" if by_head else "B S _") | {"positions": positions}
     if not positions:
-        return Case(nodes, ["out"], steps, axes | dict.fromkeys(tables, "B S _"))
-    return _fix_some(draw, Case(nodes, ["out"], steps, axes), "cos", "sin")
+        return OpCase(nodes, ["out"], steps, axes | dict.fromkeys(tables, "B S _"))
+    return _fix_some(draw, OpCase(nodes, ["out"], steps, axes), "cos", "sin")
 
 
 GENERATORS = (group_query, multi_head, projecting, standard, rotary)
@@ -419,4 +419,4 @@ def compare(generator, seed, backend="cpu"):
         return "onnxruntime refuses"
     if ours.report.left:
         return f"left: {ours.report.left[0].reason}"
-    return "fused" if ours._fallback._engine is None else "fell back"
+    return "fused" if ours._fallback._graph_session is None else "fell back"

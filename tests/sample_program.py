@@ -24,7 +24,7 @@ from edgeattn.program.ops import (
     Routine,
     operands,
 )
-from edgeattn.program.weights import Blocks, Constants, Files, Matrix, Stored
+from edgeattn.program.weights import Blocks, Constants, Files, Matrix, TensorRef
 from edgeattn_cpu import CpuBackend
 
 SPEC = AttentionSpec(4, 2, 10, 5, 0.3, causal=True)
@@ -58,7 +58,7 @@ class Sample:
 
     def program(self, outputs=("head",)):
         named = {name: Output(name, "float32", None) for name in outputs}
-        return Program((Routine(self.ops, named, Stored("", 0, "uint8", (0,))),))
+        return Program((Routine(self.ops, named, TensorRef("", 0, "uint8", (0,))),))
 
     @property
     def files(self):

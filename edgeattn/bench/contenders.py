@@ -1,4 +1,4 @@
-"""edgeattn and plain onnxruntime on a course, each in a process of its own."""
+"""edgeattn and plain onnxruntime on a workload, each in a process of its own."""
 
 from collections.abc import Generator
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeattn.bench.lap import Course, Lap, run_lap
+from edgeattn.bench.run import BenchmarkRun, Workload, measure
 from edgeattn.decode.decoder import PREFILL_SIZE
 from edgeattn.op import Array
 from edgeattn.ort.graph_session import translated
@@ -16,7 +16,7 @@ from edgeattn.program.manifest import Manifest
 from edgeattn.text.model import load
 
 
-def edgeattn_lap(model: str, vocab_size: int, course: Course, **options: Any) -> Lap:
+def run_edgeattn(model: str, vocab_size: int, workload: Workload, **options: Any) -> BenchmarkRun:
     """`options` are those of `load`."""
     with load(model, **options) as loaded:
 
@@ -29,10 +29,10 @@ def edgeattn_lap(model: str, vocab_size: int, course: Course, **options: Any) ->
             finally:
                 conversation.close()
 
-        return run_lap(continued, vocab_size, course)
+        return measure(continued, vocab_size, workload)
 
 
-def onnxruntime_lap(path: Path, manifest: Manifest, course: Course, *, threads: int) -> Lap:
+def run_onnxruntime(path: Path, manifest: Manifest, workload: Workload, *, threads: int) -> BenchmarkRun:
     """The usual loop, whose presents go back in as the past. It reads a prompt in the slices that we do."""
     import onnxruntime
 
@@ -51,6 +51,6 @@ def onnxruntime_lap(path: Path, manifest: Manifest, course: Course, *, threads: 
 
     try:
         session = onnxruntime_session(str(path), options, providers=["CPUExecutionProvider"])
-        return run_lap(continued, generation.vocab_size, course)
+        return measure(continued, generation.vocab_size, workload)
     except Exception as error:
         raise translated(error, "plain onnxruntime cannot run this model") from error

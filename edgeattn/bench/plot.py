@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from edgeattn.bench.results import Result
+from edgeattn.bench.results import Measurements
 from edgeattn.errors import BadInput, Unsupported
 
 FORMATS = (".png", ".svg", ".pdf")
@@ -22,7 +22,7 @@ def require_plottable(path: Path) -> None:
         raise Unsupported("a plot needs matplotlib: pip install matplotlib") from None
 
 
-def plot(results: Sequence[Result], title: str, path: Path) -> None:
+def plot(results: Sequence[Measurements], title: str, path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgeattn.bench.lap import Course
+from edgeattn.bench.run import Workload
 from edgeattn.decode.decoder import Decoder
 from edgeattn.gpu import GpuBackend
 from edgeattn.gpu.bandwidth import bandwidth
@@ -29,7 +29,7 @@ _KERNEL = "_kernel_time"
 
 @dataclass(frozen=True)
 class Phase:
-    """Seconds a token. Timing each kernel slows the whole, so their sum may pass a lap's time."""
+    """Seconds a token. Timing each kernel slows the whole, so their sum may pass a run's time."""
 
     host: dict[str, float]
     """By the program's op, or by onnxruntime's. There, a fused attention includes its wait for the device."""
@@ -58,14 +58,14 @@ class _Timed(NamedTuple):
     """As the backend timed them."""
 
 
-def profile(fused: Fused, course: Course, *, backend: str, kv: str, threads: int) -> Profile:
+def profile(fused: Fused, workload: Workload, *, backend: str, kv: str, threads: int) -> Profile:
     """The backend times what it runs, and onnxruntime's trace has the rest."""
     with tempfile.TemporaryDirectory(prefix="edgeattn-") as scratch:
         decoder = Decoder(fused, backend=backend, kv=kv, threads=threads, trace=Path(scratch, "trace"))
         with closing(decoder):
             choice = choose(decoder.report.backend, threads, [])
-            timed = [each for part in (course.warm_up, course) for each in _run(decoder, choice, part)]
-            cache_nbytes = decoder.manager.nbytes_for(course.context)
+            timed = [each for part in (workload.warm_up, workload) for each in _run(decoder, choice, part)]
+            cache_nbytes = decoder.manager.nbytes_for(workload.context)
         traced = _traced_runs(Path(scratch))
 
     phases = []
@@ -91,10 +91,10 @@ def host_bandwidth(threads: int) -> float:
     return _BEYOND_CACHES / min(seconds)
 
 
-def _run(decoder: Decoder, choice: Choice, course: Course) -> Iterator[_Timed]:
+def _run(decoder: Decoder, choice: Choice, workload: Workload) -> Iterator[_Timed]:
     rng, backend = np.random.default_rng(0), choice.backend
     with decoder.manager.new() as cache:
-        for tokens, times in ((course.context, 1), (1, course.tokens)):
+        for tokens, times in ((workload.context, 1), (1, workload.tokens)):
             timer = backend.profile(choice.target) if isinstance(backend, Profiles) else nullcontext({})
             with timer as seconds:
                 for _ in range(times):

@@ -1,15 +1,15 @@
-"""Laps in turns, and what they come to."""
+"""Benchmark runs in turns, and what they come to."""
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from edgeattn.bench.lap import Course, Lap
+from edgeattn.bench.run import BenchmarkRun, Workload
 from edgeattn.errors import Error
 
 
 @dataclass
-class Result:
+class Measurements:
     """One contender at one context. The lists have an entry for each round."""
 
     contender: str
@@ -27,10 +27,10 @@ class Result:
     def decode(self) -> float:
         return statistics.median(self.decode_rates)
 
-    def add(self, lap: Lap) -> None:
-        self.prefill_rates.append(lap.prefill)
-        self.decode_rates.append(lap.decode)
-        self.peak_nbytes = max(self.peak_nbytes or 0, lap.peak_nbytes or 0) or None
+    def add(self, run: BenchmarkRun) -> None:
+        self.prefill_rates.append(run.prefill)
+        self.decode_rates.append(run.decode)
+        self.peak_nbytes = max(self.peak_nbytes or 0, run.peak_nbytes or 0) or None
 
 
 def with_spread(rates: Sequence[float]) -> str:
@@ -41,22 +41,22 @@ def with_spread(rates: Sequence[float]) -> str:
 
 
 def in_turns(
-    contenders: Mapping[str, Callable[[Course], Lap]],
-    courses: Sequence[Course],
+    contenders: Mapping[str, Callable[[Workload], BenchmarkRun]],
+    workloads: Sequence[Workload],
     rounds: int,
     progress: Callable[[int, int], None],
-) -> list[Result]:
+) -> list[Measurements]:
     """Those who are compared run close in time, since a device's speed drifts as it warms.
 
     One that fails keeps the reason, and the others go on.
     """
-    results = {(each, name): Result(name, each.context) for each in courses for name in contenders}
+    results = {(each, name): Measurements(name, each.context) for each in workloads for name in contenders}
     turns = list(results.items()) * rounds
-    for done, ((course, name), result) in enumerate(turns):
+    for done, ((workload, name), result) in enumerate(turns):
         progress(done, len(turns))
         try:
             if result.failure is None:
-                result.add(contenders[name](course))
+                result.add(contenders[name](workload))
         except (Error, MemoryError) as error:
             result.failure = str(error) or "out of memory"
     progress(len(turns), len(turns))

@@ -9,10 +9,10 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-from edgeattn.bench.contenders import edgeattn_lap, onnxruntime_lap
-from edgeattn.bench.lap import Course, Lap, apart
+from edgeattn.bench.contenders import run_edgeattn, run_onnxruntime
 from edgeattn.bench.profile import Profile, profile
-from edgeattn.bench.results import Result, in_turns
+from edgeattn.bench.results import Measurements, in_turns
+from edgeattn.bench.run import BenchmarkRun, Workload, apart
 from edgeattn.errors import BadInput
 from edgeattn.op import checks
 from edgeattn.plugin.choice import choose
@@ -31,7 +31,7 @@ CONTEXTS = (128, 2048)
 class Survey:
     machine: dict[str, str]
     threads: int
-    results: list[Result]
+    results: list[Measurements]
     profiles: dict[str, Profile]
     """By contender, at the longest context."""
 
@@ -58,32 +58,32 @@ def survey(
     """With no `backends`, all that `auto` may pick. With no `contexts`, CONTEXTS as far as the model goes."""
     tokens, rounds = checks.count("tokens", tokens), checks.count("rounds", rounds)
     contexts = [checks.count("context", each) for each in contexts]
-    origin = find(model, weights, progress=True)  # before any GPU is made to test itself
+    model_files = find(model, weights, progress=True)  # before any GPU is made to test itself
     choices = [choose(each, threads, []) for each in backends or _real_backends()]
     threads = choices[0].target.threads
-    fused = origin.read(progress).fused
+    fused = model_files.read(progress).fused
     manifest = fused.manifest
     assert manifest.generation is not None
-    limits = (manifest.context_length, TextFiles(origin.folder).context_length)
-    courses = _courses(contexts, tokens, min(filter(None, limits), default=None))
+    limits = (manifest.context_length, TextFiles(model_files.folder).context_length)
+    workloads = _workloads(contexts, tokens, min(filter(None, limits), default=None))
 
     settings = {
         f"{each.name} {kv}": {"backend": each.name, "kv": kv, "threads": threads}
         for each in choices
         for kv in kvs
     }
-    ours = partial(apart, edgeattn_lap, model, manifest.generation.vocab_size, weights=weights)
-    contenders: dict[str, Callable[[Course], Lap]] = {
+    ours = partial(apart, run_edgeattn, model, manifest.generation.vocab_size, weights=weights)
+    contenders: dict[str, Callable[[Workload], BenchmarkRun]] = {
         name: partial(ours, **options) for name, options in settings.items()
     }
-    if isinstance(origin, SourceModel):  # a prepared folder has only the fused graph
-        graph, _ = origin.onnx(progress)
-        contenders[PLAIN] = partial(apart, onnxruntime_lap, graph, manifest, threads=threads)
-    results = in_turns(contenders, courses, rounds, partial(progress, "Measuring"))
+    if isinstance(model_files, SourceModel):  # a prepared folder has only the fused graph
+        graph, _ = model_files.onnx(progress)
+        contenders[PLAIN] = partial(apart, run_onnxruntime, graph, manifest, threads=threads)
+    results = in_turns(contenders, workloads, rounds, partial(progress, "Measuring"))
 
-    longest = [each for each in results if each.context == courses[-1].context and not each.failure]
+    longest = [each for each in results if each.context == workloads[-1].context and not each.failure]
     profiles = {
-        each.contender: apart(profile, fused, courses[-1], **settings[each.contender])
+        each.contender: apart(profile, fused, workloads[-1], **settings[each.contender])
         for each in longest
         if profiled and each.contender in settings
     }
@@ -110,7 +110,7 @@ def _real_backends() -> list[str]:
     ]
 
 
-def _courses(contexts: Sequence[int], tokens: int, limit: int | None) -> list[Course]:
+def _workloads(contexts: Sequence[int], tokens: int, limit: int | None) -> list[Workload]:
     if limit is not None:
         contexts = contexts or [max(min(each, limit - tokens), 1) for each in CONTEXTS]
         if max(contexts) + tokens > limit:
@@ -118,4 +118,4 @@ def _courses(contexts: Sequence[int], tokens: int, limit: int | None) -> list[Co
                 f"a context of {max(contexts)} and {tokens} more tokens pass the model's limit of {limit}: "
                 "lower one of them"
             )
-    return [Course(each, tokens) for each in sorted({*(contexts or CONTEXTS)})]
+    return [Workload(each, tokens) for each in sorted({*(contexts or CONTEXTS)})]

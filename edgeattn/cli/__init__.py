@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import click
 
-from edgeattn.cli._output import Notes, note
+from edgeattn.cli._output import NoteHandler, note
 from edgeattn.errors import BadInput, Error, OverBudget, Unsupported
 
 FAILED, MISTAKE, INTERRUPTED, CLOSED_PIPE = 1, 2, 130, 141
@@ -41,7 +41,7 @@ def _group() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit. Whatever is not a bug ends in one line on stderr."""
-    log, notes = logging.getLogger("edgeattn"), Notes()
+    log, notes = logging.getLogger("edgeattn"), NoteHandler()
     log.addHandler(notes)
     try:
         code = _run(list(sys.argv[1:] if arguments is None else arguments))

@@ -44,7 +44,7 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-class Notes(logging.Handler):
+class NoteHandler(logging.Handler):
     """The library's warnings, one line each."""
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -23,13 +23,13 @@ def command(model: str, weights: str | None, as_json: bool) -> None:
     from edgeattn_models.loading.find import find
     from edgeattn_models.loading.source_model import SourceModel
 
-    origin = find(model, weights, progress=True)
-    with ProgressBar() as bar, origin.snapshot.unchanged():
-        if isinstance(origin, SourceModel):  # it need not be a decoder
-            fused = fuse_model(origin.onnx(bar)[0], lowers=True)
+    model_files = find(model, weights, progress=True)
+    with ProgressBar() as bar, model_files.snapshot.unchanged():
+        if isinstance(model_files, SourceModel):  # it need not be a decoder
+            fused = fuse_model(model_files.onnx(bar)[0], lowers=True)
         else:
-            fused = origin.read(bar).fused
-        found = inspect(fused.manifest, TextFiles(origin.folder).config)
+            fused = model_files.read(bar).fused
+        found = inspect(fused.manifest, TextFiles(model_files.folder).config)
     if as_json:
         say_json(asdict(found))
         return

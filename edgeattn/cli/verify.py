@@ -32,13 +32,13 @@ def command(model: str, weights: str | None, as_json: bool, **settings: Any) -> 
     from edgeattn_models.loading.find import find
     from edgeattn_models.loading.source_model import SourceModel
 
-    origin = find(model, weights, progress=True)
-    if not isinstance(origin, SourceModel):
+    model_files = find(model, weights, progress=True)
+    if not isinstance(model_files, SourceModel):
         raise BadInput(f"{model} is prepared, and plain onnxruntime cannot run that: name its original")
     with ProgressBar() as bar:
-        path, files = origin.onnx(bar)
-    with origin.snapshot.unchanged(), files.unchanged():
-        verdict = verify(path, TextFiles(origin.folder).config, **settings)
+        path, files = model_files.onnx(bar)
+    with model_files.snapshot.unchanged(), files.unchanged():
+        verdict = verify(path, TextFiles(model_files.folder).config, **settings)
     if as_json:
         say_json(asdict(verdict))
     else:

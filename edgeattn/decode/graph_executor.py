@@ -38,14 +38,14 @@ class GraphExecutor:
         if trace is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(trace)
         self.mixes_sequences = generation.mixes_sequences
-        self._engine = engine = GraphSession(fused, options, threads)
-        self._inputs = DecoderInputs(fused.manifest, engine.inputs)
+        self._graph_session = graph_session = GraphSession(fused, options, threads)
+        self._inputs = DecoderInputs(fused.manifest, graph_session.inputs)
         self._outputs = [generation.logits, *(name for each in generation.unfused for name in each.present)]
         self._unfused = list(enumerate(specs))[len(attentions) :]
 
         factors = stored_factors(fused.manifest, specs)
         self._bridge = bridge = Bridge(attentions, specs, 1, asks_for_plans=False, factors=factors)
-        self._ticket = {names.TICKET: bridge.ticket} if names.TICKET in engine.inputs else {}
+        self._ticket = {names.TICKET: bridge.ticket} if names.TICKET in graph_session.inputs else {}
         bound = [bridge.bind(layer, *manager.pool(layer)) for layer in range(len(attentions))]
         self._calls_back = not all(bound)
         self._pools = manager.pools
@@ -56,7 +56,9 @@ class GraphExecutor:
                 pool.enter(plan)
         keys = step.sequences[0].length if len(chunks) == 1 else 1
         self._bridge.planned[0].expect(Sizes(1, len(ids), len(ids)), keys=keys)
-        work = partial(self._engine.run, self._outputs, self._inputs(step, chunks, ids, rows) | self._ticket)
+        work = partial(
+            self._graph_session.run, self._outputs, self._inputs(step, chunks, ids, rows) | self._ticket
+        )
         logits, *presents = self._bridge.run(work, _StepHost(step), calls_back=self._calls_back)
 
         # A layer that was left in onnxruntime attends there, but the cache still holds its tokens.
@@ -66,7 +68,7 @@ class GraphExecutor:
         return logits[0].astype(np.float32, copy=False)  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        vars(self).pop("_engine", None)
+        vars(self).pop("_graph_session", None)
 
 
 class _StepHost(NamedTuple):

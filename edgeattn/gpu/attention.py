@@ -41,7 +41,7 @@ class Buffers(NamedTuple):
     scores: Buffer
 
 
-class Attention:
+class AttentionKernels:
     """Every kernel that a shape can need is built here, so that no length compiles anything later."""
 
     def __init__(self, gpu: Gpu, shape: Shape, tiled: Mapping[Role, Tiling] | None) -> None:
@@ -131,14 +131,14 @@ class Attention:
         return [Dispatch(self._kernels[name], bound, args.pack(), grid) for name, bound in stages.items()]
 
 
-def first_that_builds(gpu: Gpu, shape: Shape, features: Sequence[Feature] | None) -> Attention:
+def first_that_builds(gpu: Gpu, shape: Shape, features: Sequence[Feature] | None) -> AttentionKernels:
     """The fused kernels with these features, untuned, or for None the staged pipeline."""
     if features is None:
-        return Attention(gpu, shape, None)
+        return AttentionKernels(gpu, shape, None)
 
     def first(role: Role) -> Tiling:
         # The second has half the threads.
         two = itertools.islice(tilings(shape, role, gpu.description, features), 2)
         return gpu.first_that_builds({each.variant(shape): each for each in two})
 
-    return Attention(gpu, shape, {role: first(role) for role in ROLES})
+    return AttentionKernels(gpu, shape, {role: first(role) for role in ROLES})

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from edgeattn.errors import Unsupported
-from edgeattn.gpu.attention import Attention, first_that_builds
+from edgeattn.gpu.attention import AttentionKernels, first_that_builds
 from edgeattn.gpu.device import Feature, load_driver
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.model.tiling import Tile, tiles
@@ -37,7 +37,7 @@ def tune(driver: str, index: int, fields: Sequence[Any], features: Sequence[Feat
     best = {role: next(tilings(shape, role, gpu.description, features)) for role in ROLES}
 
     def seconds(role: Role, tiling: Tiling) -> float:
-        trial = Trial(gpu, shape, Attention(gpu, shape, best | {role: tiling}))
+        trial = Trial(gpu, shape, AttentionKernels(gpu, shape, best | {role: tiling}))
         trial.check()
         return trial.seconds(role)
 

@@ -84,7 +84,7 @@ class Memory:
                 self.free(staging)
 
 
-class Port:
+class StagedBuffer:
     """A buffer that crosses on every step. With unified memory its two sides are one."""
 
     def __init__(self, memory: Memory, nbytes: int) -> None:

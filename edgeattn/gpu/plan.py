@@ -70,7 +70,7 @@ class Append(NamedTuple):
     token: int
 
 
-class Block(NamedTuple):
+class QueryBlock(NamedTuple):
     """As in kernels_cl/attention.h."""
 
     table_at: int
@@ -87,7 +87,7 @@ class Block(NamedTuple):
     mask_query: int
 
 
-_BLOCK = struct.Struct(f"{len(Block._fields)}i")
+_BLOCK = struct.Struct(f"{len(QueryBlock._fields)}i")
 
 
 class Launch(NamedTuple):
@@ -136,9 +136,9 @@ def make(
     # The blocks go before the page tables and masks that they point to, whose sizes change with the lengths.
     asking = [(part, role_of(len(part.queries))) for part in parts if part.queries]
     count = sum(ceil_div(len(part.queries) * spec.group, grain.rows[role]) for part, role in asking)
-    table_at, room = words.add_ints([0] * (count * len(Block._fields))), words.count
+    table_at, room = words.add_ints([0] * (count * len(QueryBlock._fields))), words.count
 
-    blocks: dict[Role, list[Block]] = {role: [] for role in ROLES}
+    blocks: dict[Role, list[QueryBlock]] = {role: [] for role in ROLES}
     splits = dict.fromkeys(ROLES, 1)
     first_query = partial_rows = 0
     for part, role in asking:
@@ -156,7 +156,7 @@ def make(
             span = max(ceil_div(end - begin, most_splits), _KEYS_A_ROW * min(rows, spec.group))
             keys = (begin, end, round_up(span, KEY_GRAIN))
             blocks[role].append(
-                Block(pages_at, first, live, first_query, position, *keys, partial_rows, *mask)
+                QueryBlock(pages_at, first, live, first_query, position, *keys, partial_rows, *mask)
             )
             partial_rows += most_splits * spec.kv_heads * rows
         splits[role] = max(splits[role], most_splits)

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from edgeattn.gpu import plan as planning
-from edgeattn.gpu.attention import Attention, Buffers
+from edgeattn.gpu.attention import AttentionKernels, Buffers
 from edgeattn.gpu.gpu import Gpu, Submit
-from edgeattn.gpu.memory import Memory, Port
+from edgeattn.gpu.memory import Memory, StagedBuffer
 from edgeattn.gpu.pages import Pages, Segment
-from edgeattn.gpu.scratch import Scratch
+from edgeattn.gpu.scratch import GpuScratch
 from edgeattn.gpu.slices import Part, cut
 from edgeattn.gpu.tiling import Shape
 from edgeattn.op import Array, AttentionSpec
@@ -21,14 +21,14 @@ from edgeattn.plugin import Allocator, PageLayout, StepPlan
 
 class GpuPool:
     def __init__(
-        self, gpu: Gpu, layout: PageLayout, allocator: Allocator, kernels: Callable[[Shape], Attention]
+        self, gpu: Gpu, layout: PageLayout, allocator: Allocator, kernels: Callable[[Shape], AttentionKernels]
     ) -> None:
         self._gpu = gpu
         self._layout = layout
         self._kernels = functools.cache(kernels)
         self._memory = Memory(gpu, allocator)
         self._pages = Pages(self._memory, layout)
-        self._scratch = Scratch(Memory(gpu, allocator))
+        self._scratch = GpuScratch(Memory(gpu, allocator))
         self._scratches = weakref.WeakSet([self._scratch])
         self.share = self._scratches.add
         """Another's scratch, whose submits name this pool's buffers."""
@@ -46,7 +46,7 @@ class GpuPool:
             self._release()
             self._memory.close()
 
-    def kernels(self, spec: AttentionSpec) -> Attention:
+    def kernels(self, spec: AttentionSpec) -> AttentionKernels:
         layout = self._layout
         return self._kernels(Shape(layout.kv, layout.page_size, spec.group, spec.head_dim, spec.value_dim))
 
@@ -82,7 +82,7 @@ class GpuPool:
 
     def _run(
         self,
-        kernels: Attention,
+        kernels: AttentionKernels,
         parts: Sequence[Part],
         plan: planning.Plan,
         layer: int,
@@ -115,7 +115,7 @@ class GpuPool:
                     rows[...] = stored
 
 
-def _fill(port: Port, arrays: Sequence[Array]) -> None:
+def _fill(port: StagedBuffer, arrays: Sequence[Array]) -> None:
     with port.host.mapped(0, sum(x.nbytes for x in arrays), write=True) as view:
         for x, place in zip(arrays, _carve(view, arrays), strict=True):
             place[...] = x

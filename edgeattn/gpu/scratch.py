@@ -4,16 +4,16 @@ from collections.abc import Hashable, Sequence
 
 from edgeattn.gpu.device import Buffer
 from edgeattn.gpu.gpu import Submit
-from edgeattn.gpu.memory import Memory, Port
+from edgeattn.gpu.memory import Memory, StagedBuffer
 
 _SPARE_BYTES = 2**18  # it may be this much more than four times what is needed, before it shrinks
 
 
-class Scratch:
+class GpuScratch:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self._sizes: Sequence[int] = ()
-        self.ports: list[Port] = []
+        self.ports: list[StagedBuffer] = []
         self.buffers: list[Buffer] = []
         self.keys: dict[int, Hashable] = {}
         """All that each layer's submits depend on."""
@@ -28,7 +28,7 @@ class Scratch:
                 return
             sizes = [max(pair) for pair in zip(self._sizes, sizes, strict=True)]  # layers may differ
         self.release()
-        self.ports = [Port(self._memory, size) for size in sizes[: len(ports)]]
+        self.ports = [StagedBuffer(self._memory, size) for size in sizes[: len(ports)]]
         self.buffers = [self._memory.allocate(size) for size in sizes[len(ports) :]]
         self._sizes = sizes
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from edgeattn.errors import Unsupported
 from edgeattn.gpu import child, tiling
-from edgeattn.gpu.attention import Attention, first_that_builds
+from edgeattn.gpu.attention import AttentionKernels, first_that_builds
 from edgeattn.gpu.device import Description, Feature, Variant, load_driver
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.model import tiling as model_tiling
@@ -46,7 +46,7 @@ class Selector:
             failures.append(f"{way.name} failed: {problem}")
         raise Unsupported(f"it failed the self-test: {'; '.join(failures)}")
 
-    def kernels(self, gpu: Gpu, layers: int, shape: Shape) -> Attention:
+    def kernels(self, gpu: Gpu, layers: int, shape: Shape) -> AttentionKernels:
         failures = []
         for way in self._ways(shape):
             try:
@@ -54,7 +54,9 @@ class Selector:
                     raise Unsupported(problem)
                 tuned = way.features is not None and _tunes(layers) and self._tuned(shape, way)
                 kernels = (
-                    Attention(gpu, shape, tuned) if tuned else first_that_builds(gpu, shape, way.features)
+                    AttentionKernels(gpu, shape, tuned)
+                    if tuned
+                    else first_that_builds(gpu, shape, way.features)
                 )
             except Unsupported as error:
                 failures.append(f"{way.name} failed: {error}")

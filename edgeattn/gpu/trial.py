@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from edgeattn.errors import Unsupported
-from edgeattn.gpu.attention import Attention
+from edgeattn.gpu.attention import AttentionKernels
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.pool import GpuPool
 from edgeattn.gpu.tiling import Role, Shape
@@ -31,7 +31,7 @@ def least_seconds(run: Callable[[], object]) -> float:
 
 
 class Trial:
-    def __init__(self, gpu: Gpu, shape: Shape, kernels: Attention) -> None:
+    def __init__(self, gpu: Gpu, shape: Shape, kernels: AttentionKernels) -> None:
         self._gpu = gpu
         self._shape = shape
         self._kernels = kernels

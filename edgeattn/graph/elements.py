@@ -35,7 +35,7 @@ class KeyFlag(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Case:
+class PairSet:
     """Some of the pairs of a query and a key. Their distance is the query's position less the key's."""
 
     nearest: float = -math.inf
@@ -45,7 +45,7 @@ class Case:
 
 
 class Undecided(Exception):
-    def __init__(self, *cases: Case) -> None:
+    def __init__(self, *cases: PairSet) -> None:
         self.cases = cases
 
 
@@ -59,12 +59,12 @@ class Elements:
         self._sizes = dict(zip(INDICES, sizes, strict=True))
         self._distance = sizes[3] - sizes[2] + self.index[2] - self.index[3]
         self._unpadded = unpadded
-        self._case = Case()
+        self._case = PairSet()
         self._found: dict[tuple[ir.Value, Index], Any] = {}
         self._bands: dict[ir.Value, list[tuple[float, Any]]] = {}
         self._depth = 0
 
-    def of(self, mask: ir.Value, case: Case) -> Any:
+    def of(self, mask: ir.Value, case: PairSet) -> Any:
         self._case, self._found, self._depth = case, {}, 0
         return self._operand(mask, self.index, tuple(self._sizes.values()))
 
@@ -289,7 +289,7 @@ class Elements:
             if isinstance(rest, int):
                 edge = -(rest // slope) if slope > 0 else rest // -slope + 1
                 raise Undecided(
-                    Case(case.nearest, edge - 1, case.truths), Case(edge, case.farthest, case.truths)
+                    PairSet(case.nearest, edge - 1, case.truths), PairSet(edge, case.farthest, case.truths)
                 )
         return self._either(number)
 
@@ -297,7 +297,7 @@ class Elements:
         case = self._case
         if question not in case.truths:
             answers = ({**case.truths, question: answer} for answer in (False, True))
-            raise Undecided(*(Case(case.nearest, case.farthest, truths) for truths in answers))
+            raise Undecided(*(PairSet(case.nearest, case.farthest, truths) for truths in answers))
         return case.truths[question]
 
 

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from edgeattn.graph.nodes import NoMatch, attribute, made_by, optional
 from edgeattn.graph.sizes import Poly, Size, symbol, symbols_of
-from edgeattn.graph.source import Source, read
+from edgeattn.graph.source import SourceGraph, read
 from edgeattn.op import Array
 
 Shape: TypeAlias = tuple[Size, ...]
@@ -36,7 +36,7 @@ class Fact:
 
 
 class Facts:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceGraph) -> None:
         self.source = source
         self.opset = source.model.opset_imports.get("", 1)
         self.known: dict[ir.Value, Fact] = {}

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from edgeattn.errors import BadInput
-from edgeattn.graph.messages import Node, Tensor, read_graph
+from edgeattn.graph.messages import Node, TensorMessage, read_graph
 from edgeattn.program.fused import GRAPH_FILE, Fused, Lowered
 from edgeattn.program.manifest import LENGTH, POSITION_IDS, POSITIONS
 from edgeattn.program.ops import MatMul, Op, Program
@@ -54,7 +54,7 @@ def rope_switch(fused: Fused) -> int | None:
         raise BadInput(f"{GRAPH_FILE} is damaged ({error}): prepare the model again") from None
 
 
-def _compared_with_length(nodes: list[Node], initializers: dict[str, Tensor]) -> int | None:
+def _compared_with_length(nodes: list[Node], initializers: dict[str, TensorMessage]) -> int | None:
     numbers = {name: _integer(tensor) for name, tensor in initializers.items()}
     # By how much each value's largest element exceeds the length, and the values that have only that element.
     excess = {LENGTH: 0, POSITION_IDS: -1, POSITIONS: -1}
@@ -76,6 +76,6 @@ def _compared_with_length(nodes: list[Node], initializers: dict[str, Tensor]) ->
 
 def _integer(tensor: object) -> int | None:
     """Of a tensor that holds just one."""
-    if not isinstance(tensor, Tensor) or tensor.is_external or tensor.dtype not in ("int32", "int64"):
+    if not isinstance(tensor, TensorMessage) or tensor.is_external or tensor.dtype not in ("int32", "int64"):
         return None
     return int(tensor.array(Files(Path(), b"")).item()) if set(tensor.shape) <= {1} else None

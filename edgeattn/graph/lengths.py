@@ -43,7 +43,7 @@ _ANGLES = {
 _COPIES = ("Cast", "CastLike", "Expand", "Identity", *RESHAPES)
 
 
-class Lengths(NamedTuple):
+class LengthLimits(NamedTuple):
     switch: int | None
     """A longer sequence has other angles."""
     limit: int | None
@@ -55,7 +55,7 @@ class _Switch(NamedTuple):
     true_above: bool
 
 
-def feed_length(builder: Builder) -> Lengths:
+def feed_length(builder: Builder) -> LengthLimits:
     """Make the graph compare the input LENGTH, so that it picks the same RoPE for every slice of a prompt."""
     tidy.remove_dead(builder.graph)
     nodes = builder.graph.all_nodes()
@@ -65,7 +65,7 @@ def feed_length(builder: Builder) -> Lengths:
     lengths = sorted({each.length for each in switches.values()})
     limits = [*lengths[1:], *_limits(builder.facts, angles, switches)]
     tidy.remove_dead(builder.graph)
-    return Lengths(min(lengths, default=None), min(limits, default=None))
+    return LengthLimits(min(lengths, default=None), min(limits, default=None))
 
 
 def _nodes_before(facts: Facts, angles: list[ir.Value | None]) -> list[ir.Node]:

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeattn.graph.builder import Builder
-from edgeattn.graph.elements import Case, Elements, KeyFlag, Undecided
+from edgeattn.graph.elements import Elements, KeyFlag, PairSet, Undecided
 from edgeattn.graph.facts import Shape
 from edgeattn.graph.nodes import WRONG_GRAPH
 from edgeattn.graph.site import Scope
@@ -73,9 +73,9 @@ def _as_mask(builder: Builder, flag: KeyFlag, wanted: bool) -> ir.Value:
 
 def _prove(scope: Scope, mask: ir.Value, sizes: Shape) -> Proof | None:
     elements = Elements(scope.builder.facts, sizes, unpadded=scope.generating)
-    pending = [Case(nearest=0)] if sizes[2] == 1 else [Case(farthest=-1), Case(nearest=0)]
-    seen: list[Case] = []
-    hidden: list[Case] = []
+    pending = [PairSet(nearest=0)] if sizes[2] == 1 else [PairSet(farthest=-1), PairSet(nearest=0)]
+    seen: list[PairSet] = []
+    hidden: list[PairSet] = []
     while pending:
         if len(pending) + len(seen) + len(hidden) > _MAX_CASES:
             return None
@@ -100,7 +100,7 @@ def _prove(scope: Scope, mask: ir.Value, sizes: Shape) -> Proof | None:
     return proof
 
 
-def _simplest(seen: Sequence[Case], hidden: Sequence[Case]) -> Proof | None:
+def _simplest(seen: Sequence[PairSet], hidden: Sequence[PairSet]) -> Proof | None:
     """The tightest rule that lets every seen case through is the mask, if it lets no hidden one through."""
     nearest, farthest = min(case.nearest for case in seen), max(case.farthest for case in seen)
     flags = {

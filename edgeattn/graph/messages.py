@@ -11,7 +11,7 @@ import numpy as np
 
 from edgeattn.graph.wire import fields, read_varint
 from edgeattn.op import Array
-from edgeattn.program.weights import Files, Stored
+from edgeattn.program.weights import Files, TensorRef
 
 DTYPES = {1: "float32", 6: "int32", 7: "int64", 9: "bool", 10: "float16", 11: "float64"}
 
@@ -50,7 +50,7 @@ class Message:
         return found
 
 
-class Tensor(Message):
+class TensorMessage(Message):
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.ints(_DIMS))
@@ -65,7 +65,7 @@ class Tensor(Message):
         return bool(self.spans[_EXTERNAL])
 
     def place(self, graph_offset: int) -> tuple[str, int] | None:
-        """The file and offset of its raw bytes, as in `Stored`, for a graph among a program's constants."""
+        """The file and offset of its bytes, as in `TensorRef`, for a graph among a program's constants."""
         if self.is_external:
             entries = {each.text(_KEY): each.text(_VALUE) for each in self.messages(_EXTERNAL)}
             return entries["location"], int(entries.get("offset", 0))
@@ -78,7 +78,7 @@ class Tensor(Message):
             raise ValueError("a tensor's type is not supported")
         dtype = np.dtype(self.dtype)
         if self.is_external and (place := self.place(0)):
-            raw = files.map(Stored(*place, "uint8", (math.prod(self.shape) * dtype.itemsize,)))
+            raw = files.map(TensorRef(*place, "uint8", (math.prod(self.shape) * dtype.itemsize,)))
             return np.asarray(raw).view(dtype).reshape(self.shape)
         if spans := self.spans[_RAW] + self.spans[_FLOATS] + self.spans[_DOUBLES]:
             content = b"".join(self.data[start:end] for start, end in spans)
@@ -96,10 +96,10 @@ class Node(NamedTuple):
     """An int, a list of ints, a Tensor, or None for any other kind."""
 
 
-def read_graph(model: bytes) -> tuple[list[Node], dict[str, Tensor]]:
+def read_graph(model: bytes) -> tuple[list[Node], dict[str, TensorMessage]]:
     """The nodes in their order, and the initializers by name."""
     graph = Message(model, 0, len(model)).messages(_GRAPH)[0]
-    tensors = (Tensor(model, *span) for span in graph.spans[_INITIALIZER])
+    tensors = (TensorMessage(model, *span) for span in graph.spans[_INITIALIZER])
     return [*map(_node, graph.messages(_NODE))], {each.text(_NAME): each for each in tensors}
 
 
@@ -109,10 +109,10 @@ def _node(node: Message) -> Node:
     return Node(op, node.texts(_INPUT), node.texts(_OUTPUT), attributes)
 
 
-def _attribute(attribute: Message) -> int | list[int] | Tensor | None:
+def _attribute(attribute: Message) -> int | list[int] | TensorMessage | None:
     kind = attribute.ints(_KIND)
     if kind == [_KIND_INT]:
         return (attribute.ints(_INT) or [0])[-1]
     if kind == [_KIND_INTS]:
         return attribute.ints(_INTS)
-    return Tensor(attribute.data, *attribute.spans[_TENSOR][0]) if kind == [_KIND_TENSOR] else None
+    return TensorMessage(attribute.data, *attribute.spans[_TENSOR][0]) if kind == [_KIND_TENSOR] else None

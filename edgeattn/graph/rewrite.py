@@ -18,7 +18,7 @@ from edgeattn.graph.nodes import MICROSOFT, WRONG_GRAPH, NoMatch, attribute, kin
 from edgeattn.graph.ports import Ports
 from edgeattn.graph.schemas import unknown_part
 from edgeattn.graph.site import Notes, Scope, Site
-from edgeattn.graph.source import Source
+from edgeattn.graph.source import SourceGraph
 from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import DOMAIN, Attention, Cache, Left, Manifest
 
@@ -34,7 +34,7 @@ class _Group:
 
 
 class Rewrite:
-    def __init__(self, source: Source, *, generating: bool) -> None:
+    def __init__(self, source: SourceGraph, *, generating: bool) -> None:
         self.source = source
         self.graph = source.model.graph
         self.facts = Facts(source)

@@ -22,7 +22,7 @@ from edgeattn.graph.sizes import Size
 
 
 @dataclass(frozen=True)
-class Turn:
+class RopeMatch:
     x: ir.Value
     dim: int
     interleaved: bool
@@ -32,7 +32,7 @@ class Turn:
     """With these, `cos` and `sin` are tables to look up."""
 
 
-def shared(builder: Builder, q: View, k: View) -> tuple[View, View, Turn] | None:
+def shared(builder: Builder, q: View, k: View) -> tuple[View, View, RopeMatch] | None:
     """q and k before RoPE, and the turn, whose angles are then (batch, tokens, dim / 2)."""
     facts = builder.facts
     of_q, of_k = _turn(facts, q), _turn(facts, k)
@@ -74,7 +74,7 @@ def switches(facts: Facts, angles: ir.Value) -> bool:
     return False
 
 
-def _turn(facts: Facts, view: View) -> Turn | None:
+def _turn(facts: Facts, view: View) -> RopeMatch | None:
     if node := made_by(view.value, "RotaryEmbedding", "ms.RotaryEmbedding"):
         return None if unknown_part(node) else _of_op(facts, node, view)
     if view.axis_labels()[-1] != CHANNEL:
@@ -92,7 +92,7 @@ def _turn(facts: Facts, view: View) -> Turn | None:
     return replace(turn, x=whole) if together and facts.shape(whole) == facts.shape(view.value) else None
 
 
-def _of_op(facts: Facts, node: ir.Node, view: View) -> Turn | None:
+def _of_op(facts: Facts, node: ir.Node, view: View) -> RopeMatch | None:
     x, *others = (optional(node, index) for index in range(4))
     cos, sin, positions = others if kind(node) == "RotaryEmbedding" else (*others[1:], others[0])
     dim, pairs = view.size(CHANNEL), facts.shape(cos)[-1]
@@ -111,10 +111,10 @@ def _of_op(facts: Facts, node: ir.Node, view: View) -> Turn | None:
         return None
     if (attribute(node, "rotary_embedding_dim") or dim) != 2 * pairs:
         return None
-    return Turn(x, 2 * pairs, is_on(node, "interleaved"), cos, sin, positions)
+    return RopeMatch(x, 2 * pairs, is_on(node, "interleaved"), cos, sin, positions)
 
 
-def _spelled_out(facts: Facts, value: ir.Value) -> Turn | None:
+def _spelled_out(facts: Facts, value: ir.Value) -> RopeMatch | None:
     total = made_by(value, "Add")
     terms = [made_by(each, "Mul") for each in total.inputs] if total else []
     orders = [term.inputs[::step] for term in terms if term for step in (1, -1)]
@@ -136,7 +136,7 @@ def _spelled_out(facts: Facts, value: ir.Value) -> Turn | None:
                 and facts.shape(x) == facts.shape(value)
             ):
                 doubled = _has_equal_halves(facts, cos) and _has_equal_halves(facts, sin)
-                return Turn(x, dim, False, cos, sin) if doubled else None
+                return RopeMatch(x, dim, False, cos, sin) if doubled else None
     return None
 
 

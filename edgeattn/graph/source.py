@@ -29,7 +29,7 @@ _LOOKALIKES = {
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceGraph:
     name: str
     model: ir.Model
     """In topological order. Its external data is relative to `folder`, with no links on the way."""
@@ -55,7 +55,7 @@ def refusing(model: Path | bytes) -> Iterator[None]:
         ) from error
 
 
-def load(model: Path | bytes) -> Source:
+def load(model: Path | bytes) -> SourceGraph:
     name = _name(model)
     proto = _parse(name, model)
     tensors = [tensor for graph in (proto.graph, *proto.functions) for tensor in _tensors(name, graph, 0)]
@@ -68,7 +68,7 @@ def load(model: Path | bytes) -> Source:
         parsed.graph.sort()
     except ValueError:
         raise BadInput(f"{name} has a cycle among its nodes: export it again") from None
-    return Source(name, parsed, folder, weights)
+    return SourceGraph(name, parsed, folder, weights)
 
 
 def read(tensor: ir.TensorProtocol, folder: Path) -> Array:

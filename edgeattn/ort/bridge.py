@@ -70,14 +70,14 @@ class _Session(Structure):
     )
 
 
-class Host(Protocol):
+class CacheOwner(Protocol):
     """Whoever owns the caches during a run."""
 
     def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
         """`Pool.attend`. The arrays are onnxruntime's, and last only as long as the call."""
 
 
-class PlanningHost(Host, Protocol):
+class PlanningCacheOwner(CacheOwner, Protocol):
     """One that learns a step's sizes only from its nodes."""
 
     def plan(self, attention: Attention, sizes: Sizes) -> None:
@@ -156,7 +156,7 @@ class Bridge:
         self._calls.specs[index] = spec
         self.bind(index, pool, layer)
 
-    def run(self, work: Callable[[], T], host: Host | None, *, calls_back: bool) -> T:
+    def run(self, work: Callable[[], T], host: CacheOwner | None, *, calls_back: bool) -> T:
         """`work` runs the session. What a callback raised comes out of here as itself.
 
         ctypes swallows a KeyboardInterrupt that strikes on the way into a callback. So if there may be
@@ -188,7 +188,7 @@ class _Callbacks:
         self, attentions: Sequence[Attention], specs: Sequence[AttentionSpec], planned: Sequence[Planned]
     ) -> None:
         self.attentions, self.specs, self._planned = attentions, list(specs), planned
-        self.host: Host | None = None
+        self.host: CacheOwner | None = None
         self.handler: Any = None
         self.raised: BaseException | None = None
         self._signals: list[tuple[int, object]] = []
@@ -225,10 +225,10 @@ class _Callbacks:
         else:
             self.session.done = True
 
-    def _plan(self, host: PlanningHost, index: int, sizes: Sizes) -> None:
+    def _plan(self, host: PlanningCacheOwner, index: int, sizes: Sizes) -> None:
         host.plan(self.attentions[index], sizes)
 
-    def _attend(self, host: Host, index: int, call: native.Call) -> None:
+    def _attend(self, host: CacheOwner, index: int, call: native.Call) -> None:
         attention, spec = self.attentions[index], self.specs[index]
         q = _rows(call.q, call.queries, spec.heads, spec.head_dim)
         k = _rows(call.k, call.appended, spec.kv_heads, spec.head_dim)
@@ -246,7 +246,7 @@ class _Callbacks:
         out[...] = host.attend(attention, spec, q, k, v)
 
 
-def _rows(rows: native.Rows, tokens: int, heads: int, dim: int) -> Array:
+def _rows(rows: native.CRows, tokens: int, heads: int, dim: int) -> Array:
     return _view(rows.data, np.float32, (tokens, heads, dim), (rows.token, rows.head, 4))
 
 

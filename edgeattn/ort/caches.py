@@ -19,7 +19,7 @@ from edgeattn.op.rounding import ceil_div
 from edgeattn.ort.bridge import Planned, Sizes
 from edgeattn.ort.feeds import WrongFeed
 from edgeattn.ort.lengths import Lengths
-from edgeattn.ort.present import BufferCopy, Present, Snapshot, Stale, first_held
+from edgeattn.ort.present import BatchCaches, BufferCopy, Present, Stale, first_held
 from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan
 from edgeattn.plugin.choice import Choice
 from edgeattn.plugin.compiled import Stepping
@@ -28,7 +28,7 @@ from edgeattn.program.manifest import Attention, Cache
 from edgeattn.program.padding import require_right_padding
 
 
-class Scratch:
+class ScratchPages:
     """One layer of pages, which each node fills anew. Its plan holds from run to run while sizes do."""
 
     def __init__(self, choice: Choice, spec: AttentionSpec, planned: Planned) -> None:
@@ -78,10 +78,10 @@ class Kept:
         self._planned = planned
         pool = manager.pool(0)[0]
         self._native = pool if isinstance(pool, NativePool) else None
-        self._imported: tuple[list[Present], Snapshot] | None = None
+        self._imported: tuple[list[Present], BatchCaches] | None = None
         self._step: RuntimeStep | None = None
         self._real: Array | None = None
-        self.snapshot: Snapshot | None = None
+        self.snapshot: BatchCaches | None = None
         """What this run's step leads to."""
 
     def reset(self) -> None:
@@ -124,7 +124,7 @@ class Kept:
                 tuple(each for each in (*older, row) if len(each) > end)
                 for older, row, end in zip(before.stale, before.rows, ends, strict=True)
             )
-        self.snapshot = Snapshot(self.manager, rows, length, stale)
+        self.snapshot = BatchCaches(self.manager, rows, length, stale)
         self._planned.expect(sizes, keys=keys, native=self._real is None)
 
     def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
@@ -152,9 +152,11 @@ class Kept:
                 handles[name] = Present(self.snapshot, layer, which, capacity)  # type: ignore[arg-type]
         return handles
 
-    def _past(self, batch: int, feeds: Mapping[str, Any], lengths: Lengths | None) -> Snapshot:
+    def _past(self, batch: int, feeds: Mapping[str, Any], lengths: Lengths | None) -> BatchCaches:
         if not self.pasts:
-            return Snapshot(self.manager, tuple(self.manager.new() for _ in range(batch)), 0, ((),) * batch)
+            return BatchCaches(
+                self.manager, tuple(self.manager.new() for _ in range(batch)), 0, ((),) * batch
+            )
         given = [feeds[name] for name, _, _ in self.pasts]
         snapshot = given[0].snapshot if type(given[0]) is Present else None
         if snapshot is None or not (self._all_of(snapshot, given) and _holds(snapshot, lengths)):
@@ -167,7 +169,7 @@ class Kept:
             raise WrongFeed(f"{self.pasts[0][0]} has {len(snapshot.rows)} rows, but the batch has {batch}")
         return snapshot
 
-    def _all_of(self, snapshot: Snapshot, given: Sequence[Any]) -> bool:
+    def _all_of(self, snapshot: BatchCaches, given: Sequence[Any]) -> bool:
         return snapshot.manager is self.manager and all(
             type(past) is Present
             and (past.snapshot is snapshot or past.snapshot == snapshot)
@@ -175,7 +177,7 @@ class Kept:
             for past, (_, layer, which) in zip(given, self.pasts, strict=True)
         )
 
-    def _import(self, given: Sequence[Any], lengths: Lengths | None) -> Snapshot:
+    def _import(self, given: Sequence[Any], lengths: Lengths | None) -> BatchCaches:
         shapes = [np.shape(each) for each in given]
         whole = [shape for shape, (_, layer, _) in zip(shapes, self.pasts, strict=True) if not layer.evicts]
         batch, _, slots, _ = (*(whole or shapes)[0], 0, 0, 0, 0)[:4]
@@ -201,7 +203,7 @@ class Kept:
                 for index, (name, layer, _) in enumerate(self.pasts[::2]):
                     k, v = (_tokens(name, layer, each, counts) for each in given[2 * index : 2 * index + 2])
                     step.append(layer.layer, self._appending, k, v)
-        return Snapshot(self.manager, rows, slots, stale)
+        return BatchCaches(self.manager, rows, slots, stale)
 
     def _stale(self, buffers: Sequence[Array], row: int, used: int) -> Stale:
         if not any(each[row, :, used:].any() for each in buffers):
@@ -210,7 +212,7 @@ class Kept:
         return (BufferCopy({layer.layer: (k[row], v[row]) for (_, layer, _), k, v in pairs}),)
 
 
-def _holds(snapshot: Snapshot, lengths: Lengths | None) -> bool:
+def _holds(snapshot: BatchCaches, lengths: Lengths | None) -> bool:
     """Whether the past that `lengths` counts is in the cache, with none in a buffer's unused slots."""
     pairs = zip(snapshot.rows, lengths.past if lengths else (), strict=False)
     return all(past <= min(len(row), snapshot.length) for row, past in pairs)

@@ -30,11 +30,11 @@ def calibrated(fused: Fused) -> Fused:
     unfused = manifest.generation.unfused if manifest.generation else ()
     options = own_options()
     options.add_session_config_entry("session.disable_prepacking", "1")  # a copy of the weights, for one run
-    engine, observer = GraphSession(fused, options, performance_cores()), _Observer(manifest)
+    graph_session, observer = GraphSession(fused, options, performance_cores()), _Observer(manifest)
     feeds = _feeds(manifest) | {names.TICKET: observer.bridge.ticket}
-    feeds = {name: each for name, each in feeds.items() if name in engine.inputs}
-    wanted = [each.present[0] for each in unfused] or [min(engine.outputs)]
-    outputs = observer.bridge.run(lambda: engine.run(wanted, feeds), observer, calls_back=True)
+    feeds = {name: each for name, each in feeds.items() if name in graph_session.inputs}
+    wanted = [each.present[0] for each in unfused] or [min(graph_session.outputs)]
+    outputs = observer.bridge.run(lambda: graph_session.run(wanted, feeds), observer, calls_back=True)
 
     factors = _shared(manifest, observer.factors)
     factors += [find_factors(None, keys[0].swapaxes(0, 1)) for keys in outputs[: len(unfused)]]

@@ -34,21 +34,21 @@ class Fallback:
         """`files` are the model's, as the session found them."""
         self._model = model if isinstance(model, Path) else _set_aside(model)
         self._manifest, self._files, self._opener = manifest, files, opener
-        self._engine: GraphSession | None = None
+        self._graph_session: GraphSession | None = None
 
     @property
     def has_run(self) -> bool:
-        return self._engine is not None
+        return self._graph_session is not None
 
     def run(self, names: Sequence[str], feeds: Mapping[str, Any], options: Any, why: BadInput) -> list[Any]:
         """Raises `why` if onnxruntime cannot run these feeds either."""
         arrays = {name: np.asarray(x) if type(x) is Present else x for name, x in feeds.items()}
         with suppress(Error, OSError):
-            engine = self._engine or self._opened()
-            results = engine.run(names, arrays, options)
-            if self._engine is None:
+            graph_session = self._graph_session or self._opened()
+            results = graph_session.run(names, arrays, options)
+            if self._graph_session is None:
                 _log.warning(f"feeds like these run in onnxruntime, with no attention fused: {why}")
-            self._engine = engine
+            self._graph_session = graph_session
             return results
         raise why
 
@@ -58,10 +58,10 @@ class Fallback:
         model = self._model if isinstance(self._model, Path) else self._model[:]
         with source.refusing(model):
             graph = source.load(model).serialize()
-        engine = self._opener(Fused(graph, replace(self._manifest, attentions=(), caches=())))
+        graph_session = self._opener(Fused(graph, replace(self._manifest, attentions=(), caches=())))
         for each in self._files:
             each.require_unchanged()
-        return engine
+        return graph_session
 
 
 def _set_aside(model: bytes) -> mmap.mmap | bytes:

@@ -18,7 +18,7 @@ class WrongFeed(BadInput):
     """The caller's mistake, which onnxruntime would refuse too or answer with nonsense."""
 
 
-class Feeds:
+class FeedChecker:
     def __init__(self, manifest: Manifest, overridable: set[str]) -> None:
         self._manifest = manifest
         self._names = {port.name for port in manifest.inputs}

@@ -15,7 +15,7 @@ from edgeattn.plugin.compiled import CompiledProgram, Stepping, read_program
 from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import Attention
 from edgeattn.program.ops import Attend, Gather, Input, Routine
-from edgeattn.program.weights import Files, Stored
+from edgeattn.program.weights import Files, TensorRef
 
 Planner: TypeAlias = Callable[[Attention, Array | None], Stepping]
 """Gets the first attention, and the (batch, tokens) that the host has found, if it computes them."""
@@ -34,7 +34,7 @@ class HostGraphs:
         files: Files,
         opener: Opener = lambda graph: GraphSession(graph, own_options(), 1),
     ) -> None:
-        def opened(graph: Stored) -> GraphSession:
+        def opened(graph: TensorRef) -> GraphSession:
             content = files.read(graph).tobytes()
             try:
                 return opener(Fused(content, fused.manifest))
@@ -81,7 +81,7 @@ class SessionProgram:
     ) -> None:
         program, files = read_program(fused, specs)
         self._graphs = [HostGraphs(each, fused, files, opener) for each in program.routines]
-        self.engine = self._graphs[0].head
+        self.graph_session = self._graphs[0].head
         """A part for the host, which has the model's metadata."""
         self.inputs = {name: port for each in self._graphs for name, port in each.inputs.items()}
         attentions = fused.manifest.attentions
@@ -106,6 +106,9 @@ class SessionProgram:
         return results | graphs.after({**feeds, **results}, options)
 
 
-def _run(engine: GraphSession, feeds: Mapping[str, Any], options: Any) -> dict[str, Array]:
-    names, given = list(engine.outputs), {name: feeds[name] for name in engine.inputs if name in feeds}
-    return dict(zip(names, engine.run(names, given, options), strict=True))
+def _run(graph_session: GraphSession, feeds: Mapping[str, Any], options: Any) -> dict[str, Array]:
+    names, given = (
+        list(graph_session.outputs),
+        {name: feeds[name] for name in graph_session.inputs if name in feeds},
+    )
+    return dict(zip(names, graph_session.run(names, given, options), strict=True))

@@ -32,7 +32,7 @@ Stale: TypeAlias = tuple[KVCache | BufferCopy, ...]
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class BatchCaches:
     """A batch's keys and values in every layer. Nothing changes its caches: a step works on forks."""
 
     manager: CacheManager
@@ -42,9 +42,9 @@ class Snapshot:
     stale: tuple[Stale, ...]
     """For each row, what takes the place of those zeros."""
 
-    def picked(self, rows: Array, length: int) -> "Snapshot":
+    def picked(self, rows: Array, length: int) -> "BatchCaches":
         caches, stale = tuple(self.rows[at] for at in rows), tuple(self.stale[at] for at in rows)
-        return Snapshot(self.manager, caches, length, stale)
+        return BatchCaches(self.manager, caches, length, stale)
 
 
 def first_held(tokens: int, capacity: int, window: int) -> int:
@@ -62,7 +62,7 @@ class Present(NDArrayOperatorsMixin):
     __slots__ = ("attention", "capacity", "snapshot", "which")
     ndim = 4
 
-    def __init__(self, snapshot: Snapshot, attention: Attention, which: int, capacity: int = 0) -> None:
+    def __init__(self, snapshot: BatchCaches, attention: Attention, which: int, capacity: int = 0) -> None:
         """`which` is 0 for keys and 1 for values. `capacity` is that of a buffer that evicts."""
         self.snapshot, self.attention, self.which, self.capacity = snapshot, attention, which, capacity
 

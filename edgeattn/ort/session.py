@@ -17,10 +17,10 @@ from edgeattn.files import as_path
 from edgeattn.graph import fuse_model
 from edgeattn.op import KV, Array, AttentionSpec, checks
 from edgeattn.ort.bridge import Bridge, Sizes
-from edgeattn.ort.caches import Kept, Scratch
+from edgeattn.ort.caches import Kept, ScratchPages
 from edgeattn.ort.calibration import calibrated
 from edgeattn.ort.fallback import Fallback
-from edgeattn.ort.feeds import Feeds, WrongFeed
+from edgeattn.ort.feeds import FeedChecker, WrongFeed
 from edgeattn.ort.graph_session import GraphSession
 from edgeattn.ort.host_graphs import Opener, SessionProgram
 from edgeattn.ort.lengths import GRAPH_INPUTS, Lengths, read_lengths
@@ -113,10 +113,10 @@ class InferenceSession:
         choice, found = _placed(fused, backend, threads, specs, opened)
         self._program = None if isinstance(found, str) else found
         if self._program is not None:
-            self._engine, self._inputs = self._program.engine, self._program.inputs
+            self._graph_session, self._inputs = self._program.graph_session, self._program.inputs
         else:
-            self._engine = opened(fused, choice.target.threads)
-            self._inputs = self._engine.inputs
+            self._graph_session = opened(fused, choice.target.threads)
+            self._inputs = self._graph_session.inputs
         snapshot.require_unchanged()
         weights.require_unchanged()
         factors = stored_factors(manifest, specs)
@@ -132,8 +132,8 @@ class InferenceSession:
             index: () for index, each in enumerate(manifest.attentions) if each.fed_sinks
         }
         self._specs, self._evicts = specs, any(each.evicts for each in manifest.attentions)
-        overridable = {each.name for each in self._engine.session.get_overridable_initializers()}
-        self._feeds = Feeds(manifest, overridable)
+        overridable = {each.name for each in self._graph_session.session.get_overridable_initializers()}
+        self._feeds = FeedChecker(manifest, overridable)
         self._passed = {each.name for each in manifest.inputs}.intersection(self._inputs) | overridable
         self._shaped = [name for name in self._inputs if name.startswith(SHAPE_OF)]
         self._of_lengths = [name for name in GRAPH_INPUTS if name in self._inputs]
@@ -173,7 +173,7 @@ class InferenceSession:
 
     def __getattr__(self, name: str) -> Any:
         if name in _OF_ONNXRUNTIME:
-            return getattr(self._engine.session, name)
+            return getattr(self._graph_session.session, name)
         hint = ": feed each present back through run()" if "binding" in name else ""
         raise AttributeError(f"edgeattn.InferenceSession has no {name}{hint}")
 
@@ -194,7 +194,7 @@ class InferenceSession:
         try:
             with run.steps:
                 if self._program is None:
-                    results = self._run_engine(names, inputs, run, run_options)
+                    results = self._run_graph_session(names, inputs, run, run_options)
                 else:
                     results = self._program.run({**feeds, **inputs}, run.stepping, run_options)
         except BadInput as error:
@@ -216,12 +216,14 @@ class InferenceSession:
                 self._bridge.change(index, spec, *kept.manager.pool(attention.layer))
                 self._sinks[index] = sinks
 
-    def _run_engine(
+    def _run_graph_session(
         self, names: Sequence[str], inputs: dict[str, Any], run: "_Run", options: Any
     ) -> dict[str, Any]:
-        fetched = [name for name in dict.fromkeys(names) if name in self._engine.outputs]
-        fetched = fetched or [min(self._engine.outputs)]  # onnxruntime wants some output named
-        arrays = self._bridge.run(lambda: self._engine.run(fetched, inputs, options), run, calls_back=True)
+        fetched = [name for name in dict.fromkeys(names) if name in self._graph_session.outputs]
+        fetched = fetched or [min(self._graph_session.outputs)]  # onnxruntime wants some output named
+        arrays = self._bridge.run(
+            lambda: self._graph_session.run(fetched, inputs, options), run, calls_back=True
+        )
         return dict(zip(fetched, arrays, strict=True))
 
 
@@ -229,7 +231,7 @@ class InferenceSession:
 class _Run:
     """The bridge's Host for one run."""
 
-    caches: Sequence[Scratch | Kept]
+    caches: Sequence[ScratchPages | Kept]
     feeds: Mapping[str, Any]
     evicts: bool
     """Whether any layer's past does."""
@@ -246,7 +248,7 @@ class _Run:
 
     def plan(self, attention: Attention, sizes: Sizes) -> None:
         cache = self.caches[attention.cache]
-        if isinstance(cache, Scratch):
+        if isinstance(cache, ScratchPages):
             cache.plan(sizes)
         else:
             cache.plan(sizes, self.feeds, self.lengths(cache) if cache.cache.lengths else None, self.steps)
@@ -288,15 +290,15 @@ def own_precision(attention: Attention) -> KV:
 
 def _caches(
     manifest: Manifest, specs: Sequence[AttentionSpec], choice: Choice, bridge: Bridge
-) -> list[Scratch | Kept]:
-    caches: list[Scratch | Kept] = []
+) -> list[ScratchPages | Kept]:
+    caches: list[ScratchPages | Kept] = []
     factors = stored_factors(manifest, specs)
     managers: dict[tuple[object, ...], RuntimeManager] = {}
     for number, (cache, planned) in enumerate(zip(manifest.caches, bridge.planned, strict=True)):
         members = {index: each for index, each in enumerate(manifest.attentions) if each.cache == number}
         spec = specs[min(members)]
         if cache.kind == "scratch":
-            caches.append(scratch := Scratch(choice, spec, planned))
+            caches.append(scratch := ScratchPages(choice, spec, planned))
             for index in members:
                 bridge.bind(index, scratch.pool, 0)
             continue

@@ -14,7 +14,7 @@ from edgeattn.op import Array, AttentionSpec
 from edgeattn.plugin.plan import StepPlan
 
 
-class Rows(Structure):
+class CRows(Structure):
     _fields_ = (("data", c_void_p), ("token", c_int64), ("head", c_int64))
 
 
@@ -25,7 +25,7 @@ class Mask(Structure):
     )
 
 
-class Rotation(Structure):
+class CRotation(Structure):
     _fields_ = (("cos", c_void_p), ("sin", c_void_p), ("pairs", c_int64), ("interleaved", c_int64))
 
 
@@ -33,12 +33,12 @@ class Call(Structure):
     _fields_ = (
         ("queries", c_int64),
         ("appended", c_int64),
-        ("q", Rows),
-        ("k", Rows),
-        ("v", Rows),
+        ("q", CRows),
+        ("k", CRows),
+        ("v", CRows),
         ("out", c_void_p),
         ("mask", Mask),
-        ("rotation", Rotation),
+        ("rotation", CRotation),
         ("parallel", c_void_p),
         ("parallel_context", c_void_p),
     )

@@ -12,7 +12,7 @@ import numpy as np
 
 from edgeattn.errors import BadInput
 from edgeattn.op.spec import MAX_DIM, Array
-from edgeattn.program.weights import Files, Stored
+from edgeattn.program.weights import Files, TensorRef
 
 _BLOCK = 32  # positions whose angles are computed together
 _BLOCKS_KEPT = 64  # each sequence of a batch needs one
@@ -54,7 +54,7 @@ class Wave:
 class Table:
     """A row for each position, which starts with its `pairs` numbers."""
 
-    cells: Stored
+    cells: TensorRef
     pairs: int
     op: Literal["table"] = "table"
 

@@ -6,14 +6,14 @@ import numpy as np
 
 from edgeattn.op.spec import Array
 from edgeattn.program.ops import Elementwise, Gather, Input, Join, MatMul, Norm, Op
-from edgeattn.program.weights import Files, Stored
+from edgeattn.program.weights import Files, TensorRef
 
 
 def interpret(ops: Mapping[str, Op], files: Files, host: Mapping[str, Array]) -> dict[str, Array]:
     """Every op's result. Attention has a reference of its own, and may not be among them."""
     rows: dict[str, Array] = {}
 
-    def vector(stored: Stored | None, default: float) -> Array | float:
+    def vector(stored: TensorRef | None, default: float) -> Array | float:
         return default if stored is None else files.read(stored)
 
     for name, op in ops.items():

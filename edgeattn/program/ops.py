@@ -15,7 +15,7 @@ import numpy as np
 
 from edgeattn.errors import BadInput
 from edgeattn.op.spec import Array, AttentionSpec
-from edgeattn.program.weights import Files, Matrix, Stored
+from edgeattn.program.weights import Files, Matrix, TensorRef
 
 # A few lines of a forged program could ask for any amount of memory, by repeating what the model has.
 _MOST_WIDENING = 64  # an op's columns, against those of the widest matrix, input or attention
@@ -81,8 +81,8 @@ class MatMul:
     x: str
     matrices: tuple[Matrix, ...]
     epsilon: float | None = None
-    gain: Stored | None = None
-    bias: Stored | None = None
+    gain: TensorRef | None = None
+    bias: TensorRef | None = None
     activation: Activation | None = None
     gated: bool = False
     residual: str | None = None
@@ -101,8 +101,8 @@ class Norm:
     epsilon: float
     centered: bool
     """Layer norm, and otherwise RMS norm."""
-    gain: Stored | None = None
-    bias: Stored | None = None
+    gain: TensorRef | None = None
+    bias: TensorRef | None = None
     residual: str | None = None
     op: Literal["norm"] = "norm"
 
@@ -114,8 +114,8 @@ class Elementwise:
     x: str
     activation: Activation | None = None
     times: str | None = None
-    gain: Stored | None = None
-    bias: Stored | None = None
+    gain: TensorRef | None = None
+    bias: TensorRef | None = None
     residual: str | None = None
     op: Literal["elementwise"] = "elementwise"
 
@@ -157,13 +157,13 @@ class Routine:
     ops: dict[str, Op]
     """In the order in which they run."""
     outputs: dict[str, Output]
-    host: Stored
+    host: TensorRef
     """The host's ONNX graph. It also gives those of the model's outputs that are not listed here."""
     sizes: str | None = None
     """From the host: the attentions' (batch, tokens)."""
     when: tuple[str, bool] | None = None
     """Only while this input has this value."""
-    tail: Stored | None = None
+    tail: TensorRef | None = None
     """An ONNX graph for the host, which pools some of `outputs` into more of the model's."""
 
 
@@ -188,7 +188,7 @@ def matrices(op: Op) -> Sequence[Matrix]:
     return op.matrices if isinstance(op, MatMul) else ()
 
 
-def vectors(op: Op) -> list[Stored]:
+def vectors(op: Op) -> list[TensorRef]:
     return [stored for field in ("gain", "bias") if (stored := getattr(op, field, None))]
 
 
@@ -242,7 +242,7 @@ def width_of(op: Op, known: dict[str, int]) -> int:
 
 
 def _checked_width(op: Op, known: dict[str, int], specs: Sequence[AttentionSpec]) -> int | None:
-    def has(vector: Stored | None, size: int) -> bool:
+    def has(vector: TensorRef | None, size: int) -> bool:
         return vector is None or (vector.dtype, vector.shape) == ("float32", (size,))
 
     width = width_of(op, known)

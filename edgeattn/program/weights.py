@@ -20,7 +20,7 @@ _ITEM_BYTES = {"uint8": 1, "float16": 2, "float32": 4}
 
 
 @dataclass(frozen=True)
-class Stored:
+class TensorRef:
     file: str
     """One of the model's files of weights, or "" for the program's own constants."""
     offset: int
@@ -31,9 +31,11 @@ class Stored:
     def nbytes(self) -> int:
         return math.prod(self.shape) * _ITEM_BYTES[self.dtype]
 
-    def rows(self, first: int, end: int) -> "Stored":
+    def rows(self, first: int, end: int) -> "TensorRef":
         row_bytes = self.nbytes // self.shape[0]
-        return Stored(self.file, self.offset + first * row_bytes, self.dtype, (end - first, *self.shape[1:]))
+        return TensorRef(
+            self.file, self.offset + first * row_bytes, self.dtype, (end - first, *self.shape[1:])
+        )
 
 
 class Files(NamedTuple):
@@ -43,11 +45,11 @@ class Files(NamedTuple):
     """The files in the folder that may be read."""
 
     def size(self, file: str) -> int:
-        """In bytes. `file` is as in Stored."""
+        """In bytes. `file` is as in TensorRef."""
         with self._errors(file):
             return (self.folder / file).stat().st_size if file else len(self.constants)
 
-    def read(self, stored: Stored) -> Array:
+    def read(self, stored: TensorRef) -> Array:
         """From a file it is a copy, which no later change to the file can touch."""
         with self._errors(stored.file):
             if not stored.file:
@@ -62,7 +64,7 @@ class Files(NamedTuple):
                     raise ValueError("it became shorter while it was read")
                 return array
 
-    def map(self, stored: Stored) -> Array:
+    def map(self, stored: TensorRef) -> Array:
         """For reading a few columns: only what is looked at becomes resident, as long as the array lives."""
         if not stored.file:
             return self.read(stored)
@@ -86,8 +88,8 @@ class Blocks:
 
     bits: int
     size: int
-    scales: Stored
-    zeros: Stored | int
+    scales: TensorRef
+    zeros: TensorRef | int
     """Packed as the codes are, or one for all."""
     signed: bool = False
 
@@ -113,7 +115,7 @@ class Rows(NamedTuple):
 class Matrix:
     """Outputs `first` to `end` of a stored matrix, which has a row for each unless it is `transposed`."""
 
-    values: Stored
+    values: TensorRef
     inputs: int
     first: int
     end: int
@@ -131,9 +133,9 @@ class Matrix:
         return Format(self.blocks.bits, self.blocks.size)
 
     @property
-    def tensors(self) -> list[Stored]:
+    def tensors(self) -> list[TensorRef]:
         beside = (self.blocks.scales, self.blocks.zeros) if self.blocks else ()
-        return [self.values, *(each for each in beside if isinstance(each, Stored))]
+        return [self.values, *(each for each in beside if isinstance(each, TensorRef))]
 
     def part(self, first: int, end: int) -> "Matrix":
         return Matrix(
@@ -196,17 +198,17 @@ class Constants:
 
     def __init__(self, data: bytes = b"") -> None:
         self.data = bytearray(data + bytes(-len(data) % 4))
-        self._known: dict[tuple[object, ...], Stored] = {}
+        self._known: dict[tuple[object, ...], TensorRef] = {}
 
-    def add(self, array: Array) -> Stored:
+    def add(self, array: Array) -> TensorRef:
         content = array.tobytes()
         key = (array.dtype, array.shape, hashlib.sha256(content).digest())
         if key not in self._known:
-            self._known[key] = Stored("", len(self.data), array.dtype.name, array.shape)  # type: ignore[arg-type]
+            self._known[key] = TensorRef("", len(self.data), array.dtype.name, array.shape)  # type: ignore[arg-type]
             self.data += content + bytes(-len(content) % 4)
         return self._known[key]
 
-    def get(self, stored: Stored) -> Array:
+    def get(self, stored: TensorRef) -> Array:
         return Files(Path(), self.data).read(stored).copy()
 
 
@@ -216,7 +218,7 @@ def _path(folder: Path, file: str) -> Path:
     return folder / file
 
 
-def _require_within(stored: Stored, size: int) -> None:
+def _require_within(stored: TensorRef, size: int) -> None:
     if min(stored.offset, *stored.shape, 0) < 0 or stored.offset + stored.nbytes > size:
         raise ValueError(
             f"it has {size} bytes, and a tensor {stored.shape} is said to start at {stored.offset}"

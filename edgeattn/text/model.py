@@ -64,11 +64,11 @@ def load(
         raise BadInput(f"progress must be a function of (label, done, total), or None, not {progress!r}")
     choose(backend, threads, [], race=False)
 
-    origin = find(model, weights, progress=progress is not None)
-    with origin.snapshot.unchanged():
-        files = TextFiles(origin.folder)
+    model_files = find(model, weights, progress=progress is not None)
+    with model_files.snapshot.unchanged():
+        files = TextFiles(model_files.folder)
     files.read_ahead()
-    fused = origin.read(progress)
+    fused = model_files.read(progress)
     failover = Failover(
         fused.fused,
         backend,

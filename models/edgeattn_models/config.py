@@ -8,9 +8,9 @@ from edgeattn.errors import BadInput, Unsupported
 from edgeattn_models.context import scaled_context
 from edgeattn_models.families import FAMILIES, NULLABLE
 from edgeattn_models.formats import read_json
-from edgeattn_models.rope import Rope, read_rope
+from edgeattn_models.rope import RopeConfig, read_rope
 from edgeattn_models.rope_parameters import FULL, SLIDING, has_rope_by_layer, rope_parameters
-from edgeattn_models.settings import Settings
+from edgeattn_models.settings import JsonObject
 from edgeattn_models.unapplied import refuse_unsupported, unapplied, unapplied_in_rope, warn_of
 
 _LONGEST_CONTEXT = 1 << 24  # float32 counts positions exactly up to here
@@ -27,7 +27,7 @@ _ACTIVATIONS = {
 @dataclass(frozen=True)
 class Layer:
     window: int | None
-    rope: Rope
+    rope: RopeConfig
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Config:
 
 def read_config(folder: Path) -> Config:
     """Warns of the fields that it does not apply."""
-    whole = Settings(read_json(folder / "config.json"), folder / "config.json")
+    whole = JsonObject(read_json(folder / "config.json"), folder / "config.json")
     family, given, path = _family(whole), whole.values, whole.path
     refuse_unsupported(given, path)
     ignored = {}
@@ -78,14 +78,14 @@ def read_config(folder: Path) -> Config:
     defaults = FAMILIES[family]
     own = {key: value for key, value in given.items() if value is not None or key in NULLABLE}
     values = {key: own.get(key, default) for key, default in defaults.items()}
-    settings = Settings(values | {"model_type": family}, path)
+    settings = JsonObject(values | {"model_type": family}, path)
     config = _describe(family, settings)
     ignored |= unapplied(given, defaults, _implied(config, given))
     warn_of(ignored | unapplied_in_rope(settings.values, _layer_types(family, settings)), path)
     return config
 
 
-def _family(config: Settings) -> str:
+def _family(config: JsonObject) -> str:
     family = config.values.get("model_type")
     if not family:
         raise BadInput(
@@ -99,7 +99,7 @@ def _family(config: Settings) -> str:
     return family
 
 
-def _describe(family: str, settings: Settings) -> Config:
+def _describe(family: str, settings: JsonObject) -> Config:
     """`settings` has only the family's own fields, so a feature that the family lacks reads as off."""
     gemma = family.startswith("gemma")
     hidden, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
@@ -140,7 +140,7 @@ def _describe(family: str, settings: Settings) -> Config:
     )
 
 
-def _context(settings: Settings, length: int) -> int:
+def _context(settings: JsonObject, length: int) -> int:
     if (context := scaled_context(settings.values, length)) > _LONGEST_CONTEXT:
         raise BadInput(
             f"{settings.path} scales RoPE to {context} tokens, and the limit is {_LONGEST_CONTEXT}: "
@@ -149,7 +149,7 @@ def _context(settings: Settings, length: int) -> int:
     return context
 
 
-def _activation(settings: Settings, key: str) -> str:
+def _activation(settings: JsonObject, key: str) -> str:
     name = settings.values[key]
     if not isinstance(name, str) or name not in _ACTIVATIONS:
         raise Unsupported(
@@ -159,7 +159,7 @@ def _activation(settings: Settings, key: str) -> str:
     return _ACTIVATIONS[name]
 
 
-def _layer_types(family: str, settings: Settings) -> list[str]:
+def _layer_types(family: str, settings: JsonObject) -> list[str]:
     layers = range(settings.count("num_hidden_layers", most=4096))
     allowed = settings.flag("use_sliding_window", True)
     if (given := settings.values.get("layer_types")) is not None:
@@ -177,7 +177,7 @@ def _layer_types(family: str, settings: Settings) -> list[str]:
     return [SLIDING if layer >= settings.count("max_window_layers", 0, least=0) else FULL for layer in layers]
 
 
-def _rope_settings(settings: Settings, layer_type: str) -> Settings:
+def _rope_settings(settings: JsonObject, layer_type: str) -> JsonObject:
     scaling, parameters = settings.section("rope_scaling"), settings.section("rope_parameters")
     values = rope_parameters(settings.values, layer_type)
     if has_rope_by_layer(settings.values):
@@ -186,7 +186,7 @@ def _rope_settings(settings: Settings, layer_type: str) -> Settings:
     elif {FULL, SLIDING} & values.keys():
         key = "rope_scaling" if scaling.values else "rope_parameters"
         raise settings.error(key, "one set of parameters, which this architecture uses in every layer")
-    return Settings(values, settings.path)
+    return JsonObject(values, settings.path)
 
 
 def _implied(config: Config, given: dict[str, Any]) -> dict[str, Any]:

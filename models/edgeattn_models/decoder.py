@@ -9,26 +9,26 @@ import numpy as np
 from onnx import TensorProto
 
 from edgeattn_models.config import Config, Layer
-from edgeattn_models.matrices import Matrix, store_matrix
-from edgeattn_models.rope import Rope
+from edgeattn_models.matrices import GraphMatrix, store_matrix
+from edgeattn_models.rope import RopeConfig
 from edgeattn_models.tensor import Tensor
-from edgeattn_models.writer import MICROSOFT, Stored, Writer
+from edgeattn_models.writer import MICROSOFT, ExternalTensor, GraphWriter
 
 _BATCH, _NEW, _PAST, _TOTAL = "batch_size", "sequence_length", "past_sequence_length", "total_sequence_length"
 _WIDTH = "mask/width"
 
 
-def build_decoder(config: Config, parameters: dict[str, Tensor], weights: str) -> Writer:
+def build_decoder(config: Config, parameters: dict[str, Tensor], weights: str) -> GraphWriter:
     return _Decoder(config, parameters, weights).build()
 
 
 class _Decoder:
     def __init__(self, config: Config, parameters: dict[str, Tensor], weights: str) -> None:
         self.config, self.parameters, self.weights = config, parameters, weights
-        self.graph = Writer()
-        self.tables: dict[Rope, list[str]] = {}
+        self.graph = GraphWriter()
+        self.tables: dict[RopeConfig, list[str]] = {}
 
-    def build(self) -> Writer:
+    def build(self) -> GraphWriter:
         config, graph = self.config, self.graph
         ids = graph.input("input_ids", np.int64, [_BATCH, _NEW])
         lengths = self.lengths(graph.input("attention_mask", np.int64, [_BATCH, _TOTAL]))
@@ -110,7 +110,7 @@ class _Decoder:
         )
         return self.linear(x, f"{name}.o_proj")
 
-    def rope_tables(self, rope: Rope) -> list[str]:
+    def rope_tables(self, rope: RopeConfig) -> list[str]:
         if rope not in self.tables:
             graph, name, context = self.graph, f"cache.{len(self.tables)}", self.config.context
             if rope.switch is None or rope.switch[0] >= context:
@@ -124,10 +124,12 @@ class _Decoder:
                 )
         return self.tables[rope]
 
-    def store_tables(self, rope: Rope, name: str, positions: int) -> list[str]:
+    def store_tables(self, rope: RopeConfig, name: str, positions: int) -> list[str]:
         shape = (positions, self.config.padded_head_dim // 2)
         return [
-            self.graph.store(Stored(f"{wave.__name__}_{name}", np.float32, shape), rope.table(wave, *shape))
+            self.graph.store(
+                ExternalTensor(f"{wave.__name__}_{name}", np.float32, shape), rope.table(wave, *shape)
+            )
             for wave in (np.cos, np.sin)
         ]
 
@@ -173,9 +175,9 @@ class _Decoder:
         )
         return name, outputs[-1]
 
-    def matrix(self, name: str, weights: str) -> Matrix:
+    def matrix(self, name: str, weights: str) -> GraphMatrix:
         return store_matrix(self.graph, f"{name}.weight", self.parameters[f"{name}.weight"], weights)
 
     def vector(self, name: str) -> str:
         tensor = self.parameters[name]
-        return self.graph.store(Stored(name, np.float32, tensor.shape), tensor.rows())
+        return self.graph.store(ExternalTensor(name, np.float32, tensor.shape), tensor.rows())

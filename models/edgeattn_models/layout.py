@@ -6,7 +6,7 @@ from typing import Protocol
 
 from edgeattn.errors import BadInput
 from edgeattn_models.formats import PICKLES, gguf_error, pickle_error, read_json
-from edgeattn_models.settings import Settings
+from edgeattn_models.settings import JsonObject
 
 GENAI_CONFIG = "genai_config.json"
 TEXT_FILES = (
@@ -51,7 +51,7 @@ def choose_graph(listing: Listing) -> str | None:
     """The ONNX file to run, or None where there is a checkpoint to convert."""
     if GENAI_CONFIG in listing.names:
         path = listing.fetch(GENAI_CONFIG)
-        decoder = Settings(read_json(path), path).section("model").section("decoder")
+        decoder = JsonObject(read_json(path), path).section("model").section("decoder")
         return inside(decoder.values.get("filename", "model.onnx"), path)
     if _INDEX in listing.names or _top_level(listing, ".safetensors"):
         return None
@@ -76,7 +76,7 @@ def checkpoint_files(listing: Listing) -> list[str]:
         return ["model.safetensors"]
     if _INDEX in listing.names:
         path = listing.fetch(_INDEX)
-        shards = Settings(read_json(path), path).section("weight_map").values.values()
+        shards = JsonObject(read_json(path), path).section("weight_map").values.values()
         return sorted({inside(shard, path) for shard in shards})
     return _top_level(listing, ".safetensors")
 

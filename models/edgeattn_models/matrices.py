@@ -14,7 +14,7 @@ from onnx import TensorProto
 from edgeattn.errors import Unsupported
 from edgeattn_models.quantize import quantize
 from edgeattn_models.tensor import Tensor
-from edgeattn_models.writer import MICROSOFT, Array, Stored, Writer
+from edgeattn_models.writer import MICROSOFT, Array, ExternalTensor, GraphWriter
 
 # onnxruntime quantizes activations to int8 in the same blocks: its only fast path for 8 bits. Blocks of 64
 # are a few percent faster, and nearly double the divergence from float32.
@@ -22,7 +22,7 @@ _BLOCK = 32
 _INT8_ACTIVATIONS = 4
 
 
-class Matrix(Protocol):
+class GraphMatrix(Protocol):
     def multiply(self, x: str, output: str) -> str:
         """(..., inputs) -> (..., outputs), in float32."""
 
@@ -30,16 +30,16 @@ class Matrix(Protocol):
         """(...) -> (..., inputs), in float32."""
 
 
-def store_matrix(graph: Writer, name: str, tensor: Tensor, weights: str) -> Matrix:
+def store_matrix(graph: GraphWriter, name: str, tensor: Tensor, weights: str) -> GraphMatrix:
     if weights.startswith("int"):
         return _Quantized(graph, name, tensor, bits=int(weights.removeprefix("int")))
     return _Float(graph, name, tensor, weights)
 
 
 class _Float:
-    def __init__(self, graph: Writer, name: str, tensor: Tensor, dtype: str) -> None:
+    def __init__(self, graph: GraphWriter, name: str, tensor: Tensor, dtype: str) -> None:
         self._graph, self._narrow = graph, dtype != "float32"
-        self._stored = Stored(name, dtype, tensor.shape)
+        self._stored = ExternalTensor(name, dtype, tensor.shape)
         graph.store(self._stored, _rows_that_fit(tensor, dtype))
 
     def multiply(self, x: str, output: str) -> str:
@@ -57,12 +57,12 @@ class _Float:
 
 
 class _Quantized:
-    def __init__(self, graph: Writer, name: str, tensor: Tensor, bits: int) -> None:
+    def __init__(self, graph: GraphWriter, name: str, tensor: Tensor, bits: int) -> None:
         self._graph, self._bits = graph, bits
         self._outputs, self._inputs = tensor.shape
         blocks = -(-self._inputs // _BLOCK)
-        self._codes = Stored(f"{name}.codes", np.uint8, (self._outputs, blocks, _BLOCK * bits // 8))
-        self._scales = Stored(f"{name}.scales", np.float32, (self._outputs, blocks))
+        self._codes = ExternalTensor(f"{name}.codes", np.uint8, (self._outputs, blocks, _BLOCK * bits // 8))
+        self._scales = ExternalTensor(f"{name}.scales", np.float32, (self._outputs, blocks))
         graph.store_together(
             [self._codes, self._scales],
             (quantize(rows, bits, _BLOCK) for rows in tensor.rows()),

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgeattn.errors import Unsupported
-from edgeattn_models.settings import Settings
+from edgeattn_models.settings import JsonObject
 from edgeattn_models.tensor import Floats
 
 _ORIGINAL = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
-class Rope:
+class RopeConfig:
     frequencies: tuple[float, ...]
     """Radians per token."""
     amplitude: float = 1.0
-    switch: "tuple[int, Rope] | None" = None
+    switch: "tuple[int, RopeConfig] | None" = None
     """A length, and the RoPE for all tokens of a longer sequence."""
 
     def table(self, wave: Callable[[Floats], Floats], positions: int, pairs: int) -> Iterator[Floats]:
@@ -30,7 +30,7 @@ class Rope:
             yield wave(angles) * np.float32(self.amplitude)
 
 
-def read_rope(settings: Settings, head_dim: int, length: int) -> Rope:
+def read_rope(settings: JsonObject, head_dim: int, length: int) -> RopeConfig:
     """`settings` are RoPE's parameters, and `length` is the config's max_position_embeddings."""
     kind = settings.values["rope_type"]
     if not isinstance(kind, str) or kind not in _KINDS:
@@ -52,29 +52,29 @@ def applied_parameters(kind: str) -> tuple[str, ...]:
     return ("rope_type", "rope_theta", "partial_rotary_factor", _ORIGINAL, *_KINDS[kind][1].split())
 
 
-def _default(settings: Settings, frequencies: Floats, length: int) -> Rope:
-    return Rope(tuple(frequencies.tolist()))
+def _default(settings: JsonObject, frequencies: Floats, length: int) -> RopeConfig:
+    return RopeConfig(tuple(frequencies.tolist()))
 
 
-def _linear(settings: Settings, frequencies: Floats, length: int) -> Rope:
-    return Rope(_slowed(frequencies, settings.number("factor"), kept=0))
+def _linear(settings: JsonObject, frequencies: Floats, length: int) -> RopeConfig:
+    return RopeConfig(_slowed(frequencies, settings.number("factor"), kept=0))
 
 
-def _proportional(settings: Settings, frequencies: Floats, length: int) -> Rope:
+def _proportional(settings: JsonObject, frequencies: Floats, length: int) -> RopeConfig:
     if (share := settings.number("partial_rotary_factor", 1)) > 1:
         raise settings.error("partial_rotary_factor", "at most 1")
     turning = frequencies[: int(share * len(frequencies))]
-    return Rope(_slowed(turning, settings.number("factor", 1), kept=0))
+    return RopeConfig(_slowed(turning, settings.number("factor", 1), kept=0))
 
 
-def _llama3(settings: Settings, frequencies: Floats, length: int) -> Rope:
+def _llama3(settings: JsonObject, frequencies: Floats, length: int) -> RopeConfig:
     turns = frequencies * (settings.count(_ORIGINAL, length) / math.tau)
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     kept = _ramp(turns, low, high) if low < high else (turns > low).astype(np.float32)
-    return Rope(_slowed(frequencies, settings.number("factor"), kept))
+    return RopeConfig(_slowed(frequencies, settings.number("factor"), kept))
 
 
-def _yarn(settings: Settings, frequencies: Floats, length: int) -> Rope:
+def _yarn(settings: JsonObject, frequencies: Floats, length: int) -> RopeConfig:
     def pair_that_makes(key: str, turns: float) -> float:
         return pairs * math.log(original / ((settings.optional(key) or turns) * math.tau), theta)
 
@@ -94,10 +94,10 @@ def _yarn(settings: Settings, frequencies: Floats, length: int) -> Rope:
     growth = 0.1 * math.log(max(factor, 1))
     over, under = settings.optional("mscale"), settings.optional("mscale_all_dim")
     usual = (1 + growth * over) / (1 + growth * under) if over and under else 1 + growth
-    return Rope(_slowed(frequencies, factor, kept), settings.number("attention_factor", usual))
+    return RopeConfig(_slowed(frequencies, factor, kept), settings.number("attention_factor", usual))
 
 
-def _longrope(settings: Settings, frequencies: Floats, length: int) -> Rope:
+def _longrope(settings: JsonObject, frequencies: Floats, length: int) -> RopeConfig:
     original = settings.count(_ORIGINAL, length, least=2)
     usual = math.sqrt(1 + math.log(max(settings.number("factor", length / original), 1), original))
     amplitude = settings.number("attention_factor", usual)
@@ -105,7 +105,7 @@ def _longrope(settings: Settings, frequencies: Floats, length: int) -> Rope:
         _slowed(frequencies, np.array(settings.numbers(key, len(frequencies)), np.float32), kept=0)
         for key in ("short_factor", "long_factor")
     )
-    return Rope(short, amplitude, (original, Rope(long, amplitude)))
+    return RopeConfig(short, amplitude, (original, RopeConfig(long, amplitude)))
 
 
 def _slowed(frequencies: Floats, factor: float | Floats, kept: float | Floats) -> tuple[float, ...]:
@@ -118,7 +118,7 @@ def _ramp(values: Floats, low: float, high: float) -> Floats:
 
 
 # Each rope_type, with the parameters that are its own.
-_KINDS: dict[str, tuple[Callable[[Settings, Floats, int], Rope], str]] = {
+_KINDS: dict[str, tuple[Callable[[JsonObject, Floats, int], RopeConfig], str]] = {
     "default": (_default, ""),
     "dynamic": (_default, "factor"),  # which starts to scale only beyond the context
     "linear": (_linear, "factor"),

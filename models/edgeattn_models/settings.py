@@ -10,7 +10,7 @@ _LARGEST = 3e38  # what float32 holds
 
 
 @dataclass(frozen=True)
-class Settings:
+class JsonObject:
     """A JSON object. A key that is null counts as absent."""
 
     values: dict[str, Any]
@@ -43,11 +43,11 @@ class Settings:
             raise self.error(key, "true or false")
         return bool(value)
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "JsonObject":
         value = self._get(key, {})
         if not isinstance(value, dict):
             raise self.error(key, "an object")
-        return Settings(value, self.path)
+        return JsonObject(value, self.path)
 
     def error(self, key: str, wanted: str) -> BadInput:
         found = f"{key} = {self.values[key]!r:.60}" if key in self.values else f"no {key}"

@@ -20,7 +20,7 @@ Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
-class Stored:
+class ExternalTensor:
     """A tensor in the data file."""
 
     name: str
@@ -32,7 +32,7 @@ class Stored:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
-class Writer:
+class GraphWriter:
     def __init__(self) -> None:
         self._model = helper.make_model(
             helper.make_graph([], "decoder", [], []),
@@ -43,8 +43,8 @@ class Writer:
         self._graph = self._model.graph
         self._constants: set[str] = set()
         self._branches: dict[str, onnx.GraphProto] = {}  # of the tensors that an If holds
-        self._views: dict[Stored, Stored] = {}
-        self._pending: list[tuple[Sequence[Stored], Iterable[Sequence[Array]]]] = []
+        self._views: dict[ExternalTensor, ExternalTensor] = {}
+        self._pending: list[tuple[Sequence[ExternalTensor], Iterable[Sequence[Array]]]] = []
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> str:
         self._graph.input.append(helper.make_tensor_value_info(name, _element_type(dtype), shape))
@@ -66,18 +66,18 @@ class Writer:
             self._graph.initializer.append(numpy_helper.from_array(np.array(value, dtype), name))
         return name
 
-    def store(self, tensor: Stored, rows: Iterable[Array]) -> str:
+    def store(self, tensor: ExternalTensor, rows: Iterable[Array]) -> str:
         """Add a tensor whose `rows` are drawn, a few at a time, by `save`."""
         self.store_together([tensor], ([some] for some in rows))
         return tensor.name
 
-    def store_together(self, tensors: Sequence[Stored], rows: Iterable[Sequence[Array]]) -> None:
+    def store_together(self, tensors: Sequence[ExternalTensor], rows: Iterable[Sequence[Array]]) -> None:
         """Add tensors that are computed in one pass: each item of `rows` has the next rows of each."""
         self._pending.append((tensors, rows))
 
-    def view(self, tensor: Stored, name: str, shape: tuple[int, ...]) -> str:
+    def view(self, tensor: ExternalTensor, name: str, shape: tuple[int, ...]) -> str:
         """A second initializer over `tensor`'s bytes in the file."""
-        self._views[Stored(name, tensor.dtype, shape)] = tensor
+        self._views[ExternalTensor(name, tensor.dtype, shape)] = tensor
         return name
 
     def choose(self, condition: str, if_true: Sequence[str], if_false: Sequence[str]) -> list[str]:
@@ -129,7 +129,7 @@ class Writer:
                     if progress:
                         progress(done, total)
 
-    def _declare(self, tensor: Stored, location: str, offset: int) -> None:
+    def _declare(self, tensor: ExternalTensor, location: str, offset: int) -> None:
         proto = self._branches.get(tensor.name, self._graph).initializer.add(
             name=tensor.name,
             data_type=_element_type(tensor.dtype),

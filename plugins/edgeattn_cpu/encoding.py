@@ -6,7 +6,7 @@ from ctypes import Structure, addressof, c_double, c_float, c_int64, c_void_p
 from edgeattn.program import ops as program
 from edgeattn.program.ops import FUNCTIONS, Elementwise, Gather, Join, MatMul, Norm
 from edgeattn_cpu.library import fields
-from edgeattn_cpu.weights import Weights
+from edgeattn_cpu.weights import PackedWeights
 
 _KINDS = ("gather", "matmul", "norm", "elementwise", "join", "attend")
 
@@ -51,7 +51,9 @@ class CStep(Structure):
 class Encoded:
     """`ops` has every op but the Inputs, whose rows are simply there."""
 
-    def __init__(self, routine: program.Routine, tensors: Mapping[str, CTensor], weights: Weights) -> None:
+    def __init__(
+        self, routine: program.Routine, tensors: Mapping[str, CTensor], weights: PackedWeights
+    ) -> None:
         """A Gather's indices are buffer `count`, as an Input's rows are."""
         self._tensors, self._weights = tensors, weights
         self._parts: list[object] = []

@@ -18,7 +18,7 @@ from edgeattn_cpu.arena import ArenaPlan
 from edgeattn_cpu.encoding import CStep, Encoded
 from edgeattn_cpu.pool import CpuPool
 from edgeattn_cpu.scratch import Scratch
-from edgeattn_cpu.weights import Weights
+from edgeattn_cpu.weights import PackedWeights
 
 _SPARE_BYTES = 2**18  # the arena may be this much more than four times what a step needs, before it shrinks
 CALL_SECONDS = 0.25  # after this long, C returns between two ops, so that Python notices Ctrl-C
@@ -46,13 +46,13 @@ class CpuExecutable:
         ops = [op for each in program.routines for op in each.ops.values()]
         require_weights(ops, files)
         self._arena = Scratch(allocators[1])
-        self._routines: list[_Routine] = []
+        self._routines: list[_EncodedRoutine] = []
         with memory_errors():
-            self._weights = Weights(isa, ops, files, allocators[0], threads)
+            self._weights = PackedWeights(isa, ops, files, allocators[0], threads)
         try:
             for routine, plan in zip(program.routines, plans, strict=True):
                 step = CStep(addressof(isa), threads, CALL_SECONDS)
-                self._routines.append(_Routine(routine, specs, plan, self._weights, self._arena, step))
+                self._routines.append(_EncodedRoutine(routine, specs, plan, self._weights, self._arena, step))
         except BaseException:
             self.close()
             raise
@@ -84,18 +84,18 @@ class _Bound(NamedTuple):
     pool: CpuPool
     spec: AttentionSpec
     """It keeps alive what `binding` points to."""
-    binding: library.Binding
+    binding: library.CBinding
     counts: set[int]
     """Of its ops' rows."""
 
 
-class _Routine:
+class _EncodedRoutine:
     def __init__(
         self,
         routine: Routine,
         specs: Sequence[AttentionSpec],
         plan: ArenaPlan,
-        weights: Weights,
+        weights: PackedWeights,
         arena: Scratch,
         step: CStep,
     ) -> None:

@@ -37,7 +37,7 @@ class Foreign(Structure):
     )
 
 
-class Pool(Structure):
+class CPool(Structure):
     _fields_ = (
         ("isa", c_void_p),
         *fields(c_int64, "threads kv_heads head_dim value_dim"),
@@ -50,7 +50,7 @@ class Pool(Structure):
     )
 
 
-class Binding(Structure):
+class CBinding(Structure):
     _fields_ = (
         ("pool", c_void_p),
         *fields(c_int64, "layer heads causal window"),

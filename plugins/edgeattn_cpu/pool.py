@@ -29,14 +29,14 @@ class CpuPool:
         self._scratch = Scratch(allocator)
         self.scratches: weakref.WeakSet[Scratch] = weakref.WeakSet()
         """Programs' arenas. A resize frees them, so that the last prompt's leaves the budget to pages."""
-        self._state = library.Pool(
+        self._state = library.CPool(
             addressof(isa), threads, layout.kv_heads, layout.head_dim, layout.value_dim, self._format.struct
         )
-        self._bound: dict[tuple[int, int | None], library.Binding] = {}
+        self._bound: dict[tuple[int, int | None], library.CBinding] = {}
         """A binding for each way in which bound layers differ in the scratch that they need."""
         self._entered: StepPlan | None = None
         self._sequences = array("B")
-        self._last: tuple[AttentionSpec, library.Binding] | None = None
+        self._last: tuple[AttentionSpec, library.CBinding] | None = None
         self._sized_for: StepPlan | None = None
         """The plan under which the scratch suffices for `_last`."""
 
@@ -100,20 +100,20 @@ class CpuPool:
     def enter(self, plan: StepPlan) -> None:
         self._enter(plan, self._bound.values())
 
-    def enter_checked(self, plan: StepPlan, spec: AttentionSpec, binding: library.Binding) -> None:
+    def enter_checked(self, plan: StepPlan, spec: AttentionSpec, binding: library.CBinding) -> None:
         """For a program's step, whose sizes come from a file. `binding` is of `spec`."""
         require_fit(plan, spec, self.layout.page_size, len(self._addresses))
         self._enter(plan, (binding,))
 
-    def binding(self, layer: int, spec: AttentionSpec) -> library.Binding:
+    def binding(self, layer: int, spec: AttentionSpec) -> library.CBinding:
         alibi, sinks = (None if x is None else native.address(x) for x in (spec.alibi, spec.sinks))
-        return library.Binding(
+        return library.CBinding(
             addressof(self._state),
             *(layer, spec.heads, spec.causal, spec.window or 0),
             *(spec.scale, spec.softcap or 0, spec.output_scale, alibi, sinks),
         )
 
-    def _enter(self, plan: StepPlan, bindings: Iterable[library.Binding]) -> None:
+    def _enter(self, plan: StepPlan, bindings: Iterable[library.CBinding]) -> None:
         """Show the kernels the plan, and give them the scratch that these bindings need under it."""
         state = self._state
         if self._entered is not plan:

@@ -12,7 +12,7 @@ from edgeattn.op import Array
 from edgeattn.op.rounding import ceil_div, round_up
 from edgeattn.plugin import Allocator, native
 from edgeattn.program.ops import Gather, MatMul, Op, matrices, vectors
-from edgeattn.program.weights import Files, Matrix, Stored
+from edgeattn.program.weights import Files, Matrix, TensorRef
 from edgeattn_cpu import packing
 from edgeattn_cpu.library import Isa
 from edgeattn_cpu.packing import PANEL, PackedMatrix
@@ -24,11 +24,11 @@ _Use: TypeAlias = tuple[Matrix, bool]
 """A matrix, and whether it meets int8 activations."""
 
 
-class Weights:
+class PackedWeights:
     def __init__(self, isa: Isa, ops: Sequence[Op], files: Files, allocator: Allocator, threads: int) -> None:
         self._isa, self._memory = isa, Scratch(allocator)
         self._packed: dict[_Use, PackedMatrix] = {}
-        self._vectors: dict[Stored, int] = {}
+        self._vectors: dict[TensorRef, int] = {}
         try:
             self._load(ops, files, min(threads, _MOST_THREADS))
         except BaseException:
@@ -43,7 +43,7 @@ class Weights:
         """The address of its `cpu_matrix`."""
         return addressof(self._packed[self._use(op, matrix)])
 
-    def vector(self, stored: Stored | None) -> int | None:
+    def vector(self, stored: TensorRef | None) -> int | None:
         return None if stored is None else self._vectors[stored]
 
     def close(self) -> None:
@@ -78,7 +78,7 @@ class Weights:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(lambda job: job[0](job[1]), jobs))
 
-    def _copy(self, files: Files, stored: Stored, into: Array) -> None:
+    def _copy(self, files: Files, stored: TensorRef, into: Array) -> None:
         into.view(np.float32)[:] = files.read(stored)
         self._vectors[stored] = native.address(into)
 

@@ -28,7 +28,7 @@ class OpenClDevice:
         self._context = cl.Context([device])
         self._queue = cl.CommandQueue(self._context)
 
-    def allocate(self, nbytes: int, *, mappable: bool) -> "Buffer":
+    def allocate(self, nbytes: int, *, mappable: bool) -> "OpenClBuffer":
         flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if mappable else 0)
         with checked(f"allocating {nbytes} bytes", allocating=True):
             handle = cl.Buffer(self._context, flags, nbytes)
@@ -37,9 +37,9 @@ class OpenClDevice:
             except BaseException:
                 handle.release()
                 raise
-        return Buffer(self._queue, handle, nbytes)
+        return OpenClBuffer(self._queue, handle, nbytes)
 
-    def build(self, variant: Variant, binary: bytes | None) -> "Kernel":
+    def build(self, variant: Variant, binary: bytes | None) -> "OpenClKernel":
         defined = dict(variant.switches + variant.constants)
         options = [f"-D{name}={value}" for name, value in ({"FP16": 0, "INTEGER_DOT": 0} | defined).items()]
         if "SUBGROUPS" in defined or "INTEGER_DOT" in defined:  # the default language is 1.2 at most
@@ -67,19 +67,19 @@ class OpenClDevice:
             raise Unsupported(
                 f"{self.description.name} runs {variant.name} with {most} threads a group at most"
             )
-        return Kernel(variant, program, handle, defined["THREADS"], self.gives_binaries)
+        return OpenClKernel(variant, program, handle, defined["THREADS"], self.gives_binaries)
 
-    def record(self, commands: Sequence[Command], *, timed: bool) -> "Recording":
+    def record(self, commands: Sequence[Command], *, timed: bool) -> "OpenClRecording":
         with checked("binding a kernel"):
             queue = self._timed_queue if timed else self._queue
-            return Recording(queue, [_bind(queue, command) for command in commands], timed)
+            return OpenClRecording(queue, [_bind(queue, command) for command in commands], timed)
 
     @functools.cached_property
     def _timed_queue(self) -> cl.CommandQueue:
         return cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
 
 
-class Buffer:
+class OpenClBuffer:
     def __init__(self, queue: cl.CommandQueue, handle: cl.Buffer, nbytes: int) -> None:
         self._queue = queue
         self.handle = handle
@@ -100,7 +100,7 @@ class Buffer:
             self.handle.release()
 
 
-class Kernel(NamedTuple):
+class OpenClKernel(NamedTuple):
     variant: Variant
     program: cl.Program
     handle: cl.Kernel
@@ -114,7 +114,7 @@ class Kernel(NamedTuple):
             return bytes(cast(list[bytes], self.program.get_info(cl.program_info.BINARIES))[0])
 
 
-class Recording:
+class OpenClRecording:
     """OpenCL has no command buffers, but it binds and enqueues a kernel in microseconds."""
 
     def __init__(self, queue: cl.CommandQueue, enqueues: list[Callable[[], cl.Event]], timed: bool) -> None:
@@ -126,9 +126,9 @@ class Recording:
         with checked("running kernels"):
             try:
                 copy = functools.partial(cl.enqueue_copy, self._queue, is_blocking=False)
-                sent = [copy(cast(Buffer, buffer).handle, array) for buffer, array in writes]
+                sent = [copy(cast(OpenClBuffer, buffer).handle, array) for buffer, array in writes]
                 events = [enqueue() for enqueue in self._enqueues]
-                read = [copy(array, cast(Buffer, buffer).handle) for buffer, array in reads]
+                read = [copy(array, cast(OpenClBuffer, buffer).handle) for buffer, array in reads]
                 cl.wait_for_events(sent + events + read)  # unlike finish, it reports a command that failed
             except BaseException:
                 with suppress(cl.Error):
@@ -142,11 +142,11 @@ class Recording:
 
 def _bind(queue: cl.CommandQueue, command: Command) -> Callable[[], cl.Event]:
     if isinstance(command, Copy):
-        source, target = cast(Buffer, command.source).handle, cast(Buffer, command.target).handle
+        source, target = cast(OpenClBuffer, command.source).handle, cast(OpenClBuffer, command.target).handle
         where = {"src_offset": command.source_offset, "dst_offset": command.target_offset}
         return functools.partial(cl.enqueue_copy, queue, target, source, byte_count=command.nbytes, **where)
-    kernel = cast(Kernel, command.kernel)
-    buffers = (cast(Buffer, buffer).handle for buffer in command.buffers)
+    kernel = cast(OpenClKernel, command.kernel)
+    buffers = (cast(OpenClBuffer, buffer).handle for buffer in command.buffers)
     x, y, z = command.groups
     sizes = (x * kernel.threads, y, z), (kernel.threads, 1, 1)
     return functools.partial(kernel.handle, queue, *sizes, *buffers, command.args)

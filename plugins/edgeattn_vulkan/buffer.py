@@ -39,7 +39,7 @@ def choose_type(types: Sequence[int], allowed: int, *, mappable: bool, unified: 
     return max(fitting, key=merit)
 
 
-class Buffer:
+class VulkanBuffer:
     def __init__(
         self, device: Any, types: Sequence[int], nbytes: int, *, mappable: bool, unified: bool
     ) -> None:

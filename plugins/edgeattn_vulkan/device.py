@@ -10,8 +10,8 @@ from edgeattn.errors import Unsupported
 from edgeattn.gpu.device import ARGS_BYTES, Command, Description, Variant
 from edgeattn_vulkan import spirv
 from edgeattn_vulkan.api import FAILURES, checked, vk
-from edgeattn_vulkan.buffer import Buffer, memory_types
-from edgeattn_vulkan.recording import Kernel, Queue, Recording
+from edgeattn_vulkan.buffer import VulkanBuffer, memory_types
+from edgeattn_vulkan.recording import Queue, VulkanKernel, VulkanRecording
 
 _GROUP_SIZE_ID = 100  # in dialect.glsl
 
@@ -35,24 +35,28 @@ class VulkanDevice:
             vk.vkGetPhysicalDeviceProperties(physical).limits.timestampPeriod * 1e-9,
         )
 
-    def allocate(self, nbytes: int, *, mappable: bool) -> Buffer:
-        return Buffer(self._device, self._types, nbytes, mappable=mappable, unified=self.description.unified)
+    def allocate(self, nbytes: int, *, mappable: bool) -> VulkanBuffer:
+        return VulkanBuffer(
+            self._device, self._types, nbytes, mappable=mappable, unified=self.description.unified
+        )
 
-    def build(self, variant: Variant, binary: bytes | None) -> Kernel:
+    def build(self, variant: Variant, binary: bytes | None) -> VulkanKernel:
         shader = spirv.load(spirv.file_name(variant))
         try:
             layouts = self._layouts(shader.buffers)
-            return Kernel(variant, *layouts, *self._pipeline(shader, variant, layouts[1], binary or b""))
+            return VulkanKernel(
+                variant, *layouts, *self._pipeline(shader, variant, layouts[1], binary or b"")
+            )
         except FAILURES as error:  # Vulkan has no compiler's log
             raise Unsupported(
                 f"kernel {variant.name} does not build on {self.description.name}: {error!r}"
             ) from error
 
-    def record(self, commands: Sequence[Command], *, timed: bool) -> Recording:
+    def record(self, commands: Sequence[Command], *, timed: bool) -> VulkanRecording:
         if timed and not self._queue.timestamp_bits:
             raise Unsupported(f"{self.description.name} cannot time its kernels")
         with checked("recording commands"):
-            return Recording(self._queue, commands, timed)
+            return VulkanRecording(self._queue, commands, timed)
 
     def _own(self, handle: Any, destroy: Any) -> Any:
         self._undo.callback(destroy, self._device, handle, None)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from edgeattn.gpu.device import Command, Copy, Dispatch, Transfer, Variant
 from edgeattn_vulkan.api import FAILURES, checked, require, vk
-from edgeattn_vulkan.buffer import Buffer
+from edgeattn_vulkan.buffer import VulkanBuffer
 
 _STAGES = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
 _WRITES = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
@@ -25,7 +25,7 @@ class Queue(NamedTuple):
     tick_seconds: float
 
 
-class Kernel(NamedTuple):
+class VulkanKernel(NamedTuple):
     variant: Variant
     set_layout: Any
     layout: Any
@@ -36,7 +36,7 @@ class Kernel(NamedTuple):
         return self.cache
 
 
-class Recording:
+class VulkanRecording:
     def __init__(self, queue: Queue, commands: Sequence[Command], timed: bool) -> None:
         self._queue = queue
         self._stamps = len(commands) + 1 if timed else 0
@@ -66,7 +66,7 @@ class Recording:
     def run(self, writes: Sequence[Transfer], reads: Sequence[Transfer]) -> list[float]:
         device, fences = self._queue.device, self._fences
         for buffer, array in writes:
-            cast(Buffer, buffer).like(array)[...] = array
+            cast(VulkanBuffer, buffer).like(array)[...] = array
         with checked("running kernels"):
             try:
                 require(vk.lib.vkResetFences(device, 1, fences))
@@ -77,7 +77,7 @@ class Recording:
                     vk.vkQueueWaitIdle(self._queue.handle)
                 raise
             for buffer, array in reads:
-                array[...] = cast(Buffer, buffer).like(array)
+                array[...] = cast(VulkanBuffer, buffer).like(array)
             return self._seconds() if self._stamps else []
 
     def free(self) -> None:
@@ -100,7 +100,7 @@ class Recording:
         vk.vkEndCommandBuffer(buffer)
 
     def _dispatch(self, dispatch: Dispatch) -> None:
-        device, buffer, kernel = self._queue.device, self._buffer, cast(Kernel, dispatch.kernel)
+        device, buffer, kernel = self._queue.device, self._buffer, cast(VulkanKernel, dispatch.kernel)
         info = vk.VkDescriptorSetAllocateInfo(
             descriptorPool=self._descriptors, pSetLayouts=[kernel.set_layout]
         )
@@ -136,4 +136,4 @@ class Recording:
 
 
 def _handle(buffer: object) -> Any:
-    return cast(Buffer, buffer).handle
+    return cast(VulkanBuffer, buffer).handle

@@ -7,9 +7,9 @@ import pytest
 import exports
 import gpus
 from commands import assert_mistake, edgeattn_here
-from edgeattn.bench.lap import Course, Lap, apart, run_lap
 from edgeattn.bench.profile import profile
 from edgeattn.bench.results import in_turns, with_spread
+from edgeattn.bench.run import BenchmarkRun, Workload, apart, measure
 from edgeattn.errors import Error, OutOfMemory
 from edgeattn.graph import fuse_decoder
 from edgeattn.program.fused import Fused
@@ -40,7 +40,7 @@ def test_it_measures_beside_onnxruntime_and_draws_and_profiles(folder, tmp_path)
 
 def profiled(name, backend, folder):
     fuse_decoder(exports.path(name), folder)
-    found = profile(Fused.read(folder), Course(9, 2), backend=backend, kv="int8", threads=1)
+    found = profile(Fused.read(folder), Workload(9, 2), backend=backend, kv="int8", threads=1)
     return found.prefill, found.decode
 
 
@@ -80,7 +80,7 @@ def test_a_mistake_is_told_before_anything_is_measured(folder, flags, words):
     assert_mistake(edgeattn_here("bench", folder, *flags), *words)
 
 
-def test_a_lap_reads_the_whole_context_and_then_decodes_that_many_tokens():
+def test_a_run_reads_the_whole_context_and_then_decodes_that_many_tokens():
     answers = []
 
     def continued(prompt):
@@ -89,23 +89,25 @@ def test_a_lap_reads_the_whole_context_and_then_decodes_that_many_tokens():
             answers[-1][1] += 1
             yield 0
 
-    run_lap(continued, 100, Course(2000, 7))
+    measure(continued, 100, Workload(2000, 7))
     assert answers == [[64, 1 + 4], [2000, 1 + 7]]
 
 
 def test_one_that_fails_keeps_its_reason_while_the_others_take_their_turns():
     turns = []
 
-    def sturdy(course):
-        turns.append(course.context)
-        return Lap(len(turns), 1, None)
+    def sturdy(workload):
+        turns.append(workload.context)
+        return BenchmarkRun(len(turns), 1, None)
 
-    def frail(course):
-        if course.context > 1:
+    def frail(workload):
+        if workload.context > 1:
             raise OutOfMemory("too long")
-        return Lap(1, 1, 5)
+        return BenchmarkRun(1, 1, 5)
 
-    results = in_turns({"frail": frail, "sturdy": sturdy}, [Course(1, 1), Course(2, 1)], 3, lambda *_: None)
+    results = in_turns(
+        {"frail": frail, "sturdy": sturdy}, [Workload(1, 1), Workload(2, 1)], 3, lambda *_: None
+    )
     assert turns == [1, 2] * 3
     assert [(each.failure, each.prefill_rates) for each in results] == [
         (None, [1, 1, 1]),

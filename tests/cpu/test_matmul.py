@@ -9,7 +9,7 @@ import pytest
 
 from edgeattn.program.weights import Blocks, Constants, Files, Matrix
 from edgeattn_cpu import library, packing
-from matmuls import SAMPLE, Case, Matmul, check_accuracy, check_same_bits
+from matmuls import SAMPLE, Matmul, MatmulCase, check_accuracy, check_same_bits
 
 pytestmark = pytest.mark.native
 
@@ -35,7 +35,7 @@ def test_matrices_of_random_shapes_and_formats(isa):
         bits, inputs = int(random.choice([4, 4, 8, 8, 16, 32])), int(2 ** random.uniform(0, 12.3))
         block = int(random.choice([16, 32, 32, 64, 128, 256, 1 << 40]))
         flags = (bool(flag and bits <= 8) for flag in random.integers(2, size=4))
-        case = Case(bits, inputs, int(random.integers(1, 70)), block, *flags)
+        case = MatmulCase(bits, inputs, int(random.integers(1, 70)), block, *flags)
         check_accuracy(isa, case, rows=int(random.integers(1, 20)))
         check_same_bits(isa, case, rows=13, counts=[1, 4], cuts=[(10, 16)])
 
@@ -59,7 +59,7 @@ def test_no_integer_sum_overflows_when_every_byte_is_at_its_limit(isa, bits):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_int8_activations_cost_under_one_percent_at_any_magnitude(isa, bits):
     random = np.random.default_rng(bits)
-    matrix, files = Case(bits, 512, 64).matrix(random)
+    matrix, files = MatmulCase(bits, 512, 64).matrix(random)
     x = random.standard_normal((7, 512)) * 10.0 ** np.arange(-24, 25, 8)[:, None]
     exact = x @ matrix.dense(files).T
     error = np.linalg.norm(Matmul(isa, matrix, files, True)(x) - exact, axis=1) / np.linalg.norm(

@@ -13,7 +13,7 @@ import edgeattn
 from edgeattn import testing
 from edgeattn.plugin import HostAllocator, Target
 from edgeattn.program.ops import FUNCTIONS, Activation, Elementwise, Gather, Input, MatMul, Norm
-from edgeattn.program.weights import Files, Matrix, Stored
+from edgeattn.program.weights import Files, Matrix, TensorRef
 from edgeattn_cpu import CpuBackend, library
 from sample_program import SPEC, Interpreted, Sample, attending, compiled, error, new_pool
 
@@ -170,7 +170,7 @@ def test_a_loaded_model_no_longer_needs_its_file(tmp_path, turned):
     sample, path = Sample(32), tmp_path / "weights"
     weights, x = sample.normal(700, 700), sample.normal(2, 700)
     path.write_bytes(b"odd" + weights.tobytes())
-    matrix = Matrix(Stored("weights", 3, "float32", (700, 700)), 700, 0, 700, turned)
+    matrix = Matrix(TensorRef("weights", 3, "float32", (700, 700)), 700, 0, 700, turned)
     sample.ops = {"x": Input("x", 700), "head": MatMul("x", (matrix,))}
     with compiled(sample.program(), Files(tmp_path, b"", ["weights"])) as executable:
         for content in (bytes(weights.nbytes + 3), b""):

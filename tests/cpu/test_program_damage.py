@@ -12,7 +12,7 @@ from edgeattn.op import Rotation
 from edgeattn.plugin import StepPlan
 from edgeattn.program.fused import Lowered
 from edgeattn.program.ops import Input, Join, MatMul
-from edgeattn.program.weights import Files, Matrix, Stored
+from edgeattn.program.weights import Files, Matrix, TensorRef
 from edgeattn.testing import GuardedAllocator
 from sample_program import Interpreted, Sample, attending, compiled, error, new_pool
 
@@ -97,7 +97,7 @@ def test_weights_cannot_be_much_larger_than_their_files(outputs, matmuls, messag
     sample, allocator = Sample(32), GuardedAllocator()
     sample.ops = {"x": Input("x", 70)}
     for at in range(matmuls):
-        matrix = Matrix(Stored("", 4 * at, "float32", (outputs, 70)), 70, 0, outputs)
+        matrix = Matrix(TensorRef("", 4 * at, "float32", (outputs, 70)), 70, 0, outputs)
         sample.ops[str(at)] = MatMul("x", (matrix,))
     with pytest.raises(BadInput, match=message):
         compiled(sample.program(["0"]), sample.files, allocators=(allocator, allocator))

@@ -14,7 +14,7 @@ PASTS = (0, 0, 200, 1000, 4050, 4580, 9180)
 
 
 @dataclass
-class Tokens:
+class Projections:
     q: np.ndarray
     k: np.ndarray
     v: np.ndarray
@@ -23,10 +23,10 @@ class Tokens:
         return len(self.q)
 
     def __getitem__(self, part):
-        return Tokens(self.q[part], self.k[part], self.v[part])
+        return Projections(self.q[part], self.k[part], self.v[part])
 
 
-class Layer:
+class RandomLayer:
     """An attention layer of random shape and options, with a past and a prompt."""
 
     def __init__(self, seed, kv):
@@ -62,7 +62,7 @@ class Layer:
     def draw(self, count):
         kv_heads, dim, value_dim = (self.settings[name] for name in ("kv_heads", "head_dim", "value_dim"))
         shapes = (self.heads, dim), (kv_heads, dim), (kv_heads, value_dim)
-        return Tokens(*(self.rng.standard_normal((count, *shape), np.float32) for shape in shapes))
+        return Projections(*(self.rng.standard_normal((count, *shape), np.float32) for shape in shapes))
 
     def _draw_mask(self):
         """(heads or 1, the prompt's queries, keys), which hides a run of keys from each row, and more."""
@@ -141,7 +141,7 @@ def bits(x):
 
 def assert_same_bits(seeds, kv, path):
     for seed in seeds:
-        layer = Layer(seed, kv)
+        layer = RandomLayer(seed, kv)
         expected = read_whole(layer)
         assert np.isfinite(expected[:-1]).all() and expected[:-1].any(), f"seed {seed}"
         np.testing.assert_array_equal(bits(read_eventfully(layer, path)), bits(expected), f"seed {seed}")

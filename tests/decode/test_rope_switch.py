@@ -11,7 +11,7 @@ import edgeattn
 import exports
 from edgeattn.decode.decoder import Decoder
 from edgeattn.graph import fuse_decoder
-from edgeattn.graph.lengths import Lengths
+from edgeattn.graph.lengths import LengthLimits
 from edgeattn.program.fused import Fused
 from exports import Loop
 
@@ -125,7 +125,7 @@ def test_a_format_1_manifest_gets_its_switch_from_the_graph(tmp_path):
 
 
 def test_a_format_1_graph_that_measures_each_slice_runs_only_up_to_its_switch(tmp_path, monkeypatch):
-    monkeypatch.setattr("edgeattn.graph.decoder.feed_length", lambda builder: Lengths(None, None))
+    monkeypatch.setattr("edgeattn.graph.decoder.feed_length", lambda builder: LengthLimits(None, None))
     source = scaled_llama(tmp_path, SWITCHES["largest position plus one"])
     decoder = open_decoder(fused(source, tmp_path))
     logits = decoder.forward([(decoder.manager.new(), IDS[:32])])

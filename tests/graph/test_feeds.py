@@ -25,7 +25,7 @@ from edgeattn.program.fused import Lowered
 from edgeattn.program.manifest import Generation, Manifest
 from edgeattn.program.ops import Attend, Gather, Input, Program, Routine
 from edgeattn.program.typed import parse
-from edgeattn.program.weights import Constants, Files, Matrix, Stored
+from edgeattn.program.weights import Constants, Files, Matrix, TensorRef
 from edgeattn_models.loading.prepared import PreparedFolder
 from test_release_1 import MODELS, stored
 
@@ -102,8 +102,9 @@ def test_a_folder_of_format_1_gets_feeds_with_neither_onnx_nor_onnxruntime(tmp_p
     environment = phone.environment(tmp_path / "lacking") | {"EDGEATTN_CACHE": str(tmp_path / "cache")}
     (tmp_path / "lacking" / "onnxruntime.py").write_text("raise ModuleNotFoundError")
     code = """if True:
-        import pathlib, sys, edgeattn_models.loading.prepared as prepared
-        assert prepared.PreparedFolder(pathlib.Path(sys.argv[1]), None).read(None).fused.manifest.generation.feeds
+        import pathlib, sys
+        from edgeattn_models.loading.prepared import PreparedFolder
+        assert PreparedFolder(pathlib.Path(sys.argv[1]), None).read(None).fused.manifest.generation.feeds
     """
     subprocess.run([sys.executable, "-c", code, stored("llama") / "prepared"], env=environment, check=True)
 
@@ -258,7 +259,7 @@ def test_a_position_s_angles_are_the_same_bits_however_they_are_asked_for():
 
 def test_a_table_is_read_at_load_and_ends_where_it_ends(tmp_path):
     CONSTANTS["noise"].tofile(tmp_path / "table")
-    feeds = Feeds({}, {"cos": Table(Stored("table", 0, "float32", (432, 3)), 2)})
+    feeds = Feeds({}, {"cos": Table(TensorRef("table", 0, "float32", (432, 3)), 2)})
     feeder, ids = Feeder(feeds, Files(tmp_path, b"", ["table"])), np.zeros(1, np.int64)
     (tmp_path / "table").write_bytes(b"")
     np.testing.assert_array_equal(feeder(ids, [(431, 1, False)], ids)["cos"], CONSTANTS["noise"][431:, :2])
@@ -266,7 +267,7 @@ def test_a_table_is_read_at_load_and_ends_where_it_ends(tmp_path):
         feeder(ids, [(432, 1, False)], ids)
 
 
-WAVE, CELLS = Wave("cos", (1.0,)), Stored("", 0, "float32", (8, 2))
+WAVE, CELLS = Wave("cos", (1.0,)), TensorRef("", 0, "float32", (8, 2))
 
 
 @pytest.mark.parametrize(

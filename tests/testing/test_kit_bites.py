@@ -15,11 +15,11 @@ from planted import planted
 
 
 def changing_the_spec(change):
-    class Pool(HostPool):
+    class FaultyPool(HostPool):
         def attend(self, plan, layer, spec, q, k, v):
             return super().attend(plan, layer, replace(spec, **change(spec)), q, k, v)
 
-    return Pool
+    return FaultyPool
 
 
 def ignoring(**defaults):

@@ -36,7 +36,7 @@ class Scarce(HostAllocator):
         self.held -= block.nbytes
 
 
-class Gpu:
+class FakeGpu:
     """A backend that `auto` prefers. Its device takes `room` pages, and is lost after `steps` calls."""
 
     name, interface, priority = "gpu", 1, 1000
@@ -49,7 +49,7 @@ class Gpu:
     def pool(self, layout, allocator, target):
         gpu = self
 
-        class Pool(HostPool):
+        class FakeGpuPool(HostPool):
             def resize(self, pages):
                 allocator.free(allocator.allocate(1, "device"))
                 if pages > gpu.room:
@@ -69,12 +69,12 @@ class Gpu:
                     raise edgeattn.OutOfMemory("no room for scratch")
                 return super().attend(plan, *arguments)
 
-        return Pool(self._host, layout, allocator)
+        return FakeGpuPool(self._host, layout, allocator)
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setitem(registry.registry().backends, "gpu", Gpu())
+    monkeypatch.setitem(registry.registry().backends, "gpu", FakeGpu())
     return registry.registry().backends["gpu"]
 
 

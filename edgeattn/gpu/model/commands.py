@@ -9,7 +9,7 @@ from edgeattn.gpu.device import Buffer, Command, Copy, Dispatch
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.model.packing import PANEL
 from edgeattn.gpu.model.tiling import Tile, plain
-from edgeattn.gpu.model.weights import Piece, Vectors, Weights
+from edgeattn.gpu.model.weights import GpuWeights, Piece, Vectors
 from edgeattn.gpu.tiling import Role, plain_threads
 from edgeattn.op.rounding import ceil_div
 from edgeattn.program.ops import FUNCTIONS, Activation, Elementwise, Gather, Join, MatMul, Norm, Op
@@ -45,8 +45,8 @@ class Kernels:
         }
 
 
-class Writer:
-    def __init__(self, kernels: Kernels, weights: Weights, placed: Mapping[str, Placed]) -> None:
+class CommandWriter:
+    def __init__(self, kernels: Kernels, weights: GpuWeights, placed: Mapping[str, Placed]) -> None:
         self._kernels, self._weights, self._placed = kernels, weights, placed
 
     def tokenwise(self, name: str, op: Op) -> Iterator[Work]:

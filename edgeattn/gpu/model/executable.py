@@ -9,15 +9,15 @@ import numpy as np
 
 from edgeattn.errors import BadInput
 from edgeattn.gpu import plan as planning
-from edgeattn.gpu.attention import SUBMIT_WORK, Attention, Buffers
+from edgeattn.gpu.attention import SUBMIT_WORK, AttentionKernels, Buffers
 from edgeattn.gpu.device import Buffer, Command, Transfer
 from edgeattn.gpu.gpu import Gpu, Submit
-from edgeattn.gpu.memory import Memory, Port
+from edgeattn.gpu.memory import Memory, StagedBuffer
 from edgeattn.gpu.model import rows
-from edgeattn.gpu.model.commands import Kernels, Placed, Work, Writer
-from edgeattn.gpu.model.weights import Weights
+from edgeattn.gpu.model.commands import CommandWriter, Kernels, Placed, Work
+from edgeattn.gpu.model.weights import GpuWeights
 from edgeattn.gpu.pool import GpuPool
-from edgeattn.gpu.scratch import Scratch
+from edgeattn.gpu.scratch import GpuScratch
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.plugin import Allocator
 from edgeattn.plugin.compiling import Attending
@@ -35,13 +35,13 @@ _INDICES, _FOR_ATTENTION = "indices", ("queries", "partials", "scores")
 class _Slice:
     """A part of one step's attention, planned once for all the layers that it suits."""
 
-    kernels: Attention
+    kernels: AttentionKernels
     band: int
     plan: planning.Plan
     multiplies: int
 
 
-class _Routine:
+class _PlacedRoutine:
     """A routine, where its ops' rows lie, and how many the last run had."""
 
     def __init__(self, routine: Routine, specs: Sequence[AttentionSpec]) -> None:
@@ -68,9 +68,9 @@ class _Routine:
 
 
 class _Recorded(NamedTuple):
-    ports: list[Port]
+    ports: list[StagedBuffer]
     """For what a run sends: indices, each slice's plan, and each band of each Input."""
-    results: list[Port]
+    results: list[StagedBuffer]
     """Each band of each output."""
 
 
@@ -85,13 +85,13 @@ class GpuExecutable:
         allocators: tuple[Allocator, Allocator],
     ) -> None:
         self._gpu, self._kernels = gpu, kernels
-        self._routines = [_Routine(each, specs) for each in program.routines]
+        self._routines = [_PlacedRoutine(each, specs) for each in program.routines]
         self._memory = Memory(gpu, allocators[0])
-        self._scratch = Scratch(Memory(gpu, allocators[1]))
+        self._scratch = GpuScratch(Memory(gpu, allocators[1]))
         self._recorded = _Recorded([], [])
         try:
             ops = [op for each in program.routines for op in each.ops.values()]
-            self._weights = Weights(self._memory, ops, files)
+            self._weights = GpuWeights(self._memory, ops, files)
         except BaseException:
             self.close()
             raise
@@ -158,7 +158,7 @@ class GpuExecutable:
 
     def _record(
         self,
-        own: _Routine,
+        own: _PlacedRoutine,
         slices: Mapping[Attending, Sequence[_Slice]],
         index_bytes: int,
         key: Hashable,
@@ -184,7 +184,7 @@ class GpuExecutable:
 
     def _reserve(
         self, crossing: list[_Need], inner: list[_Need]
-    ) -> tuple[dict[Hashable, Port], dict[Hashable, Buffer]]:
+    ) -> tuple[dict[Hashable, StagedBuffer], dict[Hashable, Buffer]]:
         """The ports of what crosses to or from the host, and the device's side of every buffer."""
         sizes: dict[Hashable, int] = {}
         for place, nbytes in crossing + inner:
@@ -197,12 +197,12 @@ class GpuExecutable:
 
     def _works(
         self,
-        own: _Routine,
+        own: _PlacedRoutine,
         slices: Mapping[Attending, Sequence[_Slice]],
         buffers: Mapping[Hashable, Buffer],
     ) -> Iterator[Work]:
         placed = {name: own.placed(name, buffers) for name in own.slots}
-        writer, indices_at = Writer(self._kernels, self._weights, placed), 1
+        writer, indices_at = CommandWriter(self._kernels, self._weights, placed), 1
         for name, op in own.routine.ops.items():
             if isinstance(op, Gather):
                 yield from writer.gather(name, op, buffers[_INDICES], indices_at)
@@ -219,7 +219,7 @@ class GpuExecutable:
                 yield from writer.tokenwise(name, op)
 
 
-def _indices(own: _Routine, op: Gather, host: Mapping[str, Array]) -> list[int]:
+def _indices(own: _PlacedRoutine, op: Gather, host: Mapping[str, Array]) -> list[int]:
     """Checked, so that no kernel reads out of bounds. As in ONNX, a negative one counts from the end."""
     count = sum(own.extents[x].rows if isinstance(x, str) else x.outputs for x in op.sources)
     indices = host[op.indices].ravel().tolist()
@@ -229,7 +229,7 @@ def _indices(own: _Routine, op: Gather, host: Mapping[str, Array]) -> list[int]:
     return [index % count for index in indices]
 
 
-def _in_bands(own: _Routine, arrays: Mapping[str, Array]) -> list[Array]:
+def _in_bands(own: _PlacedRoutine, arrays: Mapping[str, Array]) -> list[Array]:
     return [x[band.start : band.stop] for name, x in arrays.items() for band in own.extents[name].bands()]
 
 

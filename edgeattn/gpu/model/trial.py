@@ -31,7 +31,7 @@ from edgeattn.program.ops import (
     Program,
     Routine,
 )
-from edgeattn.program.weights import Blocks, Constants, Files, Matrix, Stored
+from edgeattn.program.weights import Blocks, Constants, Files, Matrix, TensorRef
 
 _LIMIT = 1e-4
 
@@ -92,7 +92,7 @@ class ProgramTrial:
 
     def compiled(self, ops: dict[str, Op], outputs: list[str]) -> GpuExecutable:
         routine = Routine(
-            ops, {name: Output(name, "float32", None) for name in outputs}, Stored("", 0, "uint8", (0,))
+            ops, {name: Output(name, "float32", None) for name in outputs}, TensorRef("", 0, "uint8", (0,))
         )
         allocators = (HostAllocator(), HostAllocator())
         return GpuExecutable(self._gpu, self._kernels, Program((routine,)), self._files, [], allocators)
@@ -115,7 +115,7 @@ class ProgramTrial:
     def _files(self) -> Files:
         return Files(Path(), bytes(self._constants.data))
 
-    def _vector(self, size: int) -> Stored:
+    def _vector(self, size: int) -> TensorRef:
         return self._constants.add(self._normal(size))
 
     def _normal(self, *shape: int) -> Array:

@@ -15,7 +15,7 @@ from edgeattn.op import Array
 from edgeattn.op.rounding import ceil_div, round_up
 from edgeattn.plugin.memory import format_bytes
 from edgeattn.program.ops import Elementwise, MatMul, Norm, Op, matrices
-from edgeattn.program.weights import Files, Matrix, Stored
+from edgeattn.program.weights import Files, Matrix, TensorRef
 
 _BUFFER_BYTES = 2**28  # a driver finds room for these more easily than for gigabytes in one piece
 _STREAM_BYTES = 2**21
@@ -49,7 +49,7 @@ class Vectors(NamedTuple):
     bias_at: int
 
 
-class Weights:
+class GpuWeights:
     def __init__(self, memory: Memory, ops: Iterable[Op], files: Files) -> None:
         self._files = files
         self._limit = min(memory.buffer_bytes, _BUFFER_BYTES)
@@ -57,7 +57,7 @@ class Weights:
         self._contents: list[tuple[int, _Content]] = []
         self._matmuls: dict[tuple[object, ...], list[Piece]] = {}
         self._tables: dict[Matrix, list[Piece]] = {}
-        self._vectors: dict[tuple[Stored | None, ...], Vectors] = {}
+        self._vectors: dict[tuple[TensorRef | None, ...], Vectors] = {}
         # Matmuls come first, so that a table finds the head that it is tied to.
         for op in sorted(ops, key=lambda op: not isinstance(op, MatMul)):
             if isinstance(op, MatMul):

@@ -16,7 +16,7 @@ import numpy as np
 from edgeattn.graph.feeds import terms
 from edgeattn.graph.messages import DTYPES, Node
 from edgeattn.op import Array
-from edgeattn.program.weights import Files, Stored
+from edgeattn.program.weights import Files, TensorRef
 
 UNPROVEN = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 _MOST_ELEMENTS = 4096  # of what an op makes. Only a table is larger.
@@ -32,7 +32,7 @@ class Value:
     """The axis of tokens, counted from the end. It has size 1 in `elements`."""
     count: str | None = None
     """What that axis counts: tokens, or rows of logits."""
-    stored: Stored | None = None
+    stored: TensorRef | None = None
     """Where a table of floats lies."""
 
     @property
@@ -60,7 +60,7 @@ def evaluate(nodes: Sequence[Node], inputs: dict[str, Value], files: Files, offs
 def _constant(node: Node, files: Files, offset: int) -> Value:
     tensor = node.attributes["value"]
     place = tensor.place(offset) if tensor.dtype in ("float16", "float32") else None
-    stored = Stored(place[0], place[1], tensor.dtype, tensor.shape) if place else None
+    stored = TensorRef(place[0], place[1], tensor.dtype, tensor.shape) if place else None
     return Value(tensor.array(files), tensor.dtype, stored=stored)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from edgeattn.op import Array
-from edgeattn.program.weights import Stored
+from edgeattn.program.weights import TensorRef
 
 _INTEGERS = ("int32", "int64")
 _WIDE_FLOATS = ("float32", "float64")
@@ -52,7 +52,7 @@ class Cell:
     """table[position + offset, column]"""
 
     table: Array
-    stored: Stored | None
+    stored: TensorRef | None
     offset: int
     column: int
 

@@ -15,14 +15,14 @@ from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Facts
 from edgeattn.graph.lowering import pooling
 from edgeattn.graph.lowering.folding import fold
-from edgeattn.graph.lowering.host import Host
+from edgeattn.graph.lowering.host import HostGraph
 from edgeattn.graph.lowering.rules import RULES
 from edgeattn.graph.lowering.walk import Walk
 from edgeattn.graph.nodes import FLOATS, RESHAPES, WRONG_GRAPH, NoMatch, attribute, made_by, required
 from edgeattn.program.fused import Lowered
 from edgeattn.program.manifest import OP, Attention, Cache
 from edgeattn.program.ops import Gather, Output, Program, Routine, operands, widths
-from edgeattn.program.weights import Constants, Stored
+from edgeattn.program.weights import Constants, TensorRef
 
 _OUTPUT_TYPES = {ir.DataType.FLOAT: "float32", ir.DataType.FLOAT16: "float16"}
 
@@ -34,7 +34,7 @@ def lower(
     try:
         routines = []
         for when, branch, outputs in _branches(graph):
-            walk = Walk(Builder(facts, branch), Host(facts), constants, attentions, RULES)
+            walk = Walk(Builder(facts, branch), HostGraph(facts), constants, attentions, RULES)
             routines.append(_routine(walk, outputs, caches, when, generating))
         return Lowered.of(Program(tuple(routines)), bytes(constants.data))
     except NoMatch as obstacle:
@@ -92,7 +92,7 @@ def _routine(
     if caches[cache].lengths and moves_rows:  # padding is taken out before such a program runs
         raise NoMatch("it moves rows between tokens, and its cache leaves out padding")
 
-    def stored(part: Host) -> Stored:
+    def stored(part: HostGraph) -> TensorRef:
         return walk.constants.add(np.frombuffer(part.serialize(), np.uint8))
 
     named = None if generating else host.output(builder.sizes(sizes))

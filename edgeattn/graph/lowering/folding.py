@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from edgeattn.program.ops import Elementwise, Join, MatMul, Norm, Op, operands
-from edgeattn.program.weights import Constants, Stored
+from edgeattn.program.weights import Constants, TensorRef
 
 # What each op does last, in order. A stage can be filled in while it and all later ones are empty.
 _STAGES: dict[type, tuple[str, ...]] = {
@@ -58,7 +58,9 @@ class _Pass:
         """The op, if it has one reader."""
         return self.ops[name] if len(self.readers[name]) == 1 else None
 
-    def joined(self, vectors: Sequence[Stored | None], widths: Sequence[int], default: int) -> Stored | None:
+    def joined(
+        self, vectors: Sequence[TensorRef | None], widths: Sequence[int], default: int
+    ) -> TensorRef | None:
         if not any(vectors):
             return None
         parts = itertools.zip_longest(vectors, widths)

@@ -9,7 +9,7 @@ from edgeattn.graph.nodes import NoMatch, label, subgraphs
 from edgeattn.program.manifest import DOMAIN
 
 
-class Host:
+class HostGraph:
     """Copies what is asked of it into a graph of its own. Equal nodes become one, so layers share angles."""
 
     def __init__(self, facts: Facts) -> None:

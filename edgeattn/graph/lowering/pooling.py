@@ -7,7 +7,7 @@ A device has no kernel for them, and they are too little work to deserve one.
 
 import onnx_ir as ir
 
-from edgeattn.graph.lowering.host import Host
+from edgeattn.graph.lowering.host import HostGraph
 from edgeattn.graph.lowering.walk import Walk
 from edgeattn.graph.nodes import FLOATS, kind, made_by
 from edgeattn.graph.sizes import Size, product
@@ -16,7 +16,9 @@ _OVER_TOKENS = ("ReduceSum", "ReduceMean", "ReduceMax")
 _LENGTHS = ("ReduceL2", "LpNormalization")
 
 
-def cut_off(walk: Walk, outputs: dict[str, ir.Value], batch: Size) -> tuple[dict[str, ir.Value], Host | None]:
+def cut_off(
+    walk: Walk, outputs: dict[str, ir.Value], batch: Size
+) -> tuple[dict[str, ir.Value], HostGraph | None]:
     """The outputs, with the rows to pool in place of the pooled ones, and the graph that pools them."""
     facts = walk.facts
 
@@ -38,7 +40,7 @@ def cut_off(walk: Walk, outputs: dict[str, ir.Value], batch: Size) -> tuple[dict
     if not ends:
         return outputs, None
 
-    tail, rest = Host(facts), {name: value for name, value in outputs.items() if name not in ends}
+    tail, rest = HostGraph(facts), {name: value for name, value in outputs.items() if name not in ends}
     pending, seen = list(ends.values()), set()
     while pending:
         if (value := pending.pop()) in seen:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from edgeattn.graph.facts import Facts
 from edgeattn.graph.nodes import FLOATS, RESHAPES, NoMatch, attribute, kind, made_by, optional
 from edgeattn.op import Array
-from edgeattn.program.weights import Blocks, Constants, Matrix, Stored
+from edgeattn.program.weights import Blocks, Constants, Matrix, TensorRef
 
 _TYPES = {ir.DataType.FLOAT: "float32", ir.DataType.FLOAT16: "float16"}
 _TYPES |= dict.fromkeys([ir.DataType.UINT8, ir.DataType.UINT4, ir.DataType.INT4], "uint8")
@@ -64,7 +64,7 @@ class Tensors:
             raise NoMatch("its weights are packed for CUDA")
         outputs = attribute(node, "N") if matmul else outputs
         values = self._stored(codes, outputs)
-        points: Stored | int = (dtype == ir.DataType.UINT8) << bits - 1
+        points: TensorRef | int = (dtype == ir.DataType.UINT8) << bits - 1
         if self._facts[zeros].dtype in FLOATS:
             whole = self._float_zeros(node)[0]
             if bits == 4:
@@ -108,7 +108,7 @@ class Tensors:
     def _shape(self, value: ir.Value | None) -> tuple[int, ...]:
         return tuple(map(int, self._facts.shape(value)))  # type: ignore[arg-type]
 
-    def _stored(self, value: ir.Value | None, rows: int, turned: bool = False) -> Stored:
+    def _stored(self, value: ir.Value | None, rows: int, turned: bool = False) -> TensorRef:
         """As a matrix, whatever its shape, so that a table and a head that share their bytes are equal."""
         found = self._behind(value)
         if found is None and value in self._computed:
@@ -123,7 +123,7 @@ class Tensors:
         if rest:
             raise NoMatch("the rows of its weights do not end on whole bytes")
         if isinstance(tensor, ir.ExternalTensor):
-            return Stored(str(tensor.location), tensor.offset or 0, dtype, (rows, columns))  # type: ignore[arg-type]
+            return TensorRef(str(tensor.location), tensor.offset or 0, dtype, (rows, columns))  # type: ignore[arg-type]
         return self._constants.add(np.frombuffer(tensor.tobytes(), dtype).reshape(rows, columns))
 
     def _behind(self, value: ir.Value | None) -> tuple[ir.Value, bool] | None:

@@ -14,13 +14,13 @@ import onnx_ir as ir
 
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Shape
-from edgeattn.graph.lowering.host import Host
+from edgeattn.graph.lowering.host import HostGraph
 from edgeattn.graph.lowering.tensors import Tensors
 from edgeattn.graph.nodes import FLOATS, WRONG_GRAPH, NoMatch, kind, label, optional, subgraphs
 from edgeattn.graph.sizes import Size, product
 from edgeattn.program.manifest import DOMAIN, Attention
 from edgeattn.program.ops import Gather, Input, Op, width_of
-from edgeattn.program.weights import Constants, Matrix, Stored
+from edgeattn.program.weights import Constants, Matrix, TensorRef
 
 Rule: TypeAlias = Callable[["Walk", ir.Node, ir.Value], str]
 """Emits the ops for one output of a node, and names the last."""
@@ -40,7 +40,7 @@ class Walk:
     def __init__(
         self,
         builder: Builder,
-        host: Host,
+        host: HostGraph,
         constants: Constants,
         attentions: Sequence[Attention],
         rules: Mapping[str, Rule],
@@ -100,7 +100,7 @@ class Walk:
             raise NoMatch("its last axis has no fixed size")
         return shape[-1]
 
-    def vector(self, value: ir.Value | None, width: int, times: float = 1) -> Stored | None:
+    def vector(self, value: ir.Value | None, width: int, times: float = 1) -> TensorRef | None:
         """A constant along the last axis, repeated for each head."""
         if value is None:
             return None

@@ -42,7 +42,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Index:
+class FolderIndex:
     format: str
     version: int
     model: Identity
@@ -128,7 +128,7 @@ class PreparedFolder:
             _require_same(self._hashes, json.loads(first))
 
 
-def read_index(path: Path) -> Index:
+def read_index(path: Path) -> FolderIndex:
     fields = read_json(path)
     match fields:
         case {"format": str(kind), "version": int(version)} if kind == FORMAT and version > VERSION:
@@ -140,7 +140,7 @@ def read_index(path: Path) -> Index:
             fields["model"] = {"content": None, "sampled": sampled, "computation": None}
     damaged = BadInput(f"{path} is damaged, or `edgeattn prepare` did not write it: {_AGAIN}")
     try:
-        index: Index = parse(Index, {name: fields[name] for name in Index.__annotations__})
+        index: FolderIndex = parse(FolderIndex, {name: fields[name] for name in FolderIndex.__annotations__})
     except (ValueError, TypeError, KeyError):
         raise damaged from None
     known = index.format == FORMAT and index.version >= 1 and index.weights in (None, *WEIGHTS)

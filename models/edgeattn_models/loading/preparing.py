@@ -23,7 +23,7 @@ from edgeattn_models.loading.prepared import (
     VERSION,
     WEIGHTS_FOLDER,
     Entry,
-    Index,
+    FolderIndex,
     read_index,
 )
 
@@ -43,9 +43,9 @@ def require_vacant(target: Path) -> None:
     raise BadInput(f"{target} {problem}: name a new or an empty folder")
 
 
-def write(origin: ModelFiles, target: Path, progress: Progress | None) -> int:
+def write(model_files: ModelFiles, target: Path, progress: Progress | None) -> int:
     """Into a vacant `target`, which a failure leaves vacant. Returns the bytes written."""
-    model, is_new = origin.read(progress), not target.exists()
+    model, is_new = model_files.read(progress), not target.exists()
     try:
         target.mkdir(parents=True, exist_ok=True)
         with locked(target) as ours:
@@ -56,8 +56,8 @@ def write(origin: ModelFiles, target: Path, progress: Progress | None) -> int:
             _remove_leftovers(target)
             try:
                 (draft := target / _DRAFT).mkdir()
-                with origin.snapshot.unchanged(), model.weights.unchanged():
-                    nbytes = _fill(draft, origin, model, progress)
+                with model_files.snapshot.unchanged(), model.weights.unchanged():
+                    nbytes = _fill(draft, model_files, model, progress)
                 for path in sorted(draft.iterdir(), key=lambda path: path.name == INDEX_FILE):
                     path.rename(target / path.name)
             finally:
@@ -73,11 +73,11 @@ def write(origin: ModelFiles, target: Path, progress: Progress | None) -> int:
                 target.rmdir()
 
 
-def _fill(folder: Path, origin: ModelFiles, model: FusedModel, progress: Progress | None) -> int:
+def _fill(folder: Path, model_files: ModelFiles, model: FusedModel, progress: Progress | None) -> int:
     manifest = model.fused.manifest
     portable = dataclasses.replace(manifest, weights_folder=WEIGHTS_FOLDER)
     dataclasses.replace(model.fused, manifest=portable).write(folder)
-    copies = {name: origin.folder / name for name in TEXT_FILES if (origin.folder / name).exists()}
+    copies = {name: model_files.folder / name for name in TEXT_FILES if (model_files.folder / name).exists()}
     copies |= {f"{WEIGHTS_FOLDER}/{name}": Path(manifest.weights_folder, name) for name in manifest.weights}
     done, total = 0, sum(source.stat().st_size for source in copies.values())
     for name, source in copies.items():
@@ -89,7 +89,7 @@ def _fill(folder: Path, origin: ModelFiles, model: FusedModel, progress: Progres
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     hashes = zip(names, digests.of_files([folder / name for name in names]), strict=True)
     files = {name: Entry((folder / name).stat().st_size, each) for name, each in hashes}
-    index = Index(FORMAT, VERSION, model.identity, origin.weights, files)
+    index = FolderIndex(FORMAT, VERSION, model.identity, model_files.weights, files)
     nbytes = (folder / INDEX_FILE).write_bytes(json.dumps(dataclasses.asdict(index), indent=2).encode())
     return nbytes + sum(entry.bytes for entry in files.values())
 

@@ -26,22 +26,22 @@ _SHORT = 1024  # a prompt below this is over so soon that it is repeated
 _MOST_REPEATS = 5
 
 
-class Course(NamedTuple):
+class Workload(NamedTuple):
     context: int
     """Tokens in the prompt."""
     tokens: int
     """Those that are then decoded, one at a time."""
 
     @property
-    def warm_up(self) -> "Course":
-        return Course(min(self.context, 64), min(self.tokens, 4))
+    def warm_up(self) -> "Workload":
+        return Workload(min(self.context, 64), min(self.tokens, 4))
 
     @property
     def repeats(self) -> int:
         return min(max(_SHORT // self.context, 1), _MOST_REPEATS)
 
 
-class Lap(NamedTuple):
+class BenchmarkRun(NamedTuple):
     prefill: float
     """Tokens a second, up to the first of the answer."""
     decode: float
@@ -49,15 +49,17 @@ class Lap(NamedTuple):
     """The most that the process had resident, from its start."""
 
     @classmethod
-    def of(cls, course: Course, seconds: list[tuple[float, float]], peak_nbytes: int | None) -> "Lap":
+    def of(
+        cls, workload: Workload, seconds: list[tuple[float, float]], peak_nbytes: int | None
+    ) -> "BenchmarkRun":
         """From the times of prefill and of decode in each repeat."""
         prefill, decode = map(statistics.median, zip(*seconds, strict=True))
-        return cls(course.context / prefill, course.tokens / decode, peak_nbytes)
+        return cls(workload.context / prefill, workload.tokens / decode, peak_nbytes)
 
 
-def run_lap(continued: Continue, vocab_size: int, course: Course) -> Lap:
+def measure(continued: Continue, vocab_size: int, workload: Workload) -> BenchmarkRun:
     rng, seconds = np.random.default_rng(0), []
-    for context, tokens in (course.warm_up, *[course] * course.repeats):
+    for context, tokens in (workload.warm_up, *[workload] * workload.repeats):
         with closing(continued(rng.integers(vocab_size, size=context))) as answer:
             start = time.perf_counter()
             next(answer)
@@ -65,7 +67,7 @@ def run_lap(continued: Continue, vocab_size: int, course: Course) -> Lap:
             for _ in range(tokens):
                 next(answer)
             seconds.append((first - start, time.perf_counter() - first))
-    return Lap.of(course, seconds[1:], _peak_nbytes())
+    return BenchmarkRun.of(workload, seconds[1:], _peak_nbytes())
 
 
 def apart(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
