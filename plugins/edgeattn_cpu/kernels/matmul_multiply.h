@@ -29,7 +29,7 @@ typedef void tile_kernel(const chunk *, const tile_place *);
 
 // Those that read packed weights.
 typedef struct {
-    void (*unpack)(const chunk *, int first, span lines, buffer_slot *to);
+    void (*unpack)(const chunk *, int first, line_share share, buffer_slot *to);
     tile_kernel *one_row;
 } packed_kernels;
 
@@ -56,16 +56,17 @@ typedef struct {
 
 #define READERS(name, ...)                                                                                   \
     TILE(name, 1, __VA_ARGS__)                                                                               \
-    static void unpack_##name(const chunk *c, int first, span lines, buffer_slot *to) {                      \
-        unpack_chunk((format){__VA_ARGS__}, c, first, lines, to);                                            \
+    static void unpack_##name(const chunk *c, int first, line_share share, buffer_slot *to) {                \
+        unpack_chunk((format){__VA_ARGS__}, c, first, share, to);                                            \
     }
 #define PACKED(name)                                                                                         \
     { unpack_##name, matmul_##name##_1 }
 
 #define CODES(name, shared, bits, int8)                                                                      \
     READERS(name, bits, int8, true)                                                                          \
-    READERS(any_##name, bits, int8, false) static const format_kernels name = {                              \
-        {PACKED(any_##name), PACKED(name)}, {tiles_any_##shared, tiles_##shared}}
+    READERS(any_##name, bits, int8, false)                                                                   \
+    static const format_kernels name = {{PACKED(any_##name), PACKED(name)},                                  \
+                                        {tiles_any_##shared, tiles_##shared}}
 
 #define FLOATS(name, bits)                                                                                   \
     READERS(name, bits, false, true)                                                                         \
@@ -102,8 +103,10 @@ INLINE packed_kernels readers_for(const cpu_matrix *m) {
 // ---- A call.
 
 // The next `count` of a group's cache lines, or those that are left.
-INLINE span next_lines(const chunk *c, span last, int64_t count) {
-    return (span){last.end, min64(last.end + count, c->group_bytes / CACHE_LINE)};
+INLINE line_share take_lines(const chunk *c, int64_t *taken, int64_t count) {
+    const int64_t first = *taken;
+    *taken = min64(first + count, c->group_bytes / CACHE_LINE);
+    return (line_share){c->groups.first * c->group_bytes + first * CACHE_LINE, *taken - first};
 }
 
 // Rather 4 and 4 than 6 and 2, and 2 and 2 than 3 and 1. So a tile of even height starts at an even row.
@@ -118,14 +121,15 @@ static void multiply_shared(const cpu_matrix *m, const chunk *c, int64_t rows, c
     const int64_t most = !m->int8_activations ? TILE_ROWS : is_usual(m) ? INT8_ROWS : ANY_INT8_ROWS;
     const int64_t lines = c->group_bytes / CACHE_LINE / TURNS, tiles = ceil_div(rows, most);
     const int64_t own = lines / (tiles + 1), share = ceil_div(lines - own, tiles);
+    int64_t taken = 0;
     buffer_slot buffer[BUFFER_SLOTS];
     tile_place at = {.x = x, .buffer = buffer};
     for (int first = 0; first < TURNS * SHARED_VECTORS; first += SHARED_VECTORS) {
-        readers_for(m).unpack(c, first, at.lines = next_lines(c, at.lines, own), buffer);
+        readers_for(m).unpack(c, first, take_lines(c, &taken, own), buffer);
         for (int64_t row = 0, height; row < rows; row += height) {
             height = tile_height(rows - row, most);
             at.row = row, at.out = out + row * c->out_stride + first * LANES;
-            at.lines = next_lines(c, at.lines, share);
+            at.share = take_lines(c, &taken, share);
             tile_of[height](c, &at);
         }
     }

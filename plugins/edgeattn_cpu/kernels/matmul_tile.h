@@ -8,7 +8,7 @@ typedef struct {
     int64_t row;         // the tile's first
     float *out;          // that row's totals
     buffer_slot *buffer; // for more than one row
-    span lines;          // for more than one row: its share of each group's prefetching
+    line_share share;    // for more than one row: what it prefetches
 } tile_place;
 
 // Where a tile's next operands lie.
@@ -63,15 +63,13 @@ INLINE void sum_one_row(format f, const chunk *c, const tile_cursor *t, int word
                         tile_floats sums) {
     const int rows = 1;
     ints x = {0};
-    floats packed[ROW_VECTORS] = {0}, before[ROW_VECTORS] = {0}, weights[ROW_VECTORS];
+    packed_vectors packed = {0};
+    floats weights[ROW_VECTORS];
     UNROLLED_FOR (int word = 0; word < words; word++) {
         if (!PAIRED_ROWS || word % 2 == 0) x = read_activations(t->rows, 0, word);
-        EACH_VECTOR {
-            const floats last = packed[j], earlier = words_together(f) == 2 ? before[j] : last;
-            before[j] = last, packed[j] = read_packed(f, c, t->packed, j, word, earlier);
-        }
-        if (PAIRED_ROWS) pin(rows, packed);
-        EACH_VECTOR weights[j] = unpacked(f, packed[j], word);
+        read_word(f, c, t->packed, ROW_VECTORS, word, &packed);
+        if (PAIRED_ROWS) pin(rows, packed.now);
+        EACH_VECTOR weights[j] = unpacked(f, packed.now[j], word);
         if (PAIRED_ROWS) pin(rows, weights);
         EACH_VECTOR add_word(f, whole, sums, 0, j, (ints)weights[j], x, word);
     }
@@ -210,7 +208,7 @@ INLINE void multiply_tile(format f, int rows, const chunk *shared, tile_place at
     int64_t group = c->groups.first;
     do {
         if (rows == 1) prefetch_scales(f, c, group, ROW_PANELS);
-        if (rows > 1) prefetch_share(shared, group, at.lines);
+        if (rows > 1) prefetch_share(shared, &at.share);
         const char *terms[TILE_ROWS];
         buffer_slot *const slots = t.buffer;
         EACH_ROW terms[i] = t.rows[i], t.rows[i] += place_of_word(TERMS);

@@ -53,6 +53,18 @@ INLINE floats read_packed(format f, const chunk *c, int64_t at, int j, int word,
     return load_bytes(from + word % words_together(f) * sizeof(floats));
 }
 
+typedef struct {
+    floats now[ROW_VECTORS], before[ROW_VECTORS];
+} packed_vectors;
+
+// Moves on to the next word.
+INLINE void read_word(format f, const chunk *c, int64_t at, int vectors, int word, packed_vectors *packed) {
+    UNROLLED_FOR (int j = 0; j < vectors; j++) {
+        const floats last = packed->now[j], earlier = words_together(f) == 2 ? packed->before[j] : last;
+        packed->before[j] = last, packed->now[j] = read_packed(f, c, at, j, word, earlier);
+    }
+}
+
 // For int8, a byte a code: a 4-bit unit gives its low halves, then its high. For floats, a code times its
 // place value, which matmul_prepare.h has taken out of the activation.
 INLINE floats unpacked(format f, floats packed, int word) {
@@ -89,10 +101,17 @@ INLINE void prefetch_line(const chunk *c, int panels, int64_t at) {
     UNROLLED_FOR (int p = 0; p < panels; p++) prefetch(c->panels[p].values + at, c->ahead * c->group_bytes);
 }
 
-INLINE void prefetch_share(const chunk *c, int64_t group, span lines) {
-    if (__builtin_expect(lines.first == lines.end, 1)) return; // as for most of many rows
-    ROLLED_FOR (int64_t line = lines.first; line < lines.end; line++)
-        prefetch_line(c, SHARED_PANELS, group * c->group_bytes + line * CACHE_LINE);
+// Some of each group's cache lines.
+typedef struct {
+    int64_t at, lines; // `at` counts a panel's bytes
+} line_share;
+
+// Those of one group, and then it moves on to the next.
+INLINE void prefetch_share(const chunk *c, line_share *share) {
+    if (__builtin_expect(!share->lines, 1)) return; // as for most tiles of many rows
+    ROLLED_FOR (int64_t line = 0; line < share->lines; line++)
+        prefetch_line(c, SHARED_PANELS, share->at + line * CACHE_LINE);
+    share->at += c->group_bytes;
 }
 
 INLINE void prefetch_scales(format f, const chunk *c, int64_t group, int panels) {
@@ -109,8 +128,8 @@ INLINE void prefetch_scales(format f, const chunk *c, int64_t group, int panels)
 typedef floats buffer_slot[SHARED_VECTORS];
 enum { SCALES_SLOT, ZEROS_SLOT, WEIGHTS_SLOT };
 
-// A tile's vectors, from vector `first` on. It prefetches these `lines` of each group.
-INLINE void unpack_chunk(format f, const chunk *shared, int first, span lines, buffer_slot *to) {
+// A tile's vectors, from vector `first` on.
+INLINE void unpack_chunk(format f, const chunk *shared, int first, line_share share, buffer_slot *to) {
     chunk c = *shared; // which no store below can change
     if (SHARED_VECTORS * LANES < PANEL) {
         c.panels[0].values += first * LANES * unit_bytes(f.bits, f.int8);
@@ -118,7 +137,7 @@ INLINE void unpack_chunk(format f, const chunk *shared, int first, span lines, b
     }
     int64_t at = c.groups.first * c.group_bytes;
     for (int64_t group = c.groups.first; group < c.groups.end; group++) {
-        prefetch_share(shared, group, lines);
+        prefetch_share(shared, &share);
         prefetch_scales(f, &c, group, SHARED_PANELS);
         UNROLLED_FOR (int j = 0; j < SHARED_VECTORS; j++) {
             if (f.bits <= 8) to[SCALES_SLOT][j] = read_scales(f, &c, group, j);
@@ -126,14 +145,14 @@ INLINE void unpack_chunk(format f, const chunk *shared, int first, span lines, b
         }
         to += WEIGHTS_SLOT;
         const int inputs = inputs_a_step(f), words = words_for(f.int8, inputs), size = size_of_group(f, &c);
-        ROLLED_FOR (int done = 0; done < size; done += inputs, to += words, at += bytes_of_inputs(f, inputs))
-            UNROLLED_FOR (int j = 0; j < SHARED_VECTORS; j++) {
-                floats packed[2] = {0};
-                UNROLLED_FOR (int word = 0; word < words; word++) {
-                    floats *own = &packed[word % words_together(f)];
-                    *own = read_packed(f, &c, at, j, word, *own);
-                    to[word][j] = unpacked(f, *own, word);
-                }
+        ROLLED_FOR (int done = 0; done < size;
+                    done += inputs, to += words, at += bytes_of_inputs(f, inputs)) {
+            packed_vectors packed = {0};
+            UNROLLED_FOR (int word = 0; word < words; word++) {
+                read_word(f, &c, at, SHARED_VECTORS, word, &packed);
+                UNROLLED_FOR (int j = 0; j < SHARED_VECTORS; j++)
+                    to[word][j] = unpacked(f, packed.now[j], word);
             }
+        }
     }
 }

@@ -38,8 +38,13 @@ INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][
 
 INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) { (void)rows, (void)sums; }
 
+// Loads and copies take different pipes, so each does half.
 INLINE void start_sum(int width, pair_sums *sums, int row, ints start) {
-    (void)width, (void)start, sums->of[row][0] = load_rounder();
+    if (row)
+        __asm__ volatile("mov %0.16b, %1.16b" : "=w"(sums->of[1][0]) : "w"(sums->of[0][0]));
+    else
+        sums->of[0][0] = load_rounder();
+    (void)width, (void)start;
 }
 
 INLINE void add_products(int width, pair_sums *sums, int row, ints codes, ints x, int word) {
