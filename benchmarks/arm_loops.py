@@ -3,7 +3,7 @@
 python benchmarks/arm_loops.py [--mca llvm-mca-22] [--peer SET OBJECT_FILE GEMV_FUNCTION GEMM_FUNCTION]
 
 It cross-compiles the library with GCC and with Clang, by the project's own CMake files, so it needs what
-`source .ci/emulators` installs. An estimate assumes that every load hits the first cache.
+`source .ci/emulators` installs, and llvm-22. An estimate assumes that every load hits the first cache.
 """
 
 import argparse

@@ -15,7 +15,7 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 from timing import print_header, print_row, print_setting
 
-from edgeattn.op.weights import Blocks, Constants, Files, Matrix
+from edgeattn.program.weights import Blocks, Constants, Files, Matrix
 from edgeattn_cpu import library, packing
 
 # Bits, and whether activations are quantized to int8.

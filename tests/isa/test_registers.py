@@ -37,7 +37,7 @@ def test_every_tile_stays_in_registers(workshop, isa, compiler):
 @pytest.mark.parametrize("isa", SETS)
 def test_every_matmul_tile_stays_in_registers(workshop, isa, compiler):
     (path,) = workshop.built(Build(SETS[isa][0], compiler)).rglob(f"{isa}.c.o")
-    loops = [loop for loop in inner_loops(path) if loop.function.startswith("matmul_") and loop.multiplies]
+    loops = [loop for loop in inner_loops(path) if loop.function.startswith("matmul_")]
     for loop in loops:
         assert not loop.spills, f"{loop.function} spills:\n{loop}"
     found = {loop.function for loop in loops}
