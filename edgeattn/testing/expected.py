@@ -1,11 +1,14 @@
 """The right answers, in float64, from the options as a user spells them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from edgeattn.op import Array, AttentionSpec, Rope, reference
+from edgeattn.program.interpreter import interpret
+from edgeattn.program.ops import Input, Op, operands
+from edgeattn.program.weights import Files
 
 
 def dense(
@@ -42,3 +45,17 @@ def rotated(x: Array, rope: Rope | None, start: int) -> Array:
         turned = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * angles)
         x[..., real], x[..., imaginary] = turned.real, turned.imag
     return x
+
+
+def op_result(op: Op, results: Mapping[str, Array], files: Files, host: Mapping[str, Array]) -> Array:
+    """Of any op but Attend, from the `results` of those that it reads."""
+    reads: dict[str, Op] = {name: Input(f"rows of {name}", results[name].shape[1]) for name in operands(op)}
+    given = {f"rows of {name}": results[name] for name in reads}
+    return interpret(reads | {"": op}, files, {**host, **given})[""]
+
+
+def split_heads(x: Array, spec: AttentionSpec) -> list[Array]:
+    """What an Attend reads, (..., columns) -> q, k and v, each (..., heads, dim)."""
+    parts = np.split(x, np.cumsum([spec.heads, spec.kv_heads]) * spec.head_dim, axis=-1)
+    heads = (spec.heads, spec.kv_heads, spec.kv_heads)
+    return [part.reshape(*x.shape[:-1], count, -1) for part, count in zip(parts, heads, strict=True)]

@@ -1,15 +1,19 @@
 """All that may happen to a cache, as a list of operations that each succeed whole or not at all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from edgeattn.cache import CacheManager, KVCache
-from edgeattn.op import Array
+from edgeattn.cache import CacheManager, KVCache, RuntimeManager
+from edgeattn.op import Array, checks
+from edgeattn.plugin.choice import choose
 from edgeattn.program.fused import Fused
 from edgeattn.testing.allocators import FailingAllocator
+from edgeattn.testing.compiled import CompiledSample
+from edgeattn.testing.samples import SmallLlama
 
 if TYPE_CHECKING:
     from edgeattn.decode.decoder import Decoder
@@ -52,7 +56,7 @@ class Life:
 
     def step(self, **counts: int) -> list[Array]:
         parts = [(self.caches[name], count) for name, count in counts.items()]
-        rng = np.random.default_rng([n for name in counts for n in (ord(name), len(self.caches[name]))])
+        rng = self._random(counts)
         if (decoder := self._decoder) is not None:
             return [
                 decoder.forward([(cache, rng.integers(decoder.vocab_size, size=n)) for cache, n in parts])
@@ -73,6 +77,37 @@ class Life:
 
     def load(self, name: str) -> None:
         self.caches[name] = self.manager.load(self._file)
+
+    def _random(self, names: Iterable[str]) -> np.random.Generator:
+        return np.random.default_rng([n for name in names for n in (ord(name), len(self.caches[name]))])
+
+
+class ProgramLife(Life):
+    """The steps are those of a made-up decoder, which the backend runs whole."""
+
+    manager: RuntimeManager
+
+    def open(self) -> None:
+        sample, options = SmallLlama(4, quantizes=True), self._options
+        spec, windows = sample.spec, sample.windows
+        sizes: dict[str, Any] = {"layers": len(windows), "kv_heads": spec.kv_heads, "head_dim": spec.head_dim}
+        choice, kv = choose(options["backend"], options["threads"], []), checks.kv_type(options["kv"])
+        with ExitStack() as stack:
+            self.manager = stack.enter_context(RuntimeManager(**sizes, windows=windows, **options))
+            self._compiled = CompiledSample(sample, ["head"], choice, kv, self.allocator)
+            stack.enter_context(closing(self._compiled))
+            self.caches, self._layers = {name: self.manager.new() for name in "ab"}, len(windows)
+            self._closing = stack.pop_all()
+
+    def close(self) -> None:
+        if self.caches:
+            self._closing.close()
+
+    def step(self, **counts: int) -> list[Array]:
+        ends = np.cumsum(list(counts.values()))
+        host = {"ids": self._random(counts).integers(SmallLlama.vocab_size, size=ends[-1]), "rows": ends - 1}
+        parts = [(self.caches[name], count) for name, count in counts.items()]
+        return [self._compiled.step(self.manager, parts, host)["head"]]
 
 
 class Operation(NamedTuple):
@@ -104,4 +139,12 @@ OPERATIONS = (
     Operation("close a sequence", lambda life: life.caches.pop("a").close()),
     Operation("trim", lambda life: life.manager.trim()),
     Operation("step after trim", lambda life: life.step(b=60, d=1)),
+)
+
+# The last step is longer than any before it, so activations need more memory even if pages do not.
+PROGRAM_OPERATIONS = (
+    Operation("compile a program", lambda life: life.open()),
+    Operation("program's prefill", lambda life: life.step(a=8)),
+    Operation("program's decode", lambda life: life.step(a=1)),
+    Operation("program's batch", lambda life: life.step(a=1, b=65)),
 )

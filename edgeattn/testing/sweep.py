@@ -2,18 +2,20 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from edgeattn.errors import BadInput, OutOfMemory
+from edgeattn.errors import BadInput, OutOfMemory, Unsupported
 from edgeattn.op import Array
+from edgeattn.plugin.choice import choose
+from edgeattn.plugin.compiling import Compiles
 from edgeattn.program.fused import Fused
 from edgeattn.testing.compare import Failure, require
-from edgeattn.testing.life import OPERATIONS, Life, Operation
+from edgeattn.testing.life import OPERATIONS, PROGRAM_OPERATIONS, Life, Operation, ProgramLife
 
 
 @dataclass(frozen=True)
@@ -42,25 +44,34 @@ def stress(
 ) -> Iterator[Fault]:
     """Each fault, as it is injected. `model` is a prepared folder, in place of made-up layers.
 
+    Without one, a backend that compiles programs also runs a made-up decoder.
+
     To survive one, the error is OutOfMemory, every sequence is bit for bit what it was, a retry and the next
     operation give what they give with no fault, and closing the manager frees everything.
     """
     with TemporaryDirectory(prefix="edgeattn-") as folder:
         fused = Fused.read(model) if isinstance(model, Path) else model
-        begin = partial(Life, backend, kv, threads, fused, Path(folder) / "cache")
-        _record(begin)  # a backend may tune itself on first use, and round differently from then on
-        records = _record(begin)
-        for index in range(len(records)):
-            for allocation in itertools.count():
-                if (fault := _inject(begin, records, index, allocation)) is None:
-                    break
-                yield fault
+        arguments = (backend, kv, threads, fused, Path(folder) / "cache")
+        yield from _sweep(partial(Life, *arguments), OPERATIONS)
+        if fused is None and isinstance(choose(backend, threads, []).backend, Compiles):
+            with suppress(Unsupported):  # such a backend would get only the attention
+                yield from _sweep(partial(ProgramLife, *arguments), PROGRAM_OPERATIONS)
 
 
-def _record(begin: Callable[[], Life]) -> list[_Record]:
+def _sweep(begin: Callable[[], Life], operations: Sequence[Operation]) -> Iterator[Fault]:
+    _record(begin, operations)  # a backend may tune itself on first use, and round differently from then on
+    records = _record(begin, operations)
+    for index in range(len(records)):
+        for allocation in itertools.count():
+            if (fault := _inject(begin, records, index, allocation)) is None:
+                break
+            yield fault
+
+
+def _record(begin: Callable[[], Life], operations: Sequence[Operation]) -> list[_Record]:
     records: list[_Record] = []
     with closing(begin()) as life:
-        for operation in OPERATIONS:
+        for operation in operations:
             before = records[-1].after if records else {}
             try:
                 result = operation.run(life)

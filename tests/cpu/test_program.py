@@ -13,9 +13,10 @@ import edgeattn
 from edgeattn import testing
 from edgeattn.plugin import HostAllocator, Target
 from edgeattn.program.ops import FUNCTIONS, Activation, Elementwise, Gather, Input, MatMul, Norm
-from edgeattn.program.weights import Files, Matrix, TensorRef
+from edgeattn.program.weights import Files, Matrix, Stored
+from edgeattn.testing.samples import EveryOp
 from edgeattn_cpu import CpuBackend, library
-from sample_program import SPEC, Interpreted, Sample, attending, compiled, error, new_pool
+from sample_program import SPEC, Interpreted, attending, compiled, error, new_pool
 
 pytestmark = pytest.mark.native
 
@@ -43,7 +44,7 @@ def run_alone(sample, ops, x):
     ("bits", "quantizes"), [(4, False), (4, True), (8, False), (8, True), (16, True), (32, False)]
 )
 def test_every_op_gives_what_the_interpreter_does(isa, bits, quantizes):
-    sample, allocator = Sample(bits, quantizes=quantizes), testing.GuardedAllocator()
+    sample, allocator = EveryOp(bits, quantizes=quantizes), testing.GuardedAllocator()
     limit = 0.1 if quantizes and bits <= 8 else 2e-5
     for outputs in (list(sample.ops), ["head"]):  # only what is no output lies in the arena
         program, pool = sample.program(outputs), new_pool(3)
@@ -60,19 +61,19 @@ def test_every_op_gives_what_the_interpreter_does(isa, bits, quantizes):
 def test_activations_are_right_over_all_floats(isa, function):
     sizes = np.concatenate([np.linspace(0, 12, 500), np.logspace(-30, 30, 100)])
     x = np.array([[*sizes, *-sizes, np.nan]], np.float32)
-    result, right = run_alone(Sample(32), {"y": Elementwise("x", Activation(function))}, x)
+    result, right = run_alone(EveryOp(32), {"y": Elementwise("x", Activation(function))}, x)
     np.testing.assert_allclose(result, right, rtol=1e-6, atol=5e-7)
 
 
 def test_a_layer_norm_keeps_its_precision_far_from_zero(isa):
-    sample = Sample(32)
+    sample = EveryOp(32)
     x = 1000 + sample.normal(2, 777)
     assert error(*run_alone(sample, {"y": Norm("x", 777, 777, 1e-12, True)}, x)) < 3e-4
 
 
 @pytest.mark.parametrize(("bits", "quantizes"), [(4, True), (8, False), (16, False)])
 def test_a_row_has_the_same_bits_in_any_company_on_any_threads(isa, bits, quantizes):
-    sample = Sample(bits, wide=1100, quantizes=quantizes)
+    sample = EveryOp(bits, wide=1100, quantizes=quantizes)
     sample.ops["out"] = replace(sample.ops["out"], x="qkv", matrices=(sample.matrix(70, 70),))
     host, outputs = sample.host(150), ["head", *FUNCTIONS]
     whole = run(sample, host, outputs)
@@ -83,7 +84,7 @@ def test_a_row_has_the_same_bits_in_any_company_on_any_threads(isa, bits, quanti
 
 
 def test_a_step_without_logits_runs_no_head():
-    sample, backend, allocator = Sample(4), CpuBackend(), HostAllocator()
+    sample, backend, allocator = EveryOp(4), CpuBackend(), HostAllocator()
     sample.ops = {"x": Input("x", 70), "last": Gather(("x",), "rows"), "head": sample.ops["head"]}
     executable = backend.compile(sample.program(), sample.files, [SPEC], (allocator,) * 2, Target(0, 1))
     for rows in (0, 2):
@@ -94,7 +95,7 @@ def test_a_step_without_logits_runs_no_head():
 
 
 def test_a_long_step_returns_to_python_between_ops(monkeypatch):
-    sample, calls, cpu_run = Sample(4), [], library.load().cpu_run
+    sample, calls, cpu_run = EveryOp(4), [], library.load().cpu_run
     host = sample.host(9)
     right = run(sample, host)["head"]
     monkeypatch.setattr("edgeattn_cpu.executable.CALL_SECONDS", 0)
@@ -104,7 +105,7 @@ def test_a_long_step_returns_to_python_between_ops(monkeypatch):
 
 
 def test_a_tied_table_is_held_once_and_halves_stay_halves():
-    sample, allocator = Sample(16), testing.GuardedAllocator()
+    sample, allocator = EveryOp(16), testing.GuardedAllocator()
     table = sample.matrix(1024, 64)
     sample.ops = {"x": Gather((table,), "indices"), "head": MatMul("x", (table,), quantizes_activations=True)}
     with compiled(sample.program(), sample.files, allocators=(allocator, HostAllocator())):
@@ -115,7 +116,7 @@ def test_a_tied_table_is_held_once_and_halves_stay_halves():
 def test_the_arena_follows_the_step_and_not_the_depth():
     held = []
     for depth in (3, 30):
-        sample, allocator = Sample(32), testing.GuardedAllocator()
+        sample, allocator = EveryOp(32), testing.GuardedAllocator()
         sample.ops = {"0": Input("x", 256)}
         sample.ops |= {str(at + 1): Elementwise(str(at), times=str(at)) for at in range(depth)}
         program = sample.program([str(depth)])
@@ -127,7 +128,7 @@ def test_the_arena_follows_the_step_and_not_the_depth():
 
 
 def test_the_arena_gives_way_when_its_pool_grows_or_shrinks():
-    sample, arena = Sample(4), testing.GuardedAllocator()
+    sample, arena = EveryOp(4), testing.GuardedAllocator()
     host, pool = sample.host(9), new_pool()
     with compiled(sample.program(), sample.files, allocators=(HostAllocator(), arena)) as executable:
         before = executable.run(0, host, [attending(pool, 9)])["head"]
@@ -146,7 +147,7 @@ def test_every_failed_allocation_leaves_nothing_behind_and_a_retry_works():
                 raise edgeattn.OutOfMemory("refused")
             return super().allocate(nbytes, place)
 
-    sample = Sample(4)
+    sample = EveryOp(4)
     host = sample.host(9)
     right, failures = run(sample, host)["head"], 0
     for left in range(1, 6):
@@ -167,7 +168,7 @@ def test_every_failed_allocation_leaves_nothing_behind_and_a_retry_works():
 
 @pytest.mark.parametrize("turned", [False, True])
 def test_a_loaded_model_no_longer_needs_its_file(tmp_path, turned):
-    sample, path = Sample(32), tmp_path / "weights"
+    sample, path = EveryOp(32), tmp_path / "weights"
     weights, x = sample.normal(700, 700), sample.normal(2, 700)
     path.write_bytes(b"odd" + weights.tobytes())
     matrix = Matrix(TensorRef("weights", 3, "float32", (700, 700)), 700, 0, 700, turned)
@@ -181,7 +182,7 @@ def test_a_loaded_model_no_longer_needs_its_file(tmp_path, turned):
 
 
 def test_a_closed_executable_refuses_to_run():
-    sample = Sample(4)
+    sample = EveryOp(4)
     with compiled(sample.program(), sample.files) as executable:
         pass
     with pytest.raises(edgeattn.Error, match="closed"):
@@ -189,7 +190,7 @@ def test_a_closed_executable_refuses_to_run():
 
 
 def on_threads(threads):
-    sample = Sample(4, wide=1100, quantizes=True)
+    sample = EveryOp(4, wide=1100, quantizes=True)
     return run(sample, sample.host(30), threads=threads)["head"]
 
 

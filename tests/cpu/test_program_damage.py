@@ -14,7 +14,8 @@ from edgeattn.program.fused import Lowered
 from edgeattn.program.ops import Input, Join, MatMul
 from edgeattn.program.weights import Files, Matrix, TensorRef
 from edgeattn.testing import GuardedAllocator
-from sample_program import Interpreted, Sample, attending, compiled, error, new_pool
+from edgeattn.testing.samples import EveryOp
+from sample_program import Interpreted, attending, compiled, error, new_pool
 
 pytestmark = pytest.mark.native
 
@@ -55,7 +56,7 @@ def damage(data, names, rng):
 @pytest.mark.parametrize("bits", [4, 8, 16])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_damaged_program_is_refused_or_runs_within_its_memory(bits, count, tmp_path):
-    sample, rng = Sample(bits, wide=40, quantizes=bits == 4), random.Random(bits)
+    sample, rng = EveryOp(bits, wide=40, quantizes=bits == 4), random.Random(bits)
     (tmp_path / "weights").write_bytes(sample.files.constants)
     files, pool, host = Files(tmp_path, sample.files.constants, ["weights"]), new_pool(), sample.host(3)
     text = Lowered.of(sample.program(), b"").json
@@ -82,7 +83,7 @@ def test_a_damaged_program_is_refused_or_runs_within_its_memory(bits, count, tmp
 
 
 def test_a_few_joins_cannot_ask_for_terabytes():
-    sample = Sample(32)
+    sample = EveryOp(32)
     sample.ops = {"0": Input("x", 70)}
     sample.ops |= {str(at + 1): Join(((str(at), 0, 70 * 9**at),) * 9) for at in range(7)}
     with pytest.raises(BadInput, match="contradicts itself at '2'"):
@@ -94,7 +95,7 @@ def test_a_few_joins_cannot_ask_for_terabytes():
     [(10**6, 1, "outside the program's constants"), (100, 99, "in files of")],
 )
 def test_weights_cannot_be_much_larger_than_their_files(outputs, matmuls, message):
-    sample, allocator = Sample(32), GuardedAllocator()
+    sample, allocator = EveryOp(32), GuardedAllocator()
     sample.ops = {"x": Input("x", 70)}
     for at in range(matmuls):
         matrix = Matrix(TensorRef("", 4 * at, "float32", (outputs, 70)), 70, 0, outputs)
@@ -142,7 +143,7 @@ def angles(*shape, dtype=np.float32):
     ],
 )
 def test_a_step_that_does_not_fit_is_refused_and_the_next_one_works(given, message):
-    sample = Sample(4, wide=40)
+    sample = EveryOp(4, wide=40)
     host, step = sample.host(3), attending(new_pool(), 3)
     wrong = (host, [given(step)]) if callable(given) else (host | given, [step])
     with compiled(sample.program(), sample.files) as executable:

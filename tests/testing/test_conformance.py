@@ -8,6 +8,7 @@ from edgeattn_cpu import library
 
 BEST, *OTHER_SETS = library.instruction_sets()
 SLOW = pytest.mark.slow
+ONLY_ATTENTION = ["no native function", "compiles no programs"]
 
 
 def is_in_the_large_grid(case):
@@ -51,9 +52,9 @@ SIZES = ["quick", *(pytest.param(size, marks=SLOW) for size in ("all-but-the-lar
 
 @pytest.mark.parametrize("size", SIZES)
 def test_the_reference_conforms(size):
-    assert_conforms("reference", sample(size), may_skip=["no native function"])
+    assert_conforms("reference", sample(size), may_skip=ONLY_ATTENTION)
 
 
 @pytest.mark.parametrize("size", SIZES)
 def test_the_example_conforms_but_declines_sinks(size):
-    assert_conforms("example", sample(size), may_decline=["no sinks"], may_skip=["no native function"])
+    assert_conforms("example", sample(size), may_decline=["no sinks"], may_skip=ONLY_ATTENTION)

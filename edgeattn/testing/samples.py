@@ -1,0 +1,144 @@
+"""Small programs with random weights of uneven sizes, built in NumPy alone."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from edgeattn.op import Array, AttentionSpec, Rope
+from edgeattn.op.rounding import ceil_div
+from edgeattn.program.ops import (
+    FUNCTIONS,
+    Activation,
+    Attend,
+    Elementwise,
+    Gather,
+    Input,
+    Join,
+    MatMul,
+    Norm,
+    Op,
+    Output,
+    Program,
+    Routine,
+)
+from edgeattn.program.weights import Blocks, Constants, Files, Matrix, TensorRef
+
+
+class Sample:
+    """Weights in one format, and the ops that read them. Its attentions differ only in their window."""
+
+    spec = AttentionSpec(4, 2, 10, 5, 0.3, causal=True)
+    windows: tuple[int | None, ...] = (None,)
+    rope = Rope((1, 0.1, 0.01))
+
+    def __init__(self, bits: int, *, zeros: bool = True, quantizes: bool = False, seed: int = 0) -> None:
+        """`zeros`: whether blocks have zero points. `quantizes`: whether activations may be quantized to int8."""
+        self.bits, self.zeros, self.quantizes = bits, zeros, quantizes
+        self.random, self.constants = np.random.default_rng(seed), Constants()
+        self.ops: dict[str, Op] = {}
+
+    def program(self, outputs: Iterable[str] = ("head",)) -> Program:
+        named = {name: Output(name, "float32", None) for name in outputs}
+        return Program((Routine(self.ops, named, TensorRef("", 0, "uint8", (0,))),))
+
+    @property
+    def files(self) -> Files:
+        return Files(Path(), bytes(self.constants.data))
+
+    def matrix(
+        self, outputs: int, inputs: int, block: int = 32, *, zeros: bool = True, scales: str = "float32"
+    ) -> Matrix:
+        if self.bits > 8:
+            return self.floats(outputs, inputs, self.bits)
+        count, add = ceil_div(inputs, block), self.constants.add
+        codes, points = (
+            add(self.random.integers(0, 256, (outputs, ceil_div(n * self.bits, 8)), np.uint8))
+            for n in (count * block, count)
+        )
+        sizes = add((inputs**-0.5 * 2 ** (1 - self.bits) * self.normal(outputs, count)).astype(scales))
+        blocks = Blocks(self.bits, block, sizes, points if zeros and self.zeros else 1 << self.bits - 1)
+        return Matrix(codes, inputs, 0, outputs, blocks=blocks)
+
+    def floats(self, outputs: int, inputs: int, bits: int = 32, *, transposed: bool = False) -> Matrix:
+        values = (inputs**-0.5 * self.normal(outputs + 2, inputs)).astype(f"float{bits}")
+        stored = self.constants.add(values.T if transposed else values)
+        return Matrix(stored, inputs, 2, outputs + 2, transposed)
+
+    def vector(self, size: int) -> TensorRef:
+        return self.constants.add(self.normal(size))
+
+    def normal(self, *shape: int) -> Array:
+        return self.random.standard_normal(shape, np.float32)
+
+
+class EveryOp(Sample):
+    """Every op with every option."""
+
+    def __init__(
+        self, bits: int, *, zeros: bool = True, quantizes: bool = False, seed: int = 0, wide: int = 150
+    ) -> None:
+        super().__init__(bits, zeros=zeros, quantizes=quantizes, seed=seed)
+        matrix, vector, table = self.matrix, self.vector, self.matrix(45, 70)
+        gate, silu = (matrix(wide, 70), matrix(wide, 70, zeros=False)), Activation("silu")
+        mixed = (
+            matrix(30, wide, 16),
+            self.floats(7, wide, transposed=True),
+            matrix(50, wide, 128).part(9, 42),
+        )
+        self.ops = {
+            "input": Input("x", 70),
+            "table": Gather((table, "input"), "indices"),
+            "gate": MatMul("table", gate, 1e-5, vector(70), vector(2 * wide), silu, True, None, quantizes),
+            "matmul": MatMul("gate", mixed, residual="table", quantizes_activations=quantizes),
+            "norm": Norm("matmul", 70, 70, 1e-5, True, vector(70), vector(70), residual="table"),
+            "heads": Norm("norm", 20, 40, 1e-6, False, vector(70)),
+            "join": Join((("heads", 5, 70), ("table", 0, 5))),
+            "qkv": MatMul("join", (matrix(32, 70), matrix(38, 70)), gain=vector(70)),
+            "attend": Attend("qkv", 0),
+            "out": MatMul("attend", (matrix(70, 20),), residual="join"),
+        }
+        for name in FUNCTIONS:
+            self.ops[name] = Elementwise("out", Activation(name, 3.0, 0.5), "norm", vector(70), vector(70))
+        self.ops["last"] = Gather(("gelu",), "rows")
+        cap = Activation("tanh", 0.5, 2.0)
+        self.ops["head"] = MatMul(
+            "last", (table,), None, None, vector(45), cap, quantizes_activations=quantizes
+        )
+
+    def host(self, rows: int) -> dict[str, Array]:
+        indices = self.random.integers(-48, 48, rows)
+        return {"x": self.normal(3, 70), "indices": indices, "rows": np.arange(rows)}
+
+
+class SmallLlama(Sample):
+    """Three layers, one with a window, and a tied head. The host gives "ids", and the "rows" of logits."""
+
+    spec = AttentionSpec(4, 2, 32, 32, 32**-0.5, causal=True)
+    windows = (None, 37, None)
+    rope = Rope.from_theta(32)
+    vocab_size = 101
+
+    def __init__(self, bits: int, *, zeros: bool = True, quantizes: bool = False, seed: int = 0) -> None:
+        super().__init__(bits, zeros=zeros, quantizes=quantizes, seed=seed)
+        hidden, wide, spec, matrix = 72, 100, self.spec, self.matrix
+        table = matrix(self.vocab_size, hidden)
+
+        def normed(x: str, *matrices: Matrix, gate: Activation | None = None) -> MatMul:
+            return MatMul(x, matrices, 1e-5, self.vector(hidden), None, gate, bool(gate), None, quantizes)
+
+        def added(x: str, inputs: int, residual: str) -> MatMul:
+            return MatMul(x, (matrix(hidden, inputs),), residual=residual, quantizes_activations=quantizes)
+
+        x = "embedding"
+        self.ops = {x: Gather((table,), "ids")}
+        for layer in range(len(self.windows)):
+            qkv, attend, out, gate, down = (f"{op}{layer}" for op in ("qkv", "attend", "out", "gate", "down"))
+            heads = (spec.heads, spec.kv_heads, spec.kv_heads)
+            self.ops[qkv] = normed(x, *(matrix(count * spec.head_dim, hidden) for count in heads))
+            self.ops[attend] = Attend(qkv, layer)
+            self.ops[out] = added(attend, spec.heads * spec.value_dim, x)
+            self.ops[gate] = normed(out, matrix(wide, hidden), matrix(wide, hidden), gate=Activation("silu"))
+            self.ops[down], x = added(gate, wide, out), down
+        self.ops["last"] = Gather((x,), "rows")
+        self.ops["head"] = normed("last", table)
