@@ -33,7 +33,7 @@ class Sample:
     rope = Rope((1, 0.1, 0.01))
 
     def __init__(self, bits: int, *, zeros: bool = True, quantizes: bool = False, seed: int = 0) -> None:
-        """`zeros`: whether blocks have zero points. `quantizes`: whether activations may be quantized to int8."""
+        """`zeros`: blocks have zero points. `quantizes`: activations may be quantized to int8."""
         self.bits, self.zeros, self.quantizes = bits, zeros, quantizes
         self.random, self.constants = np.random.default_rng(seed), Constants()
         self.ops: dict[str, Op] = {}

@@ -46,6 +46,7 @@ def errors(monkeypatch):
         return executable
 
     monkeypatch.setattr(CpuBackend, "compile", compile_both)
+    monkeypatch.setattr(CpuBackend, "on_host", False)  # a session gives its program only to a GPU
     return found
 
 
@@ -56,12 +57,13 @@ def matmuls(program):
 def assert_decoder_agrees(source, folder, errors):
     folder.mkdir()
     graph.fuse_decoder(source, folder)
-    with closing(Decoder(folder, backend="cpu", kv="float32", prefill_size=16)) as decoder:
+    fused = Fused.read(folder)
+    with closing(Decoder(fused, backend="cpu", kv="float32", prefill_size=16)) as decoder:
         first, second = decoder.manager.new(), decoder.manager.new()
         decoder.forward([(first, IDS[:35])])
         decoder.forward([(first, IDS[35:]), (second, IDS[:3])], all_logits=True)
-        decoder.decode(first, 7)
-    quantizes = any(op.quantizes_activations for op in matmuls(Fused.read(folder).lowered.program()))
+        decoder.forward([(first, [7])])
+    quantizes = any(op.quantizes_activations for op in matmuls(fused.lowered.program()))
     assert len(errors) >= 3 and max(errors) < (0.05 if quantizes else 1e-4)
 
 

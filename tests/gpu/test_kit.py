@@ -24,6 +24,10 @@ def test_float_caches_conform(kv):
     gpus.assert_conforms(gpus.need("vulkan"), "options-together/dense", "isolation/a_hidden", kv=kv)
 
 
+def test_a_whole_decoder_conforms():
+    gpus.assert_conforms(gpus.need("vulkan"), "programs/decoder", kv="int8")
+
+
 def test_the_staged_pipeline_conforms_when_chosen(monkeypatch):
     monkeypatch.setenv("EDGEATTN_GPU_KERNELS", "staged")
     with edgeattn.gpu.profile(gpus.need("opencl").name) as seconds:

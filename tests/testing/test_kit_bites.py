@@ -10,8 +10,9 @@ import pytest
 from edgeattn import testing
 from edgeattn.op.reference import LIMITS
 from edgeattn.plugin.simple import HostPool
+from edgeattn.program.ops import MatMul, Norm
 from edgeattn.testing import compare
-from planted import planted
+from planted import miscompiling, planted
 
 
 def changing_the_spec(change):
@@ -133,6 +134,70 @@ def test_a_planted_fault_fails_every_case_aimed_at_it(fault):
     pool, pattern, words = FAULTS[fault]
     with planted(pool):
         results = list(testing.check("planted", testing.cases(pattern, quick=True)))
+    assert [(str(each.case), each.reason) for each in results if words not in (each.reason or "")] == []
+    assert {each.outcome for each in results} == {"failed"}
+
+
+def changing_ops(kind, change):
+    return lambda ops, outputs: {
+        name: replace(op, **change(op)) if isinstance(op, kind) else op for name, op in ops.items()
+    }
+
+
+def without_zero_points(op):
+    middle = [x.blocks and replace(x.blocks, zeros=1 << x.blocks.bits - 1) for x in op.matrices]
+    return {"matrices": tuple(replace(x, blocks=each) for x, each in zip(op.matrices, middle, strict=True))}
+
+
+def loses_residuals_that_are_no_outputs(ops, outputs):
+    return changing_ops(MatMul, lambda op: {"residual": op.residual if op.residual in outputs else None})(
+        ops, outputs
+    )
+
+
+class Wrapped:
+    def __init__(self, executable):
+        self.executable, self.close = executable, executable.close
+
+
+class IgnoresRope(Wrapped):
+    def run(self, routine, host, attendings):
+        unturned = [replace(each, spec=each.spec.with_rotation(None)) for each in attendings]
+        return self.executable.run(routine, host, unturned)
+
+
+class HasOneLayer(Wrapped):
+    def run(self, routine, host, attendings):
+        first = [replace(each, layers=dict.fromkeys(each.layers, 0)) for each in attendings]
+        return self.executable.run(routine, host, first)
+
+
+class KeepsItsWeights:
+    def __init__(self, executable):
+        self.run, self.close = executable.run, lambda: None
+
+
+MISCOMPILED = {
+    "no bias": ({"rewrite": changing_ops(MatMul, lambda op: {"bias": None})}, "every_op", "op 'gate'"),
+    "no mean": ({"rewrite": changing_ops(Norm, lambda op: {"centered": False})}, "every_op", "op 'norm'"),
+    "no zero points": ({"rewrite": changing_ops(MatMul, without_zero_points)}, "op-*zeros", "op 'gate'"),
+    "quantizes unasked": (
+        {"rewrite": changing_ops(MatMul, lambda op: {"quantizes_activations": True})},
+        "every_op-int8+zeros/",
+        "op 'gate'",
+    ),
+    "memory reused too soon": ({"rewrite": loses_residuals_that_are_no_outputs}, "", "the only output"),
+    "no rope": ({"wrap": IgnoresRope}, "", "op 'attend"),
+    "one layer": ({"wrap": HasOneLayer}, "decoder", "layer 0"),
+    "leaks": ({"wrap": KeepsItsWeights}, "every_op", "leaked"),
+}
+
+
+@pytest.mark.parametrize("fault", MISCOMPILED)
+def test_a_miscompiled_program_fails_every_case_aimed_at_it(fault):
+    changes, pattern, words = MISCOMPILED[fault]
+    with miscompiling(**changes):
+        results = list(testing.check("cpu", testing.cases(f"programs/*{pattern}", quick=True)))
     assert [(str(each.case), each.reason) for each in results if words not in (each.reason or "")] == []
     assert {each.outcome for each in results} == {"failed"}
 

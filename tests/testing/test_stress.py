@@ -10,7 +10,7 @@ from edgeattn import OutOfMemory, testing
 from edgeattn.op import KV_TYPES
 from edgeattn.plugin import HostAllocator
 from edgeattn.plugin.simple import HostPool
-from planted import planted
+from planted import miscompiling, planted
 
 MUST_ALLOCATE = {
     "open",
@@ -23,6 +23,7 @@ MUST_ALLOCATE = {
     "prefill past the window",
     "step after trim",
 }
+PROGRAM_MUST_ALLOCATE = {"compile a program", "program's prefill", "program's batch"}
 
 
 def survived(*arguments):
@@ -35,14 +36,16 @@ def survived(*arguments):
 
 @pytest.mark.parametrize(("backend", "kv"), [("cpu", "int8"), ("cpu", "float16"), ("example", "float32")])
 def test_every_fault_is_survived(backend, kv):
-    assert survived("--backend", support.need_backend(backend), "--kv", kv) >= MUST_ALLOCATE
+    operations = survived("--backend", support.need_backend(backend), "--kv", kv)
+    assert operations >= MUST_ALLOCATE | (PROGRAM_MUST_ALLOCATE if backend == "cpu" else set())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kv", KV_TYPES)
 @pytest.mark.parametrize("backend", ["opencl", "vulkan"])
 def test_every_fault_is_survived_on_a_gpu(backend, kv):
-    assert survived("--backend", support.need_backend(backend), "--kv", kv) >= {"open", "copy on write"}
+    operations = survived("--backend", support.need_backend(backend), "--kv", kv)
+    assert operations >= {"open", "copy on write", *PROGRAM_MUST_ALLOCATE}
 
 
 def test_every_fault_is_survived_under_a_model(tmp_path):
@@ -119,6 +122,28 @@ class SwallowsTheError(Staged):
 def test_a_planted_fault_is_found(pool, words):
     with planted(pool):
         assert any(words in (fault.problem or "") for fault in testing.stress("planted"))
+
+
+class LeaksAfterItsArenaFails:
+    def __init__(self, executable):
+        self.executable, self.close_rightly = executable, executable.close
+
+    def run(self, *step):
+        try:
+            return self.executable.run(*step)
+        except OutOfMemory:
+            self.close_rightly = lambda: None
+            raise
+
+    def close(self):
+        self.close_rightly()
+
+
+def test_a_leak_after_a_fault_inside_a_program_s_step_is_found(monkeypatch):
+    monkeypatch.setattr("edgeattn.testing.sweep.OPERATIONS", testing.life.OPERATIONS[:2])
+    with miscompiling(wrap=LeaksAfterItsArenaFails):
+        leaking = {fault.operation for fault in testing.stress("cpu") if fault.problem and fault.leaked}
+    assert leaking >= {"program's prefill", "program's batch"}
 
 
 def test_the_command_counts_what_leaked_and_exits_1(monkeypatch):
