@@ -81,6 +81,7 @@ class Workshop:
 def _install(folder):
     site, package = folder / "site", Path("plugins", "edgeattn_cpu")
     shutil.copytree(ROOT / "edgeattn", site / "edgeattn")
+    shutil.copytree(ROOT / "models" / "edgeattn_models", site / "edgeattn_models")
     shutil.copytree(ROOT / package, site / package.name)
     shutil.copy(folder / package / "libedgeattn_cpu.so", site / package.name)
     shutil.copy(folder / "edgeattn/text/libedgeattn_sampling.so", site / "edgeattn/text")
