@@ -16,6 +16,7 @@ from chatmodels import write_chat_model, write_text_files
 from commands import assert_mistake, edgeattn_here, edgeattn_process
 from editing import LARGE, edit, overwrite
 from support import export
+from test_release_1 import stored
 
 ASKING = ["Why?", "--max-tokens", 8, "--json"]
 
@@ -58,6 +59,23 @@ def test_it_gives_the_original_s_answer_with_only_a_phone_s_packages(folder, cop
     assert json.loads(result.stdout)["tokens"] == expected["tokens"]
     if backend != "cpu":
         subprocess.run([sys.executable, "-c", phone.ON_DEVICE, copy, backend], env=variables, check=True)
+
+
+def test_what_needs_onnxruntime_says_so(copy, tmp_path):
+    variables = phone.environment(tmp_path / "site")
+    result = edgeattn_process("run", copy, "a", "--backend", "reference", env=variables)
+    assert_mistake(result, "needs onnxruntime", "install it")
+
+
+def test_a_folder_of_format_1_answers_with_onnxruntime_and_no_onnx(tmp_path):
+    old, flags = stored("llama") / "prepared", [*ASKING, "--backend", "cpu"]
+    variables = phone.environment(tmp_path / "site", but=["onnxruntime"])
+    variables["EDGEATTN_CACHE"] = str(tmp_path / "cache")
+    result = edgeattn_process("run", old, *flags, env=variables)
+    assert result.returncode == 0, result.stderr
+    assert (
+        json.loads(result.stdout)["tokens"] == json.loads(edgeattn_here("run", old, *flags).stdout)["tokens"]
+    )
 
 
 def test_a_phone_is_told_to_prepare_an_onnx_model_on_a_desktop(tmp_path):

@@ -37,9 +37,9 @@ SAMPLE = [
     "first_key_is_padding-other",
     "descales_differ_by_sequence_and_head-float8_e4m3fn/float32",
     "pool/*-16-7-5",
-    "programs/every_op-int4+rounded/",
+    "programs/every_op-int4+quantized/",
     "programs/every_op-int8+zeros/",
-    "programs/decoder-int4+rounded/int8",
+    "programs/decoder-int4+quantized/int8",
 ]
 
 

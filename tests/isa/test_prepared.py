@@ -37,5 +37,5 @@ def test_it_gives_this_machine_s_logits_and_the_same_bits_token_by_token(worksho
     command = workshop.python(Build("aarch64", "gcc"), cpu, "-c", FEED, prepared, json.dumps(IDS))
     whole, singly = np.array(json.loads(run(command)))
     np.testing.assert_array_equal(singly, whole)
-    # Activations and the cache are rounded to int8, where a last bit can move a value by a whole step.
+    # Activations and the cache are quantized to int8, where a last bit can move a value by a whole step.
     assert np.linalg.norm(whole - here) < 0.03 * np.linalg.norm(here)

@@ -14,18 +14,7 @@ from support import QUESTION
 pytestmark = pytest.mark.slow
 
 PYTHON = "3.14"
-TERMUX = ("numpy", "onnxruntime==1.29.*")
 TOKENIZERS = "tokenizers==0.23.*"  # Termux installs it without its dependencies
-# onnxruntime reads this as it loads, and qemu would show it the host's.
-CPUINFO = """processor\t: {}
-Features\t: fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc dcpop asimddp
-CPU implementer\t: 0x41
-CPU architecture: 8
-CPU variant\t: 0x4
-CPU part\t: 0xd0b
-CPU revision\t: 1
-
-"""
 
 
 def test_a_prepared_model_answers_on_arm(sdist, prepared, tmp_path):
@@ -44,12 +33,11 @@ def test_a_prepared_model_answers_on_arm(sdist, prepared, tmp_path):
         PYTHON,
         *platforms,
     ]
-    run([*install, *TERMUX, *requirements(wheel, PYTHON, "android")])
+    run([*install, *requirements(wheel, PYTHON, "android")])
     run([*install, "--no-deps", TOKENIZERS, wheel])
     assert not {path.name for path in site.iterdir()}.intersection(LACKING)
 
-    (root / "proc").mkdir(parents=True)
-    (root / "proc" / "cpuinfo").write_text("".join(map(CPUINFO.format, range(os.cpu_count()))))
+    root.mkdir()
     if HOST != "aarch64":
         (root / "lib").symlink_to("/usr/aarch64-linux-gnu/lib")
     edgeattn = [tool("qemu-aarch64"), "-cpu", "cortex-a76", "-L", root, python, "-m", "edgeattn"]
@@ -63,7 +51,7 @@ def test_a_prepared_model_answers_on_arm(sdist, prepared, tmp_path):
 
 def test_a_prepared_model_answers_on_the_cpu_on_vulkan_and_with_pyopencl_on_opencl(wheel, prepared, tmp_path):
     phone = Environment(tmp_path, python_of(PYTHON))
-    phone.install(*TERMUX, *requirements(wheel, PYTHON, "android"))
+    phone.install(*requirements(wheel, PYTHON, "android"))
     phone.install("--no-deps", TOKENIZERS, wheel)
     assert not any(map(phone.can_import, LACKING))
     pushed = shutil.copytree(prepared, tmp_path / "Download" / "smollm2", copy_function=shutil.copyfile)
