@@ -13,7 +13,7 @@ import edgeattn
 from edgeattn import testing
 from edgeattn.plugin import HostAllocator, Target
 from edgeattn.program.ops import FUNCTIONS, Activation, Elementwise, Gather, Input, MatMul, Norm
-from edgeattn.program.weights import Files, Matrix, Stored
+from edgeattn.program.weights import Files, Matrix, TensorRef
 from edgeattn.testing.samples import EveryOp
 from edgeattn_cpu import CpuBackend, library
 from sample_program import SPEC, Interpreted, attending, compiled, error, new_pool

@@ -150,9 +150,8 @@ def without_zero_points(op):
 
 
 def loses_residuals_that_are_no_outputs(ops, outputs):
-    return changing_ops(MatMul, lambda op: {"residual": op.residual if op.residual in outputs else None})(
-        ops, outputs
-    )
+    forgetting = changing_ops(MatMul, lambda op: {} if op.residual in outputs else {"residual": None})
+    return forgetting(ops, outputs)
 
 
 class Wrapped:
