@@ -31,7 +31,7 @@ def reader(nbytes: int) -> Callable[[], object]:
 
 
 def multiplier() -> Callable[[], object]:
-    """GEMM**3 float32 multiply-adds as fast as one core can: BLAS's matrix product."""
+    """GEMM**3 float32 multiply-adds as fast as one core can: BLAS's matmul."""
     a, out = np.ones((2, GEMM, GEMM), np.float32)
     return partial(np.matmul, a, a.copy(), out=out)
 

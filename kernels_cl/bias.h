@@ -1,4 +1,4 @@
-// From a product of query and key to a logit. Include it after DECLARE, in a kernel that reads `plan`.
+// From a dot product of query and key to a logit. Include it after DECLARE, in a kernel that reads `plan`.
 
 #include "tanh.h"
 

@@ -37,7 +37,7 @@ class MatmulCase:
         return Matrix(stored, self.inputs, 2, outputs, self.transposed, blocks), Files(Path(), constants.data)
 
 
-class Matmul:
+class PackedMatmul:
     """Its buffers start as garbage, as an arena's do."""
 
     def __init__(self, isa, matrix, files, int8):
@@ -84,7 +84,7 @@ def whole_steps(random, rows, case):
 def check_accuracy(isa, case, rows=15):
     random = np.random.default_rng(case.inputs)
     matrix, files = case.matrix(random)
-    matmul, dense = Matmul(isa, matrix, files, case.int8), matrix.dense(files)
+    matmul, dense = PackedMatmul(isa, matrix, files, case.int8), matrix.dense(files)
     np.testing.assert_array_equal(matmul.weights(), dense.astype(np.float32), str(case))
 
     x = whole_steps(random, rows, case) if case.int8 else random.standard_normal((rows, case.inputs), "f4")
@@ -95,7 +95,7 @@ def check_accuracy(isa, case, rows=15):
 
 def check_same_bits(isa, case, rows=29, counts=range(1, 15), cuts=((2, 16), (8, 48), (14, 32))):
     random = np.random.default_rng(case.outputs)
-    matmul = Matmul(isa, *case.matrix(random), case.int8)
+    matmul = PackedMatmul(isa, *case.matrix(random), case.int8)
     x = random.standard_normal((rows, case.inputs), np.float32)
     whole = matmul(x).view(np.uint32)
     for count in counts:

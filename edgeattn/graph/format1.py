@@ -1,4 +1,4 @@
-"""What the manifest and the program of a format 1 folder do not say, read from its fused graph."""
+"""Read a format 1 folder's program, and find in its fused graph what that format does not record."""
 
 import re
 from dataclasses import replace

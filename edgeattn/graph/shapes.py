@@ -243,7 +243,7 @@ def _gather_quantized(facts: Facts, node: ir.Node) -> list[Sizes]:
 def _matmul(facts: Facts, node: ir.Node) -> list[Sizes]:
     (*a, rows, inner), (*b, across, columns) = facts.shape(node.inputs[0]), facts.shape(node.inputs[1])
     if attribute(node, "transBatchA") or attribute(node, "transBatchB"):
-        raise NoMatch("a product transposes its batch")
+        raise NoMatch("a matmul transposes its batch")
     rows, columns = (
         inner if attribute(node, "transA") else rows,
         across if attribute(node, "transB") else columns,

@@ -6,35 +6,7 @@ import numpy as np
 
 from edgeattn.errors import BadInput
 from edgeattn.op import checks
-from edgeattn.op.spec import MAX_DIM, Array
-
-
-@dataclass(frozen=True, eq=False)
-class Rotation:
-    """The angles of some tokens. Channels past the first `2 * pairs` stay as they are."""
-
-    cos: Array
-    """Contiguous float32 (tokens, pairs), as is `sin`."""
-    sin: Array
-    interleaved: bool = False
-    """Pair i is channels (2i, 2i + 1), and otherwise (i, i + pairs)."""
-
-    @property
-    def channels(self) -> tuple[slice, slice]:
-        """The first of each pair, and the second."""
-        pairs = self.cos.shape[1]
-        if self.interleaved:
-            return slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
-        return slice(0, pairs), slice(pairs, 2 * pairs)
-
-    def apply(self, x: Array) -> Array:
-        """Turn x (tokens, heads, dim)."""
-        first, second = self.channels
-        cos, sin = self.cos[:, None], self.sin[:, None]
-        turned = x.copy()
-        turned[..., first] = x[..., first] * cos - x[..., second] * sin
-        turned[..., second] = x[..., second] * cos + x[..., first] * sin
-        return turned
+from edgeattn.op.spec import MAX_DIM, Array, Rotation
 
 
 @dataclass(frozen=True)

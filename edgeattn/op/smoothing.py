@@ -10,8 +10,7 @@ no difference whether they come before RoPE or after.
 
 import numpy as np
 
-from edgeattn.op.rope import Rotation
-from edgeattn.op.spec import Array
+from edgeattn.op.spec import Array, Rotation
 
 _WORTHWHILE = 1.4  # by how much a head's error must shrink; less than that may be the sample's noise
 _CLEAR_OUTLIER = 5  # times the median channel, where no queries tell whether it matters

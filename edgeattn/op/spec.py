@@ -1,13 +1,10 @@
 """What one attention computes, apart from its queries, keys and values."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    from edgeattn.op.rope import Rotation
 
 Array: TypeAlias = NDArray[Any]
 KV: TypeAlias = Literal["int8", "float16", "float32"]
@@ -16,6 +13,34 @@ DEFAULT_KV: KV = "int8"
 
 MAX_DIM = 512  # a 16-bit query times an 8-bit key, 512 times over, still fits an int32
 MAX_TOKENS = 2**30
+
+
+@dataclass(frozen=True, eq=False)
+class Rotation:
+    """The angles of some tokens. Channels past the first `2 * pairs` stay as they are."""
+
+    cos: Array
+    """Contiguous float32 (tokens, pairs), as is `sin`."""
+    sin: Array
+    interleaved: bool = False
+    """Pair i is channels (2i, 2i + 1), and otherwise (i, i + pairs)."""
+
+    @property
+    def channels(self) -> tuple[slice, slice]:
+        """The first of each pair, and the second."""
+        pairs = self.cos.shape[1]
+        if self.interleaved:
+            return slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+        return slice(0, pairs), slice(pairs, 2 * pairs)
+
+    def apply(self, x: Array) -> Array:
+        """Turn x (tokens, heads, dim)."""
+        first, second = self.channels
+        cos, sin = self.cos[:, None], self.sin[:, None]
+        turned = x.copy()
+        turned[..., first] = x[..., first] * cos - x[..., second] * sin
+        turned[..., second] = x[..., second] * cos + x[..., first] * sin
+        return turned
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +72,7 @@ class AttentionSpec:
 
     A sequence reads its own [:M, :N] corner. A key under False or -inf is hidden, whatever its score.
     """
-    rotation: "Rotation | None" = None
+    rotation: Rotation | None = None
     """RoPE for the step's tokens: it turns their queries, and their keys on the way into the cache."""
 
     @property
@@ -65,7 +90,7 @@ class AttentionSpec:
             used.add("output_scale")
         return frozenset(used)
 
-    def with_rotation(self, rotation: "Rotation") -> "AttentionSpec":
+    def with_rotation(self, rotation: Rotation) -> "AttentionSpec":
         """As `dataclasses.replace`, in a tenth of the time: every step of a decoder calls it."""
         spec = object.__new__(AttentionSpec)
         vars(spec).update(vars(self), rotation=rotation)

@@ -1,17 +1,18 @@
-"""A routine's activations share a few buffers, or slots. Each is reused once its last reader has run."""
+"""A routine's activations share a few regions of memory. Each is reused once its last reader has run."""
 
 from collections.abc import Mapping
 
 from edgeattn.program.ops import Input, Routine, operands
 
 
-def assign_slots(routine: Routine, widths: Mapping[str, int]) -> dict[str, int]:
-    """The slot of each op's result. An op takes over its `residual`'s if it can, to add in place."""
+def assign_regions(routine: Routine, widths: Mapping[str, int]) -> dict[str, int]:
+    """The region of each op's result. An op takes over its `residual`'s if it can, to add in place."""
     last_reader = {each: name for name, op in routine.ops.items() for each in operands(op)}
     last_reader |= dict.fromkeys((each.source for each in routine.outputs.values()), "")
     # What the host gives is all there before the first op runs.
     found = {
-        name: slot for slot, name in enumerate(x for x, op in routine.ops.items() if isinstance(op, Input))
+        name: region
+        for region, name in enumerate(x for x, op in routine.ops.items() if isinstance(op, Input))
     }
     widest = [widths[name] for name in found]
     free: list[int] = []
@@ -26,8 +27,10 @@ def assign_slots(routine: Routine, widths: Mapping[str, int]) -> dict[str, int]:
                 free.append(len(widest))
                 widest.append(0)
             # The narrowest that is wide enough, or else the widest.
-            slot = min(free, key=lambda each: (widest[each] < widths[name], abs(widest[each] - widths[name])))
-            free.remove(slot)
-            found[name], widest[slot] = slot, max(widest[slot], widths[name])
+            region = min(
+                free, key=lambda each: (widest[each] < widths[name], abs(widest[each] - widths[name]))
+            )
+            free.remove(region)
+            found[name], widest[region] = region, max(widest[region], widths[name])
         free += [found[each] for each in ending]
     return found

@@ -147,8 +147,8 @@ class _Decoder:
         matrix = self.matrix(name, self.weights)
         if f"{name}.bias" not in self.parameters:
             return matrix.multiply(x, name)
-        product = matrix.multiply(x, f"{name}/product")
-        return self.graph.node("Add", [product, self.vector(f"{name}.bias")], name)
+        unbiased = matrix.multiply(x, f"{name}/product")
+        return self.graph.node("Add", [unbiased, self.vector(f"{name}.bias")], name)
 
     def norm(self, x: str, name: str, epsilon: float | None = None) -> str:
         inputs, epsilon = [x, self.vector(f"{name}.weight")], epsilon or self.config.epsilon

@@ -102,7 +102,7 @@ class _EncodedRoutine:
         self._routine, self._specs, self._plan, self._arena, self._step = routine, specs, plan, arena, step
         self._library = library.load()
         self._encoded = encoded = Encoded(routine, plan.tensors, weights)
-        self._buffers = array("Q", [0] * (plan.first_slot + plan.slots))
+        self._buffers = array("Q", [0] * (plan.first_region + plan.regions))
         self._counts = array("q", [0] * len(plan.given))
         step.ops, step.op_count = addressof(encoded.ops), len(encoded.ops)
         step.buffers, step.counts = self._buffers.buffer_info()[0], self._counts.buffer_info()[0]
@@ -118,11 +118,11 @@ class _EncodedRoutine:
             if isinstance(op, Gather)
         ]
         self._outputs = [(tensors[name].count, tensors[name].width) for name in plan.outputs]
-        self._floats = sorted({*range(plan.first_slot)} - {each.own_count for each in self._tables})
+        self._floats = sorted({*range(plan.first_region)} - {each.own_count for each in self._tables})
         """The buffers of the Inputs and the outputs."""
         self._results = {name: tensors[each.source].buffer for name, each in routine.outputs.items()}
         self._placed: object = None
-        """The counts, and the arena's address and size, for which the slots' addresses hold."""
+        """The counts, and the arena's address and size, for which the regions' addresses hold."""
         self._bound_for: object = None
         """All about the attendings that the Attend ops and `_bound` were filled in from."""
         self._bound: list[_Bound] = []
@@ -159,7 +159,7 @@ class _EncodedRoutine:
         if arena.nbytes > 4 * needed + _SPARE_BYTES:
             arena.release()
         arena.reserve(needed)
-        for at, offset in enumerate(offsets, self._plan.first_slot):
+        for at, offset in enumerate(offsets, self._plan.first_region):
             self._buffers[at] = arena.address + offset
         self._step.scratch, self._placed = arena.address + end, (counts, arena.address, arena.nbytes)
 

@@ -9,7 +9,7 @@ import pytest
 
 from edgeattn.program.weights import Blocks, Constants, Files, Matrix
 from edgeattn_cpu import library, packing
-from matmuls import SAMPLE, Matmul, MatmulCase, check_accuracy, check_same_bits
+from matmuls import SAMPLE, MatmulCase, PackedMatmul, check_accuracy, check_same_bits
 
 pytestmark = pytest.mark.native
 
@@ -19,7 +19,7 @@ def isa(request):
     return library.instruction_sets()[request.param]
 
 
-def test_products_and_unpacked_weights_agree_with_float64(isa):
+def test_matmuls_and_unpacked_weights_agree_with_float64(isa):
     for case in SAMPLE:
         check_accuracy(isa, case)
 
@@ -53,7 +53,9 @@ def test_no_integer_sum_overflows_when_every_byte_is_at_its_limit(isa, bits):
     x = np.array([np.ones(128), -np.ones(128), np.resize([1, 1, -1, 0], 128)])
     for byte, zero in itertools.product([0, 255], [0, 1 << bits - 1, (1 << bits) - 1]):
         matrix, files = constant_matrix(bits, byte, 1, zero)
-        np.testing.assert_allclose(Matmul(isa, matrix, files, True)(x), x @ matrix.dense(files).T, rtol=0.01)
+        np.testing.assert_allclose(
+            PackedMatmul(isa, matrix, files, True)(x), x @ matrix.dense(files).T, rtol=0.01
+        )
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -62,7 +64,7 @@ def test_int8_activations_cost_under_one_percent_at_any_magnitude(isa, bits):
     matrix, files = MatmulCase(bits, 512, 64).matrix(random)
     x = random.standard_normal((7, 512)) * 10.0 ** np.arange(-24, 25, 8)[:, None]
     exact = x @ matrix.dense(files).T
-    error = np.linalg.norm(Matmul(isa, matrix, files, True)(x) - exact, axis=1) / np.linalg.norm(
+    error = np.linalg.norm(PackedMatmul(isa, matrix, files, True)(x) - exact, axis=1) / np.linalg.norm(
         exact, axis=1
     )
     assert error.max() < 0.01 and error.min() > 0.003
@@ -72,7 +74,7 @@ def test_int8_activations_cost_under_one_percent_at_any_magnitude(isa, bits):
 def test_an_activation_that_is_not_finite_spoils_its_own_row_only(isa, bad):
     random = np.random.default_rng(0)
     for case in SAMPLE:
-        matmul = Matmul(isa, *case.matrix(random), case.int8)
+        matmul = PackedMatmul(isa, *case.matrix(random), case.int8)
         x = random.standard_normal((5, case.inputs))
         x[2] = 0
         clean = matmul(x)
@@ -89,7 +91,7 @@ def test_scales_are_float16_only_where_that_changes_none(isa, last, size):
     scales = np.ones((16, 4))
     scales[-1, -1] = last
     matrix, files = constant_matrix(4, 0x3C, scales, 8)
-    matmul = Matmul(isa, matrix, files, True)
+    matmul = PackedMatmul(isa, matrix, files, True)
     assert matmul.packed.nbytes == 16 * (64 + 4 * size)
     np.testing.assert_array_equal(matmul.weights(), matrix.dense(files))
 

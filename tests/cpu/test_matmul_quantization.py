@@ -8,7 +8,7 @@ import pytest
 
 from edgeattn.program.weights import Blocks, Constants, Files, Matrix
 from edgeattn_cpu import library
-from matmuls import Matmul
+from matmuls import PackedMatmul
 
 pytestmark = [pytest.mark.native, pytest.mark.parametrize("bits", [4, 8])]
 
@@ -24,7 +24,7 @@ def matmul_of(kernels, bits, codes):
     packed = codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
     blocks = Blocks(bits, 32, constants.add(np.ones((len(codes), 2), np.float32)), zero, False)
     matrix = Matrix(constants.add(packed.astype(np.uint8)), 64, 0, len(codes), False, blocks)
-    return Matmul(kernels, matrix, Files(Path(), constants.data), True), codes.T - float(zero)
+    return PackedMatmul(kernels, matrix, Files(Path(), constants.data), True), codes.T - float(zero)
 
 
 @pytest.mark.parametrize("rows", [1, 8])

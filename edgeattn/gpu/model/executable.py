@@ -21,7 +21,7 @@ from edgeattn.gpu.scratch import GpuScratch
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.plugin import Allocator
 from edgeattn.plugin.compiling import Attending
-from edgeattn.program.memory_planning import assign_slots
+from edgeattn.program.memory_planning import assign_regions
 from edgeattn.program.ops import Attend, Gather, Input, Program, Routine, widths
 from edgeattn.program.weights import Files
 
@@ -46,7 +46,7 @@ class _PlacedRoutine:
 
     def __init__(self, routine: Routine, specs: Sequence[AttentionSpec]) -> None:
         self.routine, self.widths = routine, widths(routine, specs)
-        self.slots = assign_slots(routine, self.widths)
+        self.regions = assign_regions(routine, self.widths)
         self.inputs = {name: op for name, op in routine.ops.items() if isinstance(op, Input)}
         self.gathers = {name: op for name, op in routine.ops.items() if isinstance(op, Gather)}
         self.attends = {op.index: name for name, op in routine.ops.items() if isinstance(op, Attend)}
@@ -55,9 +55,9 @@ class _PlacedRoutine:
         self.extents: dict[str, rows.Extent] = {}
 
     def needs(self, names: Iterable[str]) -> list[_Need]:
-        """Each band of these ops lies in the buffer (slot, band)."""
+        """Each band of these ops lies in the buffer (region, band)."""
         return [
-            ((self.slots[name], band), 4 * self.widths[name] * len(some))
+            ((self.regions[name], band), 4 * self.widths[name] * len(some))
             for name in names
             for band, some in enumerate(self.extents[name].bands())
         ]
@@ -169,7 +169,7 @@ class GpuExecutable:
             *((each, each.plan.nbytes) for each in every),
             *own.needs(own.inputs),
         ]
-        read, inner = own.needs(own.outputs), own.needs(own.slots)
+        read, inner = own.needs(own.outputs), own.needs(own.regions)
         for each in every:
             inner += zip(_FOR_ATTENTION, each.kernels.scratch_bytes(each.plan.outline), strict=True)
         ports, buffers = self._reserve(sent + read, inner)
@@ -201,7 +201,7 @@ class GpuExecutable:
         slices: Mapping[Attending, Sequence[_Slice]],
         buffers: Mapping[Hashable, Buffer],
     ) -> Iterator[Work]:
-        placed = {name: own.placed(name, buffers) for name in own.slots}
+        placed = {name: own.placed(name, buffers) for name in own.regions}
         writer, indices_at = CommandWriter(self._kernels, self._weights, placed), 1
         for name, op in own.routine.ops.items():
             if isinstance(op, Gather):

@@ -1,4 +1,4 @@
-"""Products with weights, and lookups in them."""
+"""Matmuls with weights, and lookups in them."""
 
 import numpy as np
 import onnx_ir as ir

@@ -21,7 +21,7 @@ enum {
 
 typedef enum { INT8, FLOAT16, FLOAT32, BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2 } element_type;
 
-// A slab is one kv head of one layer of one page. Both products read it the same way: as panels of 16
+// A slab is one kv head of one layer of one page. Both matmuls read it the same way: as panels of 16
 // columns, in which the `depth` elements that one instruction sums are adjacent (1 for floats).
 //
 //   keys     [token / 16][channel / depth][16 tokens][depth]

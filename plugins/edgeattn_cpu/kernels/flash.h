@@ -17,7 +17,7 @@
 #include "foreign.h"
 #include "in_place.h"
 #include "merge.h"
-#include "products.h"
+#include "flash_matmul.h"
 #include "softmax.h"
 
 INLINE partial partial_from(partial all, const cpu_pool *pool, int64_t row) {

@@ -1,6 +1,6 @@
-// The two products of a decode over the caller's pages, read where they lie.
+// The two matmuls of a decode over the caller's pages, read where they lie.
 //
-// So few rows would not repay a transposition. Instead each product passes once over the block in the order
+// So few rows would not repay a transposition. Instead each matmul passes once over the block in the order
 // of memory: four tokens at a time, through all the task's kv heads, with two rows sharing each load.
 
 enum { FOUR = 4, PREFETCH_BYTES = 8192 };

@@ -57,7 +57,7 @@ INLINE float exponentiate(const tile *t, int row, range panels, float peak, bool
 }
 
 // The same, with each value's scale folded into its weight, so that values need no converting at all.
-// With each panel it prefetches `lines` of what the products leave.
+// With each panel it prefetches `lines` of what the matmuls leave.
 INLINE float exponentiate_scaled(const tile *t, int row, range panels, float peak, int64_t lines,
                                  float *largest) {
     const cpu_slab *shape = &t->pool->slab;

@@ -49,7 +49,7 @@ enum { QUERY_STEPS = 32767, WEIGHT_STEPS = 32767 };
 
 enum { PANEL_VECTORS = PANEL / LANES, TILE_VECTORS = TILE_PANELS * PANEL_VECTORS };
 
-// One matrix product's inputs: rows of `a`, times panels of `b` that are `depth` deep.
+// One attention matmul's inputs: rows of `a`, times panels of `b` that are `depth` deep.
 typedef struct {
     const void *a;
     int64_t a_stride; // elements
@@ -58,7 +58,7 @@ typedef struct {
     int64_t depth;     // for int8, a multiple of 16
     const char *ahead; // where its share of prefetching starts
     bool weights;      // a holds softmax weights and b values; otherwise queries and keys
-} product;
+} matmul_args;
 
 // The sums of two rows of int8 activations with a vector of outputs, in any form that suits the set.
 typedef struct {
@@ -73,7 +73,7 @@ INLINE floats load_halves(const void *from);
 INLINE void store_halves(void *to, floats x);
 INLINE void store_operands(operand *to, const ints x[PANEL_VECTORS]); // the low bits of each
 // sums += a * b, in any order that `settle` then turns into [row][column].
-INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]);
+INLINE void multiply_int8(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]);
 INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]);
 
 // A matmul's sum for one row of a pair. `x` has the row's word `word` in every lane; with PAIRED_ROWS, it has
@@ -118,15 +118,15 @@ INLINE void prefetch(const void *address, int64_t ahead) {
 }
 
 // A decode is bound by memory, which is fastest when asked in order and without a pause. So while a slab is
-// worked on, the one a block later is prefetched from front to back: by the keys' product, by the softmax,
-// then by the values' product. An int8 product takes 3/4 of what it reads, and leaves the rest to the
+// worked on, the one a block later is prefetched from front to back: by the keys' matmul, by the softmax,
+// then by the values' matmul. An int8 matmul takes 3/4 of what it reads, and leaves the rest to the
 // softmax.
 INLINE int64_t paced(element_type type, int64_t bytes_read) {
     return type == INT8 ? bytes_read / 4 * 3 : bytes_read;
 }
 
 // Prefetches in step with reading `lines` cache lines, from depth `k` on, of each int8 panel.
-INLINE void keep_pace(product p, int panels, int64_t k, int lines) {
+INLINE void keep_pace(matmul_args p, int panels, int64_t k, int lines) {
     UNROLLED_FOR (int line = 0; line < lines * panels; line++)
         prefetch(p.ahead, k * paced(INT8, panels * PANEL) + line * paced(INT8, 64));
 }

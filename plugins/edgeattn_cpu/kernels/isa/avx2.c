@@ -56,7 +56,7 @@ INLINE ints dot_bytes(int rows, ints sum, __m256i unsigned_bytes, __m256i signed
     return sum;
 }
 
-INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]) {
+INLINE void multiply_int8(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]) {
     const operand *a = p.a;
     for (int64_t first = 0; first < p.depth; first += 2 * DEPTH) {
         UNROLLED_FOR (int half = 0; half < 2; half++) {

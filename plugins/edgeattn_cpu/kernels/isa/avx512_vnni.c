@@ -44,7 +44,7 @@ INLINE __m512i load_once(const void *from) {
     return x;
 }
 
-INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]) {
+INLINE void multiply_int8(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]) {
     const operand *a = p.a;
     for (int64_t k = 0; k < p.depth; k += DEPTH) {
         keep_pace(p, panels, k, 1);

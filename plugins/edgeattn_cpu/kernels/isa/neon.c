@@ -28,7 +28,7 @@
         }                                                                                                    \
     }
 
-INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]) {
+INLINE void multiply_int8(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]) {
     (void)panels;
     for (int64_t k = 0; k < p.depth; k += 4) {
         const int8_t *b = (const int8_t *)p.b + k * PANEL;

@@ -30,7 +30,7 @@ INLINE void store_operands(operand *to, const ints x[PANEL_VECTORS]) {
 }
 
 // Eight bytes of each row from element k on, two rows to a register. An odd last row is there twice.
-INLINE void load_row_pairs(int8x16_t pairs[TILE_ROWS / 2], int rows, product p, int64_t k) {
+INLINE void load_row_pairs(int8x16_t pairs[TILE_ROWS / 2], int rows, matmul_args p, int64_t k) {
     UNROLLED_FOR (int i = 0; i < rows; i += 2) {
         const operand *first = (const operand *)p.a + i * p.a_stride + k;
         const operand *second = i + 1 < rows ? first + p.a_stride : first;

@@ -11,7 +11,7 @@
 #define ROOM_FOR_TOTALS 1
 #include "neon.h"
 
-INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]) {
+INLINE void multiply_int8(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]) {
     (void)panels;
     for (int64_t k = 0; k < p.depth; k += DEPTH) {
         const int8_t *b = (const int8_t *)p.b + k * PANEL;

@@ -47,7 +47,7 @@ INLINE void store_operands(operand *to, const ints x[PANEL_VECTORS]) {
     for (int i = 0; i < PANEL; i++) to[i] = (operand)x[i / LANES][i % LANES];
 }
 
-INLINE void multiply_int8(int rows, int panels, product p, ints sums[TILE_ROWS][TILE_VECTORS]) {
+INLINE void multiply_int8(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]) {
     (void)panels;
     const operand *a = p.a;
     const int8_t *b = (const int8_t *)p.b;

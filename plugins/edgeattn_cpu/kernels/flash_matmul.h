@@ -1,4 +1,4 @@
-// The two matrix products of a tile of query rows with a block of keys: scores, and weighted values.
+// The two matmuls of a tile of query rows with a block of keys: scores, and weighted values.
 
 // Up to BLOCK_KEYS keys, in whole slabs. Within a block, keys count from `first`.
 typedef struct {
@@ -19,7 +19,7 @@ typedef struct {
     quantized weights[TILE_ROWS];
 } tile;
 
-INLINE void multiply_floats(element_type type, int rows, int panels, product p,
+INLINE void multiply_floats(element_type type, int rows, int panels, matmul_args p,
                             floats sums[TILE_ROWS][TILE_VECTORS]) {
     const int64_t size = element_bytes(type);
     const float *a = p.a;
@@ -43,7 +43,7 @@ INLINE void score_panels(element_type type, int rows, int panels, const tile *t,
     const int64_t dim = padded(t->pool->head_dim);
     char *slab = t->block->slabs[page];
     const int64_t start = slot * dim * element_bytes(type);
-    const product p = {
+    const matmul_args p = {
         .a = type == INT8 ? t->at.query_operands : t->at.queries,
         .a_stride = dim,
         .b = slab + start,
@@ -121,7 +121,7 @@ INLINE void weigh_panels(element_type type, int rows, int panels, const tile *t,
         const char *values = t->block->slabs[page] + shape->values_at;
         const int64_t unread =
             ((value_dim - channel) * shape->page_size - (key - first) * PANEL * panels) * size;
-        const product p = {
+        const matmul_args p = {
             .a = type == INT8 ? (const void *)((const operand *)t->at.weight_operands + key)
                               : t->at.scores + key,
             .a_stride = BLOCK_KEYS,
