@@ -1,7 +1,5 @@
 """Decoders whose RoPE depends on the sequence's length, against onnxruntime on each whole sequence."""
 
-import dataclasses
-
 import numpy as np
 import onnx
 import onnxruntime
@@ -12,6 +10,7 @@ import exports
 from edgeattn.decode.decoder import Decoder
 from edgeattn.graph import fuse_decoder
 from edgeattn.graph.lengths import LengthLimits
+from edgeattn.graph.upgrade import upgraded
 from edgeattn.program.fused import Fused
 from exports import Loop
 
@@ -75,11 +74,6 @@ def one_pass(source, *counts):
     return np.array([Loop(session, PHI3).step(IDS[None, :count])[0, -1] for count in counts])
 
 
-def in_format_1(model):
-    generation = dataclasses.replace(model.manifest.generation, rope_switch=None)
-    return dataclasses.replace(model, manifest=dataclasses.replace(model.manifest, generation=generation))
-
-
 @pytest.mark.parametrize("form", [PHI3, *SWITCHES])
 def test_each_sequence_of_a_sliced_batch_is_turned_by_its_whole_length(tmp_path, form):
     source = exports.path(PHI3) if form == PHI3 else scaled_llama(tmp_path, SWITCHES[form])
@@ -120,14 +114,10 @@ def test_angles_that_change_at_every_length_are_refused(tmp_path, text):
         fused(scaled_llama(tmp_path, text), tmp_path)
 
 
-def test_a_format_1_manifest_gets_its_switch_from_the_graph(tmp_path):
-    assert open_decoder(in_format_1(fused(exports.path(PHI3), tmp_path))).rope_switch == 32
-
-
 def test_a_format_1_graph_that_measures_each_slice_runs_only_up_to_its_switch(tmp_path, monkeypatch):
     monkeypatch.setattr("edgeattn.graph.decoder.feed_length", lambda builder: LengthLimits(None, None))
     source = scaled_llama(tmp_path, SWITCHES["largest position plus one"])
-    decoder = open_decoder(fused(source, tmp_path))
+    decoder = open_decoder(upgraded(fused(source, tmp_path), str(tmp_path), lambda _: ()))
     logits = decoder.forward([(decoder.manager.new(), IDS[:32])])
     np.testing.assert_allclose(logits, one_pass(source, 32), atol=1e-3)
     with pytest.raises(edgeattn.Unsupported, match=r"more than 32 tokens.*prepare the model again"):

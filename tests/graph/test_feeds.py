@@ -93,8 +93,9 @@ def test_a_converted_model_of_each_family_and_rope_keeps_only_frequencies(kind, 
 def test_a_folder_of_format_1_gets_feeds_once(name, monkeypatch):
     first = PreparedFolder(stored(name) / "prepared", None).read(None).fused
     assert_has_waves(first)
-    for slow in ("graph.feeds.derive_feeds", "graph.format1.with_quantization", "text.prepared._smoothing"):
+    for slow in ("graph.feeds.derive_feeds", "graph.format1.with_quantization"):
         monkeypatch.setattr(f"edgeattn.{slow}", None)
+    monkeypatch.setattr("edgeattn_models.loading.prepared._smoothing", None)
     assert PreparedFolder(stored(name) / "prepared", None).read(None).fused == first
 
 

@@ -89,13 +89,14 @@ def test_weights_that_are_missing_or_cut_short_are_named(tmp_path, damage, messa
         edgeattn.InferenceSession(path)
 
 
-def test_weights_that_vanish_after_fusing_are_named(tmp_path):
+@pytest.mark.parametrize(("backend", "cause"), [("cpu", "No such file"), ("reference", "which is gone")])
+def test_weights_that_vanish_after_fusing_are_named(tmp_path, backend, cause):
     source = shutil.copytree(export("genai-llama-fp32"), tmp_path / "source", copy_function=shutil.copyfile)
     source.chmod(0o755)
     fuse_decoder(source / "model.onnx", tmp_path)
     (source / "model.onnx.data").unlink()
-    with pytest.raises(BadInput, match=r"model\.onnx\.data, which is gone"):
-        Decoder(Fused.read(tmp_path))
+    with pytest.raises(BadInput, match=rf"model\.onnx\.data.*{cause}"):
+        Decoder(Fused.read(tmp_path), backend=backend)
 
 
 @pytest.mark.parametrize(

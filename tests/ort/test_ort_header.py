@@ -6,7 +6,7 @@ import subprocess
 
 from support import ROOT, missing
 
-OURS = ROOT / "edgeattn" / "runtime" / "ort.h"
+OURS = ROOT / "edgeattn" / "ort" / "ort.h"
 CONSTANTS = {
     "ORT_TYPE_FLOAT": "ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT",
     "ORT_TYPE_INT64": "ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64",
