@@ -49,6 +49,15 @@ class TestFused:
         graph = grouped(inputs=", float[1, 1, S, T] bias", extra=', "", bias')
         assert assert_agrees(graph, step(1, [4], 8, slots=8, bias=normal(1, 1, 1, 8)))[0]
 
+    @pytest.mark.parametrize("attributes", ["", ", softcap = 2.0", ", local_window_size = 2"])
+    def test_a_query_whose_bias_is_all_the_lowest_float(self, attributes):
+        graph, steps = grouped(attributes, ", float[1, 1, S, T] bias", ', "", bias'), []
+        for tokens, total in ((4, 4), (1, 4), (2, 5), (1, 1)):
+            bias = normal(1, 1, tokens, total)
+            bias[..., -1, :] = np.finfo(np.float32).min
+            steps.append(step(tokens, [total], total, slots=total - tokens, bias=bias))
+        assert assert_agrees(graph, *steps)[0]
+
     def test_a_first_prompt_counts_on_from_its_first_position_and_other_steps_read_each(self):
         graph = grouped(", do_rotary = 1", ", int64[B, S] positions", ", positions")
         first = step(3, [3, 3], 3, positions=np.array([[5, 0, 9], [2, 7, 7]]))

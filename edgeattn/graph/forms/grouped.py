@@ -83,7 +83,10 @@ def match(scope: Scope, node: ir.Node) -> Site:
     past, (presents, present) = _past(facts, node), _present(scope, node)
     sinks, fed_sinks = _sinks(scope, node, heads)
     cache, mask = Cache("packed"), optional(node, _BIAS)
+    softcap = max(attribute(node, "softcap", 0), 0) or None
     if not scope.generating:
+        if mask is not None and softcap is None and facts[mask].dtype == ir.DataType.FLOAT:
+            mask = _lowest_hides(builder, mask)
         cache = seqlens.cache(scope, required(node, _LENGTHS), required(node, _TOTAL), tokens)
         if not cache.from_mask and tokens != 1:
             mask = _without_padding(builder, mask, batch)
@@ -98,7 +101,7 @@ def match(scope: Scope, node: ir.Node) -> Site:
         dtype=_cache_type(facts, q, node, presents),
         causal=causal,
         window=window if window > 0 else None,
-        softcap=max(attribute(node, "softcap", 0), 0) or None,
+        softcap=softcap,
         sinks=sinks,
         rope_dim=2 * pairs,
         interleaved=interleaved,
@@ -154,6 +157,17 @@ def _positions(scope: Scope, given: ir.Value | None, shape: Shape) -> ir.Value:
     counted = builder.op("Add", builder.input(POSITIONS, shape), start)
     first_prompt = builder.cast(builder.input(FIRST_PROMPT, ()), ir.DataType.BOOL)
     return builder.op("Where", first_prompt, counted, given)
+
+
+def _lowest_hides(builder: Builder, bias: ir.Value) -> ir.Value:
+    """With -inf for the lowest float32, so that a query whose bias is all lowest gets zeros.
+
+    onnxruntime's tiled kernel gives those. It runs with more than one key and no softcap.
+    """
+    keys = builder.op("Gather", builder.op("Shape", bias), builder.constant(-1))
+    is_lowest = builder.op("Equal", bias, builder.constant(np.finfo(np.float32).min, np.float32))
+    hidden = builder.op("And", is_lowest, builder.op("Greater", keys, builder.constant(1)))
+    return builder.op("Where", hidden, builder.constant(-np.inf, np.float32), bias)
 
 
 def _without_padding(builder: Builder, bias: ir.Value | None, batch: Size) -> ir.Value:
