@@ -24,21 +24,22 @@ class Inspection:
 
 def inspect(manifest: Manifest, config: Mapping[str, Any]) -> Inspection:
     """`config` is the model's config.json, or empty."""
-    growing = [
-        each
-        for each in manifest.attentions
-        if manifest.generation or manifest.caches[each.cache].kind in ("growing", "packed")
-    ]
+    growing = _growing(manifest)
     nbytes: dict[str, int] = {
         kv: sum(_bytes_per_token(each, kv) for each in growing) for kv in KV_TYPES if growing
     }
-    if isinstance(inner := config.get("text_config"), Mapping):
-        config = inner
-    decoding = growing or [each for each in manifest.attentions if each.causal]
-    warnings = tuple(_contradictions(decoding, config)) if decoding and not manifest.left else ()
+    warnings = contradictions(manifest, config)
     return Inspection(
         manifest.attentions, manifest.left, nbytes, manifest.context_length, warnings, manifest.obstacle
     )
+
+
+def contradictions(manifest: Manifest, config: Mapping[str, Any]) -> tuple[str, ...]:
+    """A sentence for each field of config.json that changes results, and that the graph does not follow."""
+    if isinstance(inner := config.get("text_config"), Mapping):
+        config = inner
+    layers = _growing(manifest) or [each for each in manifest.attentions if each.causal]
+    return tuple(_contradictions(manifest, layers, config)) if layers and not manifest.left else ()
 
 
 def describe(attention: Attention) -> str:
@@ -57,12 +58,22 @@ def describe(attention: Attention) -> str:
     return ", ".join(part for part in parts if isinstance(part, str))
 
 
+def _growing(manifest: Manifest) -> list[Attention]:
+    return [
+        each
+        for each in manifest.attentions
+        if manifest.generation or manifest.caches[each.cache].kind in ("growing", "packed")
+    ]
+
+
 def _bytes_per_token(attention: Attention, kv: Any) -> int:
     layout = PageLayout(1, attention.kv_heads, attention.head_dim, attention.value_dim, kv)
     return math.ceil(layout.record.itemsize * layout.kv_heads / layout.page_size)
 
 
-def _contradictions(layers: Sequence[Attention], config: Mapping[str, Any]) -> Iterator[str]:
+def _contradictions(
+    manifest: Manifest, layers: Sequence[Attention], config: Mapping[str, Any]
+) -> Iterator[str]:
     def number(key: str) -> float | None:
         try:
             value = float(config[key])
@@ -89,20 +100,17 @@ def _contradictions(layers: Sequence[Attention], config: Mapping[str, Any]) -> I
         yield from differs("query_pre_attn_scalar", "scale", [each.scale for each in layers], scalar**-0.5)
 
     window, kinds = number("sliding_window"), config.get("layer_types")
-    slides = (
-        "sliding_attention" in kinds if isinstance(kinds, list) else config.get("use_sliding_window", True)
-    )
+    if isinstance(kinds, list):
+        slides = "sliding_attention" in kinds
+    else:  # Qwen's first `max_window_layers` see every token
+        slides = config.get("use_sliding_window", True) and (number("max_window_layers") or 0) < len(layers)
     bites = window is not None and window < (number("max_position_embeddings") or math.inf)
     if slides and bites and all(each.mask != "tensor" for each in layers):
         yield from differs("sliding_window", "window", [each.window for each in layers], window)
 
     rope = config.get("rope_scaling") or config.get("rope_parameters")
-    if (
-        isinstance(rope, Mapping)
-        and "long_factor" in rope
-        and layers[0].rope_dim
-        and not layers[0].rope_switches
-    ):
+    switches = layers[0].rope_switches or (manifest.generation and manifest.generation.rope_switch)
+    if isinstance(rope, Mapping) and "long_factor" in rope and layers[0].rope_dim and not switches:
         key = "original_max_position_embeddings"
         yield (
             f"config.json switches RoPE to its long factors past {rope.get(key, config.get(key))} tokens, "

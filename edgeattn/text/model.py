@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from edgeattn.cache.budget import checked_allocator, parse_bytes
 from edgeattn.decode.failover import Failover
 from edgeattn.decode.scheduler import Scheduler
 from edgeattn.errors import BadInput
+from edgeattn.graph.inspection import contradictions
 from edgeattn.op import checks
 from edgeattn.plugin import Allocator
 from edgeattn.plugin.choice import choose
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from edgeattn.text.options import Options
+
+_log = logging.getLogger("edgeattn")
 
 
 def load(
@@ -69,6 +73,9 @@ def load(
         files = TextFiles(model_files.folder)
     files.read_ahead()
     fused = model_files.read(progress)
+    if model_files.weights is None:  # an export: the converter itself speaks up about a config
+        for warning in contradictions(fused.fused.manifest, files.config):
+            _log.warning(f"{warning}; edgeattn follows the graph")
     failover = Failover(
         fused.fused,
         backend,
@@ -139,7 +146,8 @@ class Model:
     def resume(self, path: str | os.PathLike[str], *, any_model: bool = False) -> Conversation:
         """A conversation from what `Conversation.save` wrote, on any backend.
 
-        One that another model saved is refused, or with `any_model` goes on from its messages.
+        One that another model saved is refused, or with `any_model` goes on from its messages,
+        or from its tokens if all of them were fed.
         """
         history, sequence = self._saver.resume(path, any_model=any_model)
         return Conversation(self._scheduler, self._prompts, self._saver, history, sequence)
