@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 import numpy as np
 
 from edgeattn.decode.decoder import Decoder
-from edgeattn.decode.request import DecodeRequest
+from edgeattn.decode.prefix_cache import CachedSequence
 from edgeattn.decode.scheduler import Scheduler
 from edgeattn.errors import Error
 from edgeattn.op import Array
@@ -14,11 +14,11 @@ _FIRST_TOKENS = 8
 _MEND_THE_MODEL = "check its weights, or try float32 weights and cache"
 
 
-def blame(scheduler: Scheduler, request: DecodeRequest, value: float) -> Error:
-    """The error for a request whose logits hold `value`. A second backend runs the same tokens."""
+def blame(scheduler: Scheduler, sequence: CachedSequence, tokens: Array, value: float) -> Error:
+    """The error for tokens whose logits hold `value`. A second backend runs the same tokens."""
     with scheduler.lock:
-        tokens = scheduler.capacity.window(request.sequence, request.tokens, len(request.tokens) - 1).tokens
-        request.sequence.drop()  # its keys must not be reused
+        tokens = scheduler.capacity.window(sequence, tokens, len(tokens) - 1).tokens
+        sequence.drop()  # its keys must not be reused
         scheduler.trim()
         own = scheduler.failover.decoder.manager.backend
         with suppress(Error), closing(scheduler.failover.open_another()) as second:

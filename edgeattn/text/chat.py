@@ -30,6 +30,8 @@ _MEDIA = {"image": "images", "audio": "audio clips", "video": "videos", "file": 
 class Chat:
     def __init__(self, tokenizer: Tokenizer, template: Template) -> None:
         self._tokenizer, self._template = tokenizer, template
+        self.is_dated = "strftime_now" in template.source
+        """Whether the template writes today's date, as Llama 3's does."""
         sample = ""
         with suppress(BadInput):
             sample = template.render(
@@ -72,6 +74,11 @@ class Chat:
         )
         before = self._template.render(earlier) + last["content"]
         return self._continue(tail), bool(found) and "".join(head.split()) == "".join(before.split())
+
+    def fingerprint(self, messages: Sequence[Message]) -> list[str]:
+        """What changes whenever the template makes another prompt of these messages, but for today's date."""
+        text = self._template.render([*messages, message("user", "?")])
+        return [self._template.source, *self._pattern.findall(text)] if self.is_dated else [text]
 
     def words(self, text: str) -> list[int]:
         """Part of an answer."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from functools import partial
-from itertools import dropwhile
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from edgeattn.decode.blame import blame
 from edgeattn.decode.prefix_cache import CachedSequence
 from edgeattn.decode.scheduler import Scheduler
 from edgeattn.errors import BadInput
@@ -20,6 +21,7 @@ from edgeattn.text.history import History, joined
 from edgeattn.text.prompts import Prompts
 from edgeattn.text.saving import Saver
 from edgeattn.text.template import Message
+from edgeattn.text.turns import next_prompt
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -90,6 +92,9 @@ class Conversation:
         after = self._history.fed(new)
         rows = len(new) if all_logits else 1
         logits = self._scheduler.logits(self._sequence, after.tokens, self._history.tokens, rows)
+        # A NaN in a token's hidden state reaches all of its logits, so the first of each row tells.
+        if any(map(math.isnan, logits.flat[::size].tolist())):
+            raise blame(self._scheduler, self._sequence, after.tokens, math.nan)
         self._state = after
         return logits.reshape(rows, size) if all_logits else logits
 
@@ -114,23 +119,8 @@ class Conversation:
         return self._state if isinstance(self._state, History) else self._state()
 
     def _ask(self, history: History, asked: Message, options: Mapping[str, Any]) -> Stream:
-        answer = self._prompts.answer(self._prompt(history, asked), options)
+        answer = self._prompts.answer(next_prompt(self._prompts.files, history, [asked]), options)
         return Stream(self._reply(self._state, history, asked, answer), answer)
-
-    def _prompt(self, history: History, asked: Message) -> Array:
-        """Earlier answers stay as the model wrote them, though their text might tokenise otherwise."""
-        files, messages = self._prompts.files, history.messages
-        turns = list(dropwhile(lambda turn: not turn.messages, history.turns))
-        if turns:
-            tokens, rest_stands = files.chat.next_turn(messages, asked)
-            # The template knows nothing of tokens that were fed between its turns, and would lose them.
-            if rest_stands or not all(turn.messages for turn in turns):
-                return joined(history.tokens, tokens)
-        fed = history.tokens[: turns[0].start] if turns else history.tokens
-        tokens = files.chat.encode([*messages, asked])
-        if len(fed) and fed.tolist() == files.tokenizer.bos == tokens[: len(fed)]:
-            tokens = tokens[len(fed) :]
-        return joined(fed, tokens)
 
     def _reply(
         self, before: _LazyHistory, base: History, asked: Message, answer: Answer

@@ -66,4 +66,4 @@ def _add(scheduler: Scheduler, request: DecodeRequest, answer: Answer) -> str:
     try:
         return answer.add(logits)
     except NotFinite:
-        raise blame(scheduler, request, logits.max()) from None
+        raise blame(scheduler, request.sequence, request.tokens, logits.max()) from None

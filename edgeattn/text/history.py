@@ -45,6 +45,13 @@ class History(NamedTuple):
         *turns, last = self.turns
         return History(self.system, joined(self.tokens[: last.start], last.replaced), tuple(turns))
 
+    def tokens_after_each_turn(self) -> list[Array]:
+        found, history = [], self
+        while history.turns:
+            found.append(history.tokens)
+            history = history.undone()
+        return found[::-1]
+
 
 def joined(tokens: Array, more: Sequence[int] | Array) -> Array:
     return np.concatenate([tokens, np.asarray(more, np.int32)])

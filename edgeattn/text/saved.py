@@ -22,6 +22,8 @@ class Record:
     model: Identity
     vocabulary: str | None
     """A hash of the text that the tokens stood for."""
+    template: str | None
+    """A hash of what the chat template made of the messages. Format 1 lacks it."""
     history: History
     cached: Array
     """The tokens that the file's pages hold."""
@@ -32,6 +34,7 @@ class Record:
             "version": VERSION,
             "model": asdict(self.model),
             "vocabulary": self.vocabulary,
+            "template": self.template,
             "system": self.history.system,
             "tokens": self.history.tokens.tolist(),
             "turns": [
@@ -59,6 +62,7 @@ def read_record(notes: dict[str, Any], path: Path) -> Record:
         return Record(
             parse(Identity, fields["model"]),
             parse(str | None, fields["vocabulary"]),
+            parse(str | None, fields.get("template")),
             _history(fields),
             _tokens(fields["cached"]),
             parse(int | None, fields["limit"]),

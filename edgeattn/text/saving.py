@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from edgeattn.decode.prefix_cache import NO_TOKENS, CachedSequence
+from edgeattn.decode.prefix_cache import CachedSequence
 from edgeattn.decode.scheduler import Scheduler
 from edgeattn.decode.slide import LEAST_LIMIT
 from edgeattn.errors import BadInput, DeviceLost, Unsupported
@@ -18,6 +18,7 @@ from edgeattn.op import Array
 from edgeattn.text.folder import TextFiles
 from edgeattn.text.history import History, joined
 from edgeattn.text.saved import Record, read_record
+from edgeattn.text.turns import rendered_again
 from edgeattn_models.loading import digests
 from edgeattn_models.loading.identity import Identity
 
@@ -35,12 +36,12 @@ class Saver:
 
     def save(self, path: Any, history: History, sequence: CachedSequence) -> None:
         path, scheduler = as_path(path), self._scheduler
-        vocabulary = self._vocabulary(history)
+        vocabulary, template = self._vocabulary(history), self._template(history)
 
         def write(cache: KVCache | None) -> None:
             cache = cache or scheduler.failover.decoder.manager.new()
             record = Record(
-                self._identity, vocabulary, history, sequence.tokens[: len(cache)], sequence.limit
+                self._identity, vocabulary, template, history, sequence.tokens[: len(cache)], sequence.limit
             )
             cache.save(path, notes={"conversation": record.as_json()})
 
@@ -66,13 +67,21 @@ class Saver:
                 and LEAST_LIMIT <= limit <= (scheduler.capacity.context or limit)
             ):
                 sequence.limit = limit
+            if self._has_another_template(record):
+                _log.warning(f"{path} was saved with another chat template: its messages are rendered again")
+                history = rendered_again(self._files, history, keep_fed=True)
+                scheduler.rewind(sequence, history.tokens)
             return history, sequence
         refusal = f"{path} is from another model, with {difference}: resume it with the one that saved it"
-        if history.turns and not _has_messages(history):
+        only_fed = bool(history.turns) and not _has_messages(history)
+        if only_fed and _all_tokens(history).max(initial=0) >= scheduler.failover.decoder.vocab_size:
             raise BadInput(refusal)
         if not any_model:
-            raise BadInput(f"{refusal}, or set any_model to go on from its messages", about="any_model")
-        return self._retold(history, path), sequence
+            what = "tokens" if only_fed else "messages"
+            raise BadInput(f"{refusal}, or set any_model to go on from its {what}", about="any_model")
+        if not only_fed and not all(turn.messages for turn in history.turns):
+            _log.warning(f"the token ids that were fed to {path} are left out: they are another model's")
+        return rendered_again(self._files, history, keep_fed=only_fed), sequence
 
     def _read(self, path: Path, sequence: CachedSequence) -> tuple[Record, str | None]:
         """What the file holds, and how its model differs from this one. Keys that fit go into `sequence`."""
@@ -122,6 +131,26 @@ class Saver:
                 return digests.of_values(self._files.tokenizer.spell(_all_tokens(history).tolist()))
         return None
 
+    def _template(self, history: History) -> str | None:
+        """A hash of what the template makes of the messages. None where it makes nothing of them."""
+        if _has_messages(history):
+            with suppress(Unsupported, BadInput):
+                return digests.of_values(self._files.chat.fingerprint(history.messages))
+        return None
+
+    def _has_another_template(self, record: Record) -> bool:
+        history = record.history
+        if (ours := self._template(history)) is None:
+            return False
+        if record.template is not None:
+            return record.template != ours
+        # With no hash, the first prompt has to tell. It cannot where it holds the date.
+        chat, spell = self._files.chat, self._files.tokenizer.spell
+        while len(history.turns) > 1 and _has_messages(earlier := history.undone()):
+            history = earlier
+        prompt, found = spell(chat.encode(history.messages[:-1])), spell(history.tokens.tolist())
+        return not chat.is_dated and prompt.strip() not in found
+
     def _spelled(self, history: History) -> list[bool]:
         """For each message of the user's, whether this tokenizer finds it in the tokens."""
         if asked := [each["content"] for each in history.messages if each["role"] == "user"]:
@@ -164,21 +193,6 @@ class Saver:
                 raise BadInput(f"{file.path} is damaged: it lists {len(tokens)} tokens for {len(cache)} keys")
             sequence.hold(cache, tokens)
             return
-
-    def _retold(self, saved: History, path: Path) -> History:
-        """The same messages in this model's tokens, a turn at a time so that each can be undone."""
-        chat, history = self._files.chat, History(saved.system)
-        for turn in saved.turns:
-            if turn.messages:
-                *earlier, last = [*history.messages, *turn.messages]
-                if last["role"] == "assistant":
-                    tokens = [*chat.encode(earlier), *chat.words(last["content"])]
-                else:
-                    tokens = chat.encode([*earlier, last])
-                history = history.then(joined(NO_TOKENS, tokens), turn.messages)
-        if len(history.turns) < len(saved.turns):
-            _log.warning(f"the token ids that were fed to {path} are left out: they are another model's")
-        return history
 
 
 def _has_messages(history: History) -> bool:

@@ -52,6 +52,17 @@ def test_a_backend_whose_attention_is_nan_is_named(folder, pool, weights):
         answer(edgeattn.load(folder, backend="planted", weights=weights))
 
 
+@pytest.mark.parametrize("all_logits", [False, True])
+def test_it_is_named_when_tokens_are_fed_and_they_are_not_kept(folder, all_logits):
+    with planted(NanInDecode):
+        conversation = edgeattn.load(folder, backend="planted").conversation()
+        conversation.feed([10, 11, 12])
+        with pytest.raises(edgeattn.Error, match="backend planted computed nan where backend cpu"):
+            conversation.feed([13], all_logits=all_logits)
+        assert conversation.tokens == [10, 11, 12]
+        assert np.isfinite(conversation.feed([13, 14])).all()
+
+
 def test_it_is_named_in_a_batch(folder):
     with planted(NanInOneChannel), pytest.raises(edgeattn.Error, match="backend planted computed nan"):
         edgeattn.load(folder, backend="planted").generate_batch(["one", "two"], max_tokens=3)

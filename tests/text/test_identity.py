@@ -102,8 +102,8 @@ def test_an_onnx_model_is_known_by_its_graph_and_weights_alone(load, tmp_path):
     content = (folder / "model.onnx.data").read_bytes()
     (folder / "model.onnx.data").unlink()
     (folder / "model.onnx.data").write_bytes(content[:-4] + b"\0\0\1\0")
-    with pytest.raises(ValueError, match=r"other weights: resume it with the one that saved it$"):
-        load(folder, weights=None).resume(tmp_path / "chat", any_model=True)  # it has no messages
+    with pytest.raises(ValueError, match="other weights"):
+        load(folder, weights=None).resume(tmp_path / "chat")
 
 
 def test_other_settings_rebuild_the_keys_from_the_tokens(load, plain, copy, saved):
@@ -148,6 +148,23 @@ def test_another_model_goes_on_from_the_messages_when_asked(load, saved, tmp_pat
         conversation.undo()
         assert conversation.messages == messages[:length]
     assert conversation.tokens == []
+
+
+def test_another_model_goes_on_from_fed_tokens_when_asked_if_it_has_them(load, plain, folder, tmp_path):
+    other, path = write_chat_model(tmp_path / "other", vocab_size=400), tmp_path / "chat"
+    conversation = load(other).conversation()
+    conversation.feed([10, 11, 12])
+    conversation.feed([13])
+    conversation.save(path)
+    with pytest.raises(ValueError, match="any_model to go on from its tokens"):
+        load().resume(path)
+    resumed = load().resume(path, any_model=True)
+    resumed.undo()
+    np.testing.assert_allclose(resumed.feed([5]), plain([10, 11, 12, 5])[-1], atol=1e-3)
+    conversation.feed([399])
+    conversation.save(path)
+    with pytest.raises(ValueError, match=r"other weights: resume it with the one that saved it$"):
+        load().resume(path, any_model=True)
 
 
 def test_asking_for_any_model_costs_the_same_model_nothing(load, saved):
