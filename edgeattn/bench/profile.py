@@ -76,7 +76,7 @@ def profile(fused: Fused, workload: Workload, *, backend: str, kv: str, threads:
         else:
             phases.append(Phase(_per_token(islice(traced, runs), tokens), own))
     *_, prefill, decode = phases
-    return Profile(prefill, decode, decoder.weight_nbytes, cache_nbytes, _bandwidth(decoder, choice))
+    return Profile(prefill, decode, decoder.executor.weight_nbytes, cache_nbytes, _bandwidth(decoder, choice))
 
 
 def host_bandwidth(threads: int) -> float:

@@ -1,4 +1,4 @@
-"""A cache file's container: an uncompressed .npz with a JSON header. docs/memory.md describes it."""
+"""A cache file's container: an uncompressed .npz with a JSON header. docs/formats.md describes it."""
 
 import json
 import os

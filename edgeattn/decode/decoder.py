@@ -52,7 +52,6 @@ class Decoder:
             raise BadInput("the fused model is not a decoder: prepare the model again")
         generation = manifest.generation
         self.vocab_size = manifest.generation.vocab_size
-        self.weight_nbytes = manifest.generation.weight_nbytes
         self.context_length = manifest.context_length
         self.rope_switch = manifest.generation.rope_switch
         self.prefill_size = (

@@ -21,6 +21,8 @@ class Chunk(NamedTuple):
 class Executor(Protocol):
     mixes_sequences: bool
     """Whether a step may have more than one chunk."""
+    weight_nbytes: int
+    """What each step reads of the weights."""
 
     def run(self, step: RuntimeStep, chunks: Sequence[Chunk], ids: Array, rows: Array) -> Array:
         """Append the tokens `ids` in every layer, and give float32 (rows, vocab): the logits after those."""

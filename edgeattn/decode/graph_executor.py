@@ -37,7 +37,7 @@ class GraphExecutor:
         options.enable_mem_pattern = False
         if trace is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(trace)
-        self.mixes_sequences = generation.mixes_sequences
+        self.mixes_sequences, self.weight_nbytes = generation.mixes_sequences, generation.weight_nbytes
         self._graph_session = graph_session = GraphSession(fused, options, threads)
         self._inputs = DecoderInputs(fused.manifest, graph_session.inputs)
         self._outputs = [generation.logits, *(name for each in generation.unfused for name in each.present)]

@@ -40,6 +40,7 @@ class ProgramExecutor:
         self._inputs = _fixed_feeds(generation, files) or _host_graph(fused, routine, files)
         self._program = CompiledProgram(program, files, fused.manifest.attentions, specs, choice, allocators)
         self.close = self._program.close
+        self.weight_nbytes = self._program.weight_nbytes or generation.weight_nbytes
 
     def run(self, step: RuntimeStep, chunks: Sequence[Chunk], ids: Array, rows: Array) -> Array:
         stepping = Stepping(step.place, (1, len(ids), step.sequences[0].length))

@@ -105,6 +105,8 @@ class CompiledProgram:
         assert isinstance(choice.backend, Compiles)
         self.groups = [_groups(each, attentions, specs) for each in program.routines]
         self._executable = choice.backend.compile(program, files, specs, allocators, choice.target)
+        self.weight_nbytes: int | None = getattr(self._executable, "weight_nbytes", None)
+        """What a step reads of the weights, if the backend holds them otherwise than the files do."""
         self.close = weakref.finalize(self, self._executable.close)
         self.close.atexit = False
 

@@ -1,4 +1,4 @@
-"""What a saved conversation holds beside its pages, in every release's format. See docs/saving.md."""
+"""What a saved conversation holds beside its pages, in every release's format. See docs/formats.md."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path

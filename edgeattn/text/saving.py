@@ -1,4 +1,4 @@
-"""A conversation as a file: its cache's file, with the rest in the notes. docs/saving.md has the fields."""
+"""A conversation as a file: its cache's file, with the rest in the notes. docs/formats.md has the fields."""
 
 from __future__ import annotations
 

@@ -49,6 +49,7 @@ class CpuExecutable:
         self._routines: list[_EncodedRoutine] = []
         with memory_errors():
             self._weights = PackedWeights(isa, ops, files, allocators[0], threads)
+        self.weight_nbytes = self._weights.streamed_nbytes(ops)
         try:
             for routine, plan in zip(program.routines, plans, strict=True):
                 step = CStep(addressof(isa), threads, CALL_SECONDS)

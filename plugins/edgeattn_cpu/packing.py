@@ -7,6 +7,7 @@ from ctypes import POINTER, Structure, c_bool, c_int64, c_void_p
 
 import numpy as np
 
+from edgeattn.op.rounding import ceil_div
 from edgeattn.op.spec import Array
 from edgeattn.program.weights import Files, Matrix
 from edgeattn_cpu.library import Isa, load
@@ -79,6 +80,9 @@ def pack(isa: Isa, matrix: Matrix, files: Files, packed: PackedMatrix, into: Arr
     if into.nbytes < packed.nbytes or into.ctypes.data % ALIGNMENT or not into.flags.c_contiguous:
         raise ValueError(f"a packed matrix needs {packed.nbytes} adjacent bytes, aligned to {ALIGNMENT}")
     packed.data = into.ctypes.data
+    if matrix.transposed:
+        _pack_transposed(files, matrix, into[: packed.nbytes])
+        return
     for part in _chunks(matrix, packed.nbytes // matrix.outputs):
         values, *others = (each if each is None else np.ascontiguousarray(each) for each in part.load(files))
         assert values is not None
@@ -90,6 +94,19 @@ def pack(isa: Isa, matrix: Matrix, files: Files, packed: PackedMatrix, into: Arr
 def aligned_bytes(count: int) -> Array:
     memory = np.empty(count + ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % ALIGNMENT :][:count]
+
+
+def _pack_transposed(files: Files, matrix: Matrix, into: Array) -> None:
+    """Floats that are stored as (inputs, outputs) are read in that order too, and only cut into panels."""
+    stored, count = matrix.values, ceil_div(matrix.outputs, PANEL)
+    padded = into.view(stored.dtype).reshape(count, -1, PANEL)
+    panels, padded[:, matrix.inputs :] = padded[:, : matrix.inputs], 0
+    step = ceil_div(CHUNK_BYTES * matrix.inputs, stored.nbytes)
+    for first in range(0, matrix.inputs, step):
+        rows = files.read(stored.rows(first, min(first + step, matrix.inputs)))[:, matrix.first : matrix.end]
+        if padding := -matrix.outputs % PANEL:
+            rows = np.pad(rows, [(0, 0), (0, padding)])
+        panels[:, first : first + step] = rows.reshape(len(rows), count, PANEL).swapaxes(0, 1)
 
 
 def _chunks(matrix: Matrix, bytes_an_output: int) -> Iterator[Matrix]:

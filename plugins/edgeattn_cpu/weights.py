@@ -9,13 +9,13 @@ from typing import TypeAlias
 import numpy as np
 
 from edgeattn.op import Array
-from edgeattn.op.rounding import ceil_div, round_up
+from edgeattn.op.rounding import round_up
 from edgeattn.plugin import Allocator, native
 from edgeattn.program.ops import Gather, MatMul, Op, matrices, vectors
 from edgeattn.program.weights import Files, Matrix, TensorRef
 from edgeattn_cpu import packing
 from edgeattn_cpu.library import Isa
-from edgeattn_cpu.packing import PANEL, PackedMatrix
+from edgeattn_cpu.packing import PackedMatrix
 from edgeattn_cpu.scratch import Scratch
 
 _MOST_THREADS = 4  # each holds a chunk or two of a file, and more would only wait for the GIL
@@ -35,9 +35,10 @@ class PackedWeights:
             self.close()
             raise
 
-    @property
-    def nbytes(self) -> int:
-        return self._memory.nbytes
+    def streamed_nbytes(self, ops: Sequence[Op]) -> int:
+        """What these ops read whole, which a table is not."""
+        uses = (self._use(op, each) for op in ops if isinstance(op, MatMul) for each in op.matrices)
+        return sum(self._packed[use].nbytes for use in uses)
 
     def matrix(self, op: Op, matrix: Matrix) -> int:
         """The address of its `cpu_matrix`."""
@@ -66,7 +67,7 @@ class PackedWeights:
                 if (use := self._use(op, matrix)) not in self._packed:
                     packed = packing.describe(self._isa, matrix, files, int8_activations=use[1])
                     self._packed[use] = packed
-                    fills.append((packed.nbytes, partial(self._pack, files, matrix, packed)))
+                    fills.append((packed.nbytes, partial(packing.pack, self._isa, matrix, files, packed)))
 
         self._memory.reserve(sum(round_up(nbytes, packing.ALIGNMENT) for nbytes, _ in fills))
         jobs, at = [], 0
@@ -81,23 +82,3 @@ class PackedWeights:
     def _copy(self, files: Files, stored: TensorRef, into: Array) -> None:
         into.view(np.float32)[:] = files.read(stored)
         self._vectors[stored] = native.address(into)
-
-    def _pack(self, files: Files, matrix: Matrix, packed: PackedMatrix, into: Array) -> None:
-        if matrix.transposed:
-            _pack_transposed(files, matrix, into)
-            packed.data = native.address(into)
-        else:
-            packing.pack(self._isa, matrix, files, packed, into)
-
-
-def _pack_transposed(files: Files, matrix: Matrix, into: Array) -> None:
-    """Floats that are stored as (inputs, outputs) are read in that order too, and only cut into panels."""
-    stored, count = matrix.values, ceil_div(matrix.outputs, PANEL)
-    padded = into.view(stored.dtype).reshape(count, -1, PANEL)
-    panels, padded[:, matrix.inputs :] = padded[:, : matrix.inputs], 0
-    step = ceil_div(packing.CHUNK_BYTES * matrix.inputs, stored.nbytes)
-    for first in range(0, matrix.inputs, step):
-        rows = files.read(stored.rows(first, min(first + step, matrix.inputs)))[:, matrix.first : matrix.end]
-        if padding := -matrix.outputs % PANEL:
-            rows = np.pad(rows, [(0, 0), (0, padding)])
-        panels[:, first : first + step] = rows.reshape(len(rows), count, PANEL).swapaxes(0, 1)

@@ -129,7 +129,7 @@ def test_opencl_s_subgroups_work_on_pocl_7():
 
 
 @pytest.mark.skipif(
-    "EDGEATTN_TEST_INTEL" not in os.environ, reason="Intel's runtime is opt-in: see docs/gpu.md"
+    "EDGEATTN_TEST_INTEL" not in os.environ, reason="Intel's runtime is opt-in: see docs/testing.md"
 )
 @SLOW
 def test_opencl_s_features_work_on_intel_s_runtime():

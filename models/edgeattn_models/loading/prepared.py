@@ -1,4 +1,4 @@
-"""Open a folder that `edgeattn prepare` wrote, in any release. docs/android.md describes it.
+"""Open a folder that `edgeattn prepare` wrote, in any release. docs/formats.md describes it.
 
     edgeattn.json    the format's version, the model's identity, and every other file's size and hash
     fused.onnx ...   what `Fused.write` writes
