@@ -17,7 +17,7 @@ from edgeattn.errors import BadInput, Error, OutOfMemory, Unsupported
 from edgeattn.op import Array
 from edgeattn.ort.loading import FATAL, open_session
 from edgeattn.program.fused import Fused
-from edgeattn.program.manifest import Manifest
+from edgeattn.snapshot import Snapshot
 
 _NO_MEMORY = re.compile("bad_alloc|bad allocation|failed to allocate|cannot allocate|out of memory", re.I)
 _BFLOAT16 = 16  # as ONNX numbers types
@@ -30,10 +30,10 @@ class GraphSession:
         import onnxruntime
 
         self._open_session = partial(open_session, fused, options, threads, **arguments)
-        self._manifest, self._weight_stamps = fused.manifest, _weight_stamps(fused.manifest)
+        self._weights = Snapshot(Path(fused.manifest.weights_folder, name) for name in fused.manifest.weights)
         self._process, self._threads, self._running = os.getpid(), threads, False
         try:
-            self._open()
+            self._hold(self._open_session())
         except Error:
             raise
         except Exception as error:
@@ -59,8 +59,8 @@ class GraphSession:
         finally:
             self._running = False
 
-    def _open(self) -> None:
-        self.session = self._open_session()
+    def _hold(self, session: Any) -> None:
+        self.session = session
         forks.leak_in_children(self, self.session)  # its destructor joins its threads
 
     def _after_fork(self) -> None:
@@ -68,9 +68,12 @@ class GraphSession:
 
         Where the weights' files are no longer those that were loaded, the parent's must do, on one thread.
         """
-        if (self._threads > 1 or self._running) and _weight_stamps(self._manifest) == self._weight_stamps:
+        if self._threads > 1 or self._running:
             with suppress(Exception):
-                self._open()
+                self._weights.require_unchanged()
+                with self._weights.unchanged():
+                    session = self._open_session()
+                self._hold(session)
         self._process = os.getpid()
 
     def _run_bfloat16(self, names: Sequence[str], feeds: Mapping[str, Any], options: Any) -> list[Any]:
@@ -92,13 +95,6 @@ class GraphSession:
         arrays = {name: np.asarray(each, order="C") for name, each in feeds.items()}
         values = {name: wrap(each) for name, each in arrays.items()}
         return [unwrap(each) for each in self.session.run_with_ort_values(names, values, options)]
-
-
-def _weight_stamps(manifest: Manifest) -> list[tuple[int, int, int]] | None:
-    with suppress(OSError):
-        found = [Path(manifest.weights_folder, name).stat() for name in manifest.weights]
-        return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in found]
-    return None
 
 
 def translated(error: Exception, what: str) -> Error:

@@ -8,10 +8,13 @@ from typing import Any
 
 from edgeattn import forks
 from edgeattn.errors import BadInput, Unsupported
+from edgeattn.graph.external_data import with_subgraph_tensors_inline
+from edgeattn.op import Array
 from edgeattn.ort.bridge import library_path
 from edgeattn.plugin.cores import thread_limit
 from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import Manifest
+from edgeattn.program.weights import Files, TensorRef
 
 FATAL = 4  # onnxruntime logs each error that it also raises
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -77,13 +80,45 @@ def _open(fused: Fused, options: Any, threads: int, arguments: dict[str, Any]) -
         options.add_session_config_entry(_REGISTERED, "1")
     if fused.manifest.weights:
         options.add_session_config_entry(_WEIGHTS_FOLDER, os.fsencode(fused.manifest.weights_folder))
+    graph, mapped = fused.graph, {}
+    if _copies_weights(fused.manifest, options):
+        # onnxruntime copies the tensors that the graph names, but leaves a subgraph's in their file.
+        mapped = _mapped(fused.manifest)
+        graph = with_subgraph_tensors_inline(
+            graph, lambda span: bytes(mapped[span.location][span.start : span.end])
+        )
+        options.add_external_initializers_from_files_in_memory(
+            [*mapped], [*mapped.values()], [*map(len, mapped.values())]
+        )
     with _changed(
         options,
         intra_op_num_threads=threads,
         execution_mode=onnxruntime.ExecutionMode.ORT_SEQUENTIAL,  # a pool serves one node at a time
         log_severity_level=FATAL if options.log_severity_level < 0 else options.log_severity_level,
     ):
-        return onnxruntime_session(fused.graph, options, **arguments)
+        return onnxruntime_session(graph, options, **arguments)
+
+
+def _copies_weights(manifest: Manifest, options: Any) -> bool:
+    """onnxruntime maps their files, so that a later write changes the results, and a truncation is a crash.
+
+    The stand-in session keeps that habit, as does a single run that turns prepacking off to spare a copy.
+    """
+    return (
+        bool(manifest.generation and manifest.weights)
+        and not _entry(options, "session.disable_prepacking")
+        and hasattr(options, "add_external_initializers_from_files_in_memory")  # not in Python 3.10's
+    )
+
+
+def _mapped(manifest: Manifest) -> dict[str, Array]:
+    """The weights' files, which are mapped for as long as the arrays live."""
+    files = Files(Path(manifest.weights_folder), b"", manifest.weights)
+    return {
+        name: files.map(TensorRef(name, 0, "uint8", (size,)))
+        for name, size in manifest.weights.items()
+        if size
+    }
 
 
 def _copy(options: Any) -> Any:
