@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -12,6 +13,8 @@ import edgeattn_models
 from chatmodels import say, write_chat_model, write_text_files
 from edgeattn import graph
 from edgeattn.cache import archive
+from edgeattn_models.loading import onnx_digest, preparing
+from edgeattn_models.loading.find import find
 from editing import LARGE, edit
 from support import export
 
@@ -104,6 +107,92 @@ def test_an_onnx_model_is_known_by_its_graph_and_weights_alone(load, tmp_path):
     (folder / "model.onnx.data").write_bytes(content[:-4] + b"\0\0\1\0")
     with pytest.raises(ValueError, match="other weights"):
         load(folder, weights=None).resume(tmp_path / "chat")
+
+
+def annotate(model):
+    model.doc_string = model.graph.doc_string = model.graph.input[0].doc_string = "a note"
+    model.producer_name, model.producer_version, model.model_version, model.graph.name = "me", "2", 7, "mine"
+    model.metadata_props.add(key="licence", value="MIT")
+    for each in (*model.graph.node, *model.graph.initializer):
+        each.doc_string = "another"
+
+
+def rename(model):
+    graph = model.graph
+    ports = {"", *(each.name for each in (*graph.input, *graph.output))}
+    for node in graph.node:
+        node.name = ""
+        for names in (node.input, node.output):
+            names[:] = [name if name in ports else name[::-1] for name in names]
+    for each in (*graph.initializer, *graph.value_info):
+        each.name = each.name if each.name in ports else each.name[::-1]
+
+
+def shuffle(model):
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(3), "unused"))
+    for each in (model.graph.initializer, model.opset_import, *(node.attribute for node in model.graph.node)):
+        each.reverse()
+
+
+def set_epsilon(model):
+    next(each for node in model.graph.node for each in node.attribute if each.name == "epsilon").f = 0.5
+
+
+def swap_gate_and_up(model):
+    gate, up = (
+        next(t for t in model.graph.initializer if f"0.mlp.{name}" in t.name) for name in ("gate", "up")
+    )
+    gate.name, up.name = up.name, gate.name
+
+
+@pytest.fixture
+def edited_export(load, tmp_path):
+    """Gives the export after a change. The original saved tmp_path / "chat"."""
+    original = export("genai-llama-fp32")
+    conversation = load(original, weights=None).conversation()
+    conversation.feed(range(10, 90))
+    conversation.save(tmp_path / "chat")
+
+    def run(change, **storage):
+        (folder := tmp_path / "edited").mkdir()
+        model = onnx.load(original / "model.onnx")
+        change(model)
+        onnx.save(model, folder / "model.onnx", **storage)
+        return folder
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("change", "storage"),
+    [
+        (annotate, {}),
+        (rename, {"location": "other", "size_threshold": 999}),
+        (shuffle, {"all_tensors_to_one_file": False}),
+    ],
+)
+def test_an_onnx_edit_that_changes_no_computation_keeps_the_keys(
+    load, edited_export, tmp_path, change, storage
+):
+    model = load(edited_export(change, save_as_external_data=bool(storage), **storage), weights=None)
+    assert len(model.resume(tmp_path / "chat")) == 80 and model.cache_nbytes
+
+
+@pytest.mark.parametrize("change", [set_epsilon, swap_gate_and_up])
+def test_another_attribute_or_wiring_is_another_model(load, edited_export, tmp_path, change):
+    with pytest.raises(ValueError, match="another model"):
+        load(edited_export(change), weights=None).resume(tmp_path / "chat")
+
+
+def test_an_onnx_model_is_hashed_once_and_its_prepared_folder_agrees(
+    load, edited_export, tmp_path, monkeypatch
+):
+    folder = edited_export(annotate)
+    load(folder, weights=None)
+    monkeypatch.delattr(onnx_digest, "of_onnx")
+    preparing.write(find(folder, None, progress=False), tmp_path / "prepared", None)
+    model = load(tmp_path / "prepared", weights=None)
+    assert len(model.resume(tmp_path / "chat")) == 80 and model.cache_nbytes
 
 
 def test_other_settings_rebuild_the_keys_from_the_tokens(load, plain, copy, saved):

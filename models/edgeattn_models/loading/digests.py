@@ -32,7 +32,7 @@ def of_files(paths: Sequence[Path]) -> list[str]:
 
 def of_file(path: Path) -> str:
     with opened(path) as stream:
-        return _of_span(stream, 0, os.fstat(stream.fileno()).st_size)
+        return of_span(stream, 0, os.fstat(stream.fileno()).st_size)
 
 
 def of_tensors(shards: Sequence[Path], progress: Callable[[int, int], None] | None) -> str:
@@ -41,7 +41,7 @@ def of_tensors(shards: Sequence[Path], progress: Callable[[int, int], None] | No
     for path in shards:
         with opened(path) as stream:
             for name, dtype, shape, start, end in tensor_spans(stream, path):
-                tensors[name] = (dtype, shape, _of_span(stream, start, end))
+                tensors[name] = (dtype, shape, of_span(stream, start, end))
                 done += end - start
                 if progress is not None and total > _CHUNK:
                     progress(done, total)
@@ -117,7 +117,7 @@ def opened(path: Path) -> Iterator[BinaryIO]:
         yield stream
 
 
-def _of_span(stream: BinaryIO, start: int, end: int) -> str:
+def of_span(stream: BinaryIO, start: int, end: int) -> str:
     digest = hashlib.sha256()
     try:
         stream.seek(start)

@@ -11,7 +11,7 @@ class Identity:
     """Hashes of a model as it was when loaded. Its original and its prepared folder have the same."""
 
     content: str | None
-    """Of all its tensors, or of its ONNX files: the same in every release. Format 1 lacks it."""
+    """Of all its tensors, or of what its graph computes: the same in every release. Format 1 lacks it."""
     sampled: str
     """What format 1 has instead: of the configs, and of samples of the weights."""
     computation: str | None

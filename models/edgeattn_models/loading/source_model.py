@@ -9,7 +9,9 @@ from typing import NamedTuple
 import edgeattn_models
 from edgeattn import graph
 from edgeattn.errors import BadInput
+from edgeattn.plugin import disk_cache
 from edgeattn.program.fused import Fused
+from edgeattn.program.manifest import Manifest
 from edgeattn.progress import Progress
 from edgeattn.snapshot import Snapshot, changed_while_read
 from edgeattn_models import TEXT_FILES, Source, read_json
@@ -26,7 +28,8 @@ class _Standard(NamedTuple):
 
     graph: Path
     files: KnownFiles
-    identity: Identity
+    identity: Identity | None = None
+    """Of a checkpoint. An export's is found once fusing has checked the graph."""
 
 
 class SourceModel:
@@ -53,7 +56,8 @@ class SourceModel:
             folder, files = self._fuse(standard)
             with files.unchanged():
                 fused = Fused.read(folder)
-        return FusedModel(_relocated(fused, standard), standard.identity, standard.files)
+            identity = standard.identity or self._identify_export(standard, fused.manifest)
+        return FusedModel(_relocated(fused, standard), identity, standard.files)
 
     def onnx(self, progress: Progress | None) -> tuple[Path, KnownFiles]:
         """The standard graph, and all of its files."""
@@ -65,10 +69,20 @@ class SourceModel:
 
     def _exported(self, onnx: Path) -> _Standard:
         hashes = digests.of_files(self._tensors)
-        content = digests.of_values(hashes)
-        files = KnownFiles(self.snapshot, dict(zip(self._tensors, hashes, strict=True)))
-        identity = Identity(content, self._sampled, digests.of_values(content, graph.VERSION))
-        return _Standard(onnx, files, identity)
+        return _Standard(onnx, KnownFiles(self.snapshot, dict(zip(self._tensors, hashes, strict=True))))
+
+    def _identify_export(self, standard: _Standard, manifest: Manifest) -> Identity:
+        key = disk_cache.digest("onnx", *standard.files.hashes.values())
+        if (content := disk_cache.load("files", key)) is None:
+            from edgeattn_models.loading.onnx_digest import of_onnx
+
+            with self.snapshot.unchanged():
+                content = of_onnx(standard.graph).encode()
+            disk_cache.save("files", key, content)
+        # The content leaves out the graph's notes on shapes, which can decide what is fused, and how.
+        layers = [(each.past, each.layer, each.kv_heads, each.rope_dim) for each in manifest.attentions]
+        computation = digests.of_values(content.decode(), layers, graph.VERSION)
+        return Identity(content.decode(), self._sampled, computation)
 
     def _converted(self, progress: Progress | None) -> _Standard:
         from edgeattn_models.config import read_config
