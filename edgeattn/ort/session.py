@@ -72,11 +72,11 @@ class InferenceSession:
         strict: bool = False,
         **arguments: Any,
     ) -> None:
-        import onnxruntime
-
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise BadInput(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
         options = own_options() if sess_options is None else sess_options
+        import onnxruntime  # after own_options, which explains its absence
+
         if not isinstance(options, onnxruntime.SessionOptions):
             raise BadInput(f"sess_options must be onnxruntime's SessionOptions, not {type(options).__name__}")
         held = None if kv is None else checks.kv_type(kv)

@@ -34,6 +34,8 @@ endif()
 
 # Fused multiply-adds, but no -ffast-math: the kernels count on infinities, NaN and exact rounding.
 target_compile_options(edgeattn_cpu PRIVATE -ffp-contract=fast -fno-math-errno -fno-trapping-math)
+# The portable set has no fused primitive, and the compiler's own choice could differ from tile to tile.
+set_source_files_properties(kernels/isa/portable.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 # A row is a few vectors, which a loop copies sooner than a call to memcpy does.
 target_compile_options(edgeattn_cpu PRIVATE $<$<C_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns>)
 find_package(Threads REQUIRED)
