@@ -234,7 +234,7 @@ def resident_mib():
 
 
 def main():
-    parts = {part.__name__: part for part in (slide, sampling, overhead, start, batch, resume)}
+    parts = {part.__name__: part for part in (slide, sampling, overhead, steps, start, batch, resume)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
