@@ -11,13 +11,10 @@ from edgeattn.cache.budget import checked_allocator
 from edgeattn.errors import BadInput, Unsupported, memory_errors
 from edgeattn.op import KV, Array, AttentionSpec, CallerPages, checks
 from edgeattn.op.rounding import ceil_div
-from edgeattn.op.smoothing import find_factors, smoothed
 from edgeattn.op.spec import MAX_TOKENS
-from edgeattn.plugin import Allocator, HostAllocator, PageLayout, SequencePlan, StepPlan, records
+from edgeattn.plugin import Allocator, HostAllocator, PageLayout, SequencePlan, StepPlan, smoothing
 from edgeattn.plugin.choice import Choice, choose
 from edgeattn.plugin.interface import ReadsCallerPages
-
-_SAMPLE = 64  # tokens that tell how to smooth a sequence's keys
 
 
 class _ShortLived(HostAllocator):
@@ -207,17 +204,11 @@ def _through_a_pool(
                     else replace(spec, mask=spec.mask[index, None])
                 )
                 k, v = pages.gather(index)
-                both = smoothed(q[rows], k, _factors(own, q[rows], k) if spec.kv == "int8" else None)
-                out[rows] = choice.check_result(pool.attend(plan, 0, own, *both, v), queries, spec)
+                if spec.kv == "int8":
+                    own = own.with_smoothing(smoothing.by_sequence([smoothing.measured(own, 0, q[rows], k)]))
+                result = smoothing.attend(pool, plan, 0, own, q[rows], k, v)
+                out[rows] = choice.check_result(result, queries, spec)
     return out
-
-
-def _factors(spec: AttentionSpec, q: Array, k: Array) -> Array | None:
-    """From one sequence's last queries, and the last keys that they see."""
-    mask = spec.mask_of(0, len(q), len(k))
-    hidden = None if mask is None else records.padding(mask[:, -_SAMPLE:], 1)
-    seen = np.arange(len(k)) if hidden is None else np.flatnonzero(~hidden[0])
-    return find_factors(q[-_SAMPLE:], k[seen[-min(_SAMPLE, spec.window or _SAMPLE) :]])
 
 
 def _own_precision(keys: Array, values: Array) -> KV:

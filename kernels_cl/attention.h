@@ -13,7 +13,8 @@ STRUCT(Args) {
     int masked, pairs, interleaved;
     int query_rows;  // of one kv head, over all sequences
     int q_at, k_at, v_at;
-    int q_pitch, k_pitch, v_pitch;  // from a token to the next
+    int pitch;  // from a token to the next, or 0 if queries, keys and values each lie together
+    int smoothing_at, layer;  // [layer][kv head][DIM_QUADS] words, of four floats' exponent bytes
     int result_at;
     int alibi_at, sinks_at, q_angles_at, k_angles_at, padding_at;
     int tasks_at, tasks, block_rows;

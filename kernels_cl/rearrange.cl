@@ -1,5 +1,6 @@
 // Rearrange Q, K and V, which arrive as float (tokens, heads, dim): queries into `queries`, keys and values
-// into their pages. Queries and keys are turned on the way, and int8 follows edgeattn/plugin/records.py.
+// into their pages. Queries and keys are turned and smoothed on the way, and int8 follows
+// edgeattn/plugin/records.py.
 //
 // The grid is (tasks + groups of four query rows, 1, kv heads). A task is four slots of a page, because
 // those share the values' quads. Each of a group's four members, a token or a row, has LANES threads.
@@ -9,6 +10,8 @@
 #define LANES (THREADS / 4)
 #define MEMBER (THREAD / LANES)
 #define LANE (THREAD % LANES)
+
+#define PITCH(heads, dim) (args.pitch != 0 ? args.pitch : (heads) * (dim))
 
 #define BUFFERS(reads, writes) \
     reads(0, int, plan) reads(1, float, qkv) writes(2, Quad, pages) writes(3, float4, queries)
@@ -36,19 +39,25 @@ INLINE float turned_channel(BOUND int at, int angles_at, int channel) {
     return fma(qkv[at + channel], cosine, other * sine);
 }
 
-INLINE float4 turned_quad(BOUND int at, int angles_at, int quad) {
+// Turned, and then times the smoothing factors to this power: 1 for a query, -1 for a key.
+INLINE float4 turned_quad(BOUND int at, int angles_at, int quad, int power) {
+    int own = (args.layer * args.kv_heads + KV_HEAD) * DIM_QUADS + quad;
+    int exponents = args.smoothing_at != 0 ? plan[args.smoothing_at + own] : 0x7f7f7f7f;
     float x[4];
-    for (int i = 0; i < 4; i++) x[i] = turned_channel(PASS at, angles_at, 4 * quad + i);
+    for (int i = 0; i < 4; i++) {
+        int exponent = (((exponents >> (8 * i)) & 0xff) - 127) * power;
+        x[i] = turned_channel(PASS at, angles_at, 4 * quad + i) * as_float((127 + exponent) << 23);
+    }
     return FLOATS_AT(x, 0);
 }
 
 INLINE float4 key_quad(BOUND int token, int quad) {
-    int at = args.k_at + token * args.k_pitch + KV_HEAD * args.head_dim;
-    return turned_quad(PASS at, args.k_angles_at + token * 2 * args.pairs, quad);
+    int at = args.k_at + token * PITCH(args.kv_heads, args.head_dim) + KV_HEAD * args.head_dim;
+    return turned_quad(PASS at, args.k_angles_at + token * 2 * args.pairs, quad, -1);
 }
 
 INLINE float value_at(BOUND int token, int channel) {
-    return qkv[args.v_at + token * args.v_pitch + KV_HEAD * args.value_dim + channel];
+    return qkv[args.v_at + token * PITCH(args.kv_heads, args.value_dim) + KV_HEAD * args.value_dim + channel];
 }
 
 // As integers, magnitudes order as floats do, and a NaN wins.
@@ -67,9 +76,9 @@ INLINE float member_peak(BOUND int member, bool of_values) {
 
 INLINE void rearrange_q(BOUND int row) {
     int token = row / GROUP_SIZE, head = KV_HEAD * GROUP_SIZE + row % GROUP_SIZE, peak = 0;
-    int at = args.q_at + token * args.q_pitch + head * args.head_dim;
+    int at = args.q_at + token * PITCH(args.heads, args.head_dim) + head * args.head_dim;
     for (int quad = LANE; quad < DIM_QUADS; quad += LANES) {
-        float4 q = turned_quad(PASS at, args.q_angles_at + token * 2 * args.pairs, quad) * args.scale;
+        float4 q = turned_quad(PASS at, args.q_angles_at + token * 2 * args.pairs, quad, 1) * args.scale;
         queries[query_index(args, quad, row)] = q;
         peak = max(peak, peak_of(q));
     }

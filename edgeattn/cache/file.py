@@ -10,7 +10,7 @@ import numpy as np
 from edgeattn.cache import archive
 from edgeattn.cache.conversion import StoredLayer, converted
 from edgeattn.cache.group import CacheGroup, PageTable, Smoothing
-from edgeattn.cache.opening import MOST_TOKENS, no_tokens
+from edgeattn.cache.opening import token_type
 from edgeattn.cache.state import CacheState, PageTables
 from edgeattn.errors import BadInput
 from edgeattn.op import KV_TYPES, Array
@@ -34,7 +34,7 @@ def save(state: CacheState, tables: PageTables, path: Any, notes: Mapping[str, A
             layers.append({"start": table.start, "first": table.first, "crc32": archive.checksum(pages)})
             for name, arrays in zip(_SMOOTHING, table.smoothing, strict=True):
                 if (array := arrays.get(layer.number)) is not None:
-                    archive.write_array(file, f"{name}{number}", array.astype("<f4"))
+                    archive.write_array(file, f"{name}{number}", array)
                     layers[-1][name] = archive.checksum(array)
         header = {
             "model": _model(state),
@@ -84,13 +84,13 @@ def _load_group(state: CacheState, index: int, saved: archive.Saved) -> PageTabl
         records, own, opening = converted(stored, group, layer, range(start, length), our_start)
         group.pool.write(layer.number, pages, records)
         factors[layer.number], openings[layer.number] = own, opening
-    smoothing = Smoothing(*({n: x for n, x in each.items() if x is not None} for each in (factors, openings)))
+    smoothing = Smoothing.of(factors, openings)
     table = PageTable(length, our_start, pages, first, smoothing) if length else group.empty
     group.mark_written(table, our_start)
     return table
 
 
-def _checked(saved: archive.Saved, layer: int, name: str, dtype: Any, shape: tuple[int, ...]) -> Array:
+def _checked(saved: archive.Saved, layer: int, name: str, dtype: Any, shape: tuple[int, ...] | None) -> Array:
     array = saved.array(f"{name}{layer}", np.dtype(dtype), shape)
     if archive.checksum(array) != saved.header["layers"][layer]["crc32" if name == "layer" else name]:
         raise ValueError(f"layer {layer} fails its checksum")
@@ -99,13 +99,14 @@ def _checked(saved: archive.Saved, layer: int, name: str, dtype: Any, shape: tup
 
 def _saved_smoothing(saved: archive.Saved, layer: int, layout: PageLayout) -> list[Array | None]:
     entry, tokens = saved.header["layers"][layer], saved.header["tokens"]
-    if "opening" in entry and tokens >= MOST_TOKENS:
-        raise ValueError(f"layer {layer} has an opening of {tokens} tokens")
-    shapes = ((layout.kv_heads, layout.head_dim), (tokens, *no_tokens(layout).shape[1:]))
-    return [
-        _checked(saved, layer, name, "<f4", shape) if name in entry else None
-        for name, shape in zip(_SMOOTHING, shapes, strict=True)
-    ]
+    factors = opening = None
+    if "factors" in entry:
+        factors = _checked(saved, layer, "factors", "<f4", (layout.kv_heads, layout.head_dim))
+    if "opening" in entry:
+        opening = _checked(saved, layer, "opening", token_type(layout), None)
+        if opening.ndim != 1 or (np.diff(opening["position"], prepend=-1, append=tokens) <= 0).any():
+            raise ValueError(f"the opening of layer {layer} is not among its {tokens} tokens")
+    return [factors, opening]
 
 
 def _saved_shape(

@@ -2,7 +2,7 @@
 
 There are no reference counts to keep right. A page is in use if some table lists it, tables never change
 once made, and a step writes only to slots that no table covers. So a step that fails or is interrupted
-has nothing to undo, and a sequence that is dropped has nothing to release.
+has nothing to undo, and a sequence that is dropped has nothing to release. `draft.py` has the one exception.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,10 +22,19 @@ class Smoothing(NamedTuple):
     factors: Mapping[int, Array]
     """(kv_heads, head_dim), by which the pages' keys were divided. Only for layers that have outliers."""
     openings: Mapping[int, Array]
-    """For layers whose factors are not known yet: all of their tokens, as `opening.py` describes."""
+    """For layers whose factors are not known yet: the tokens that `opening.py` holds in float."""
 
-    def of_tokens(self, picked: slice | Array) -> "Smoothing":
-        return self._replace(openings={number: each[picked] for number, each in self.openings.items()})
+    @classmethod
+    def of(cls, factors: Mapping[int, Array | None], openings: Mapping[int, Array | None]) -> "Smoothing":
+        return cls(*({at: x for at, x in each.items() if x is not None} for each in (factors, openings)))
+
+    def of_tokens(self, kept: range | Array) -> "Smoothing":
+        """Of the tokens at these positions, which are in order, once the gaps between them are closed."""
+        openings = {}
+        for number, held in self.openings.items():
+            openings[number] = held = held[np.isin(held["position"], kept)]
+            held["position"] = np.searchsorted(kept, held["position"])
+        return self._replace(openings=openings)
 
 
 class PageTable(NamedTuple):
@@ -96,6 +105,11 @@ class CacheGroup:
         free = np.concatenate([np.flatnonzero(~used), np.arange(len(used), self.size)])
         return free[:count].astype(np.int32)
 
+    def is_shared(self, pages: Array) -> Array:
+        """For each of these, whether several tables list it."""
+        listed = np.concatenate([NO_PAGES, *(table.pages for table in self._tables())])
+        return np.asarray(np.bincount(listed, minlength=self.size)[pages] > 1)
+
     def mark_written(self, table: PageTable, since: int) -> None:
         page_size = self.layout.page_size
         for index in range((since - table.start) // page_size, len(table.pages)):
@@ -151,7 +165,7 @@ class CacheGroup:
         if table.first > self.first_needed(length):
             raise self.dropped_error(table, f"go back to {length} tokens")
         pages = table.pages[: ceil_div(length - table.start, self.layout.page_size)]
-        return table._replace(length=length, pages=pages, smoothing=table.smoothing.of_tokens(slice(length)))
+        return table._replace(length=length, pages=pages, smoothing=table.smoothing.of_tokens(range(length)))
 
     def dropped_error(self, table: PageTable, wish: str) -> BadInput:
         return BadInput(

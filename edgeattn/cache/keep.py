@@ -68,7 +68,8 @@ def _rewritten(state: CacheState, index: int, table: PageTable, kept: Array, unm
         if layer.group == index:
             rotation = layer.rotation(places - sources)
             old = group.pool.read(layer.number, table.pages[from_pages])
-            group.pool.write(layer.number, fresh, repack(old, picks, group.layout, rotation))
+            own = table.smoothing.factors.get(layer.number)
+            group.pool.write(layer.number, fresh, repack(old, picks, group.layout, rotation, (own, own)))
     first = max(start, held)
     pages = np.concatenate([shared if rewrite > start else fresh[:0], fresh])
     result = PageTable(length, start, pages, first, table.smoothing.of_tokens(kept))

@@ -5,10 +5,12 @@ from contextlib import AbstractContextManager
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from edgeattn.cache.budget import Budget, checked_allocator, parse_bytes
 from edgeattn.cache.group import Smoothing
 from edgeattn.cache.kvcache import KVCache
-from edgeattn.cache.opening import no_tokens
+from edgeattn.cache.opening import token_type
 from edgeattn.cache.state import CacheState
 from edgeattn.cache.step import Request, Step, stepping
 from edgeattn.errors import BadInput
@@ -138,7 +140,7 @@ class CacheManager:
     def _smoothing(self, layout: PageLayout) -> Smoothing:
         """Of a new sequence. With no model to measure, each sequence learns its own."""
         learning = range(layout.layers if layout.kv == "int8" else 0)
-        return Smoothing({}, dict.fromkeys(learning, no_tokens(layout)))
+        return Smoothing({}, dict.fromkeys(learning, np.empty(0, token_type(layout))))
 
     def _requests(self, tokens: Iterable[tuple[KVCache, int, int]]) -> list[Request]:
         requests = []

@@ -1,131 +1,207 @@
 """How a manager that knows no model finds a sequence's smoothing factors: from its opening tokens.
 
-Until a layer has seen 16 tokens that are not padding, it keeps them in float beside its pages:
+A *sample* is a token that has queries and differs from the samples before it. Until a layer has seen 16,
+it holds its tokens in float beside its pages, padding left out. Then the factors are fixed, and the held
+tokens are appended again with them. So the pages come out the same however the prompt was cut into steps.
+A query within the opening has no factors to rely on, and is answered from the floats if int8 would spoil it.
 
-    (tokens, kv_heads, | the group's queries' RMS, NaN for padding | key before RoPE | value |)
-
-Then the factors are fixed, and if there are any, the opening is appended again with them. So the pages come
-out the same however the prompt was cut into steps. A query within the opening has no factors to rely on,
-and is answered from the floats if its outliers would spoil it.
+Keys may come with no queries, as those of a float cache file do. Once 256 are held, they give factors for
+the time being, and only samples are added. Tokens that were not held are rounded a second time at the end.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from edgeattn.cache.draft import Draft
 from edgeattn.cache.group import Smoothing
+from edgeattn.cache.repack import repack
 from edgeattn.cache.state import CacheLayer
 from edgeattn.op import Array, AttentionSpec, reference
-from edgeattn.op.smoothing import find_factors, smoothed
-from edgeattn.plugin import PageLayout, SequencePlan, StepPlan, records
+from edgeattn.op.smoothing import find_factors
+from edgeattn.plugin import PageLayout, SequencePlan, StepPlan, records, smoothing
 
-SAMPLE_TOKENS = 16
-MOST_TOKENS = 256  # with the padding before the sample
+SAMPLES = 16
+MOST_HELD = 256  # and then the samples that are still missing
+_BLOCK = 64  # tokens that are searched for samples at a time
+_PAGE = 64  # positions over which the samples are spread, for a key's offset to turn as it does in a page
 _TOLERABLE = 0.02  # a score's error; twice that of normally distributed queries and keys
 
 
+def token_type(layout: PageLayout) -> np.dtype[Any]:
+    """Of a held token. `key` is before RoPE. `queries` is the RMS over each group, or 0 for no sample."""
+    keys, values = (layout.kv_heads, layout.head_dim), (layout.kv_heads, layout.value_dim)
+    return np.dtype(
+        [("position", "<i4"), ("queries", "<f4", keys), ("key", "<f4", keys), ("value", "<f4", values)]
+    )
+
+
 class Opening:
-    """One sequence in one layer of a step. Making it adds the step's tokens, and may fix the factors."""
+    """One sequence in one layer of a step. Making it adds the step's tokens, and may change the factors."""
 
     def __init__(
         self, draft: Draft, index: int, layer: CacheLayer, spec: AttentionSpec, q: Array, k: Array, v: Array
     ) -> None:
         self._draft, self._index, self._layer, self._spec, self._q = draft, index, layer, spec, q
-        self._earlier = draft.before[index].smoothing.openings[layer.number]
-        self._length = draft.tables[index].length
-        self._tokens = tokens = np.concatenate([self._earlier, self._new_tokens(k, v)])
+        self._past, self._length = draft.before[index].length, draft.tables[index].length
+        self._mask = spec.mask_of(index, len(q), self._length)
+        hidden = None if self._mask is None else records.padding(self._mask, 1)
+        self._padding = np.zeros(self._length, bool) if hidden is None else hidden[0]
 
-        factors, openings = map(dict, draft.tables[index].smoothing)
-        openings[layer.number] = tokens
-        attended_before = factors.pop(layer.number, None) is not None
-        if _is_sample(tokens).sum() == SAMPLE_TOKENS or len(tokens) == MOST_TOKENS:
-            del openings[layer.number]
-            if (found := self._factors()) is not None:
-                factors[layer.number] = found
-        draft.tables[index] = draft.tables[index]._replace(smoothing=Smoothing(factors, openings))
-        if len(self._earlier) and (layer.number in factors or attended_before):
-            self._append_again(factors.get(layer.number))
+        before = draft.before[index].smoothing
+        earlier, self._old = before.openings[layer.number], before.factors.get(layer.number)
+        with np.errstate(all="ignore"):
+            self._held = held = self._with_new_tokens(earlier, k, v)
+        samples, self._new = held[_is_sample(held)], self._old
+        if len(samples) == SAMPLES:
+            self._new = _factors(samples["queries"], samples["key"], layer)
+        elif self._old is None and len(earlier) < MOST_HELD <= len(held):
+            self._new = factors_of_keys(held[:MOST_HELD], layer)
+
+        own = (self._new, None if len(samples) == SAMPLES else held)
+        fields = (
+            each | {layer.number: x}
+            for each, x in zip(map(dict, draft.tables[index].smoothing), own, strict=True)
+        )
+        draft.tables[index] = draft.tables[index]._replace(smoothing=Smoothing.of(*fields))
+        self.rewrites = len(draft.before[index].pages) > 0 and self._new is not self._old
+        """Whether the earlier tokens need `append_again`."""
+
+    def append_again(self) -> None:
+        """Through the backend, so that the bytes are those that one long step would have given."""
+        group, number, table = self._draft.group, self._layer.number, self._draft.tables[self._index]
+        size, held = group.layout.page_size, self._held
+        held = held[(held["position"] >= table.start) & (held["position"] < self._past)]
+        pages = table.pages[: len(self._draft.before[self._index].pages)]
+        old = group.pool.read(number, pages)
+
+        skipped = (held["position"].min(initial=self._past) - table.start) // size
+        if skipped:
+            whole = repack(
+                old[:skipped], np.arange(skipped * size), group.layout, factors=(self._old, self._new)
+            )
+            group.pool.write(number, pages[:skipped], whole)
+        positions = np.arange(table.start + skipped * size, self._past)
+        k, v = records.decode(old[skipped:])
+        at = held["position"] - table.start - skipped * size
+        with np.errstate(all="ignore"):
+            k = k if self._old is None else k * self._old
+        k[at], v[at] = held["key"], held["value"]
+        angles = np.zeros_like(positions)  # a key from a page has been turned already
+        angles[at] = held["position"]
+        visible = ~self._padding[: self._past]
+        visible[held["position"]] = True
+
+        # In pieces no longer than the step, so that they need no more scratch than it does.
+        spec = replace(self._spec, smoothing=smoothing.by_sequence([self._new]))
+        piece = max(self._length - self._past, 1)
+        for first in range(0, len(positions), piece):
+            rows = slice(first, min(first + piece, len(positions)))
+            count, end = rows.stop - first, int(positions[rows.stop - 1]) + 1
+            mask = None if visible.all() else visible[None, None, None, :end]
+            own = replace(spec, mask=mask, rotation=self._layer.rotation(angles[rows]))
+            plan = StepPlan(
+                (SequencePlan(count, count, end, table.start, pages[: (end - 1 - table.start) // size + 1]),)
+            )
+            q = np.zeros((count, spec.heads, spec.head_dim), np.float32)
+            smoothing.attend(group.pool, plan, number, own, q, k[rows], v[rows])
 
     def mend(self, out: Array) -> None:
-        """Answer in float the queries that see only the opening, where int8 would be far off."""
-        spec, first, end = self._spec, len(self._earlier), len(self._tokens)
-        if not spec.causal and self._length > end:
+        """Answer in float the queries that see only held tokens, where int8 would be far off."""
+        spec, held, places = self._spec, self._held, self._held["position"]
+        if not len(held) or not len(out):
             return
-        sample = _is_sample(self._tokens)[:, None, None]
+        positions = np.arange(self._length - len(out), self._length)
+        absent = ~self._padding
+        absent[places] = False
+        first_absent = absent.argmax() if absent.any() else self._length
+        reach = positions if spec.causal else np.full(len(out), self._length - 1)
+        (rows,) = np.nonzero((reach >= places[0]) & (reach < first_absent))
+        if not len(rows):
+            return
         with np.errstate(all="ignore"):
-            q = self._layer.turned(self._q[: end - first], np.arange(first, end))
-            k, v = keys_and_values(self._tokens, spec.head_dim, self._layer)
-            worst_so_far = np.maximum.accumulate(_step_and_norm(np.where(sample, k, 0)), axis=1)
-            (key_step, key_norm), (query_step, query_norm) = worst_so_far[:, first:], _step_and_norm(q)
+            q, k = self._layer.turned(self._q[rows], positions[rows]), self._layer.turned(held["key"], places)
+            last_seen = np.searchsorted(places, reach[rows], "right") - 1
+            key_step, key_norm = np.fmax.accumulate(_step_and_norm(k), axis=1)[:, last_seen]
+            query_step, query_norm = _step_and_norm(q)
             spoiled = np.hypot(key_step * query_norm, query_step * key_norm) * abs(spec.scale) > _TOLERABLE
+        spoiled &= np.logical_and.accumulate(np.isfinite(held["value"]).all(axis=(1, 2)))[last_seen]
         if spoiled.any():
-            mask = spec.mask_of(self._index, len(q), end)
-            q, k, v = (x.swapaxes(0, 1)[None] for x in (q, k, np.where(sample, v, np.nan_to_num(v))))
-            exact = reference.attention(q, k, v, replace(spec, mask=None if mask is None else mask[None]))
-            out[: end - first][spoiled] = exact[0].swapaxes(0, 1)[spoiled]
+            rows = rows[spoiled]
+            mask = None if self._mask is None else self._mask[:, rows[:, None], places]
+            bias = spec.bias(mask, positions[rows], places)[None]
+            q, k, v = (x.swapaxes(0, 1)[None] for x in (q[spoiled], k, np.nan_to_num(held["value"])))
+            plain = replace(spec, mask=bias, causal=False, window=None, alibi=None)
+            out[rows] = reference.attention(q, k, v, plain)[0].swapaxes(0, 1)
 
-    def _new_tokens(self, k: Array, v: Array) -> Array:
-        spec, first = self._spec, len(self._earlier)
-        k = k[: MOST_TOKENS - first]
-        with np.errstate(all="ignore"):
-            norm2 = np.square(k).sum(axis=(1, 2))
-            usable = (norm2 > records.OFFSET_NORM2[0]) & (norm2 < records.OFFSET_NORM2[1])
-            if (mask := spec.mask_of(self._index, len(self._q), self._length)) is not None:
-                hidden = records.padding(mask[..., first : first + len(k)], 1)
-                usable &= hidden is None or ~hidden[0]
-            seen = _is_sample(self._earlier).sum() + usable.cumsum()
-            count = min(int(np.searchsorted(seen, SAMPLE_TOKENS)) + 1, len(k))
-            groups = self._q[:count].reshape(count, spec.kv_heads, spec.group, spec.head_dim)
-            rms = np.nan_to_num(np.sqrt(np.square(groups).mean(axis=2)))
-        rms[~usable[:count]] = np.nan
-        return np.concatenate([rms, k[:count], v[:count]], axis=2)
-
-    def _factors(self) -> Array | None:
-        (positions,) = _is_sample(self._tokens).nonzero()
-        rms, k, _ = _parts(self._tokens[positions], self._spec.head_dim)
-        return find_factors(rms, self._layer.turned(k, positions), self._layer.rotation(positions))
-
-    def _append_again(self, factors: Array | None) -> None:
-        """Through the backend, so that the bytes are those that one long step would have given."""
-        draft, index, end = self._draft, self._index, len(self._earlier)
-        draft.unshare(index)
-        start, pages = draft.tables[index].start, draft.tables[index].pages[: len(draft.before[index].pages)]
-        sample = _is_sample(self._earlier)
-        spec = replace(
-            self._spec,
-            mask=None if sample.all() else sample[None, None, None],
-            rotation=self._layer.rotation(np.arange(start, end)),
-        )
-        _, k, v = _parts(self._earlier[start:], spec.head_dim)
-        q, k = smoothed(np.zeros((len(k), spec.heads, spec.head_dim), np.float32), k, factors)
-        plan = StepPlan((SequencePlan(len(k), len(k), end, start, pages),))
-        draft.group.pool.attend(plan, self._layer.number, spec, q, k, v)
+    def _with_new_tokens(self, held: Array, k: Array, v: Array) -> Array:
+        spec, (real,) = self._spec, np.nonzero(~self._padding[self._past :])
+        for first in range(0, len(real), _BLOCK):
+            rows, samples = real[first : first + _BLOCK], held[_is_sample(held)]
+            new = np.zeros(len(rows), held.dtype)
+            new["position"], new["key"], new["value"] = self._past + rows, k[rows], v[rows]
+            asking = rows[rows < len(self._q)]
+            groups = self._q[asking].reshape(len(asking), spec.kv_heads, spec.group, spec.head_dim)
+            rms = np.sqrt(np.square(groups).mean(axis=2))
+            (usable,) = np.nonzero(_is_sane(rms) & _is_sane(k[asking]))
+            picked = usable[_distinct(new["value"][usable], samples["value"], SAMPLES - len(samples))]
+            new["queries"][picked] = rms[picked]
+            new = new[: picked[-1] + 1] if (done := len(samples) + len(picked) == SAMPLES) else new
+            held = np.concatenate(
+                [held, new[_is_sample(new) | (len(held) + np.arange(len(new)) < MOST_HELD)]]
+            )
+            if done:
+                break
+        return held
 
 
-def no_tokens(layout: PageLayout) -> Array:
-    return np.empty((0, layout.kv_heads, 2 * layout.head_dim + layout.value_dim), np.float32)
+def without_queries(k: Array, v: Array, positions: Array, layer: CacheLayer, layout: PageLayout) -> Array:
+    """Held tokens, from keys as pages have them: after RoPE."""
+    held = np.zeros(len(k), token_type(layout))
+    held["position"], held["key"], held["value"] = positions, layer.turned(k, -positions), v
+    return held
 
 
-def from_keys(k: Array, v: Array, layer: CacheLayer) -> Array:
-    """The opening of a sequence whose queries are gone. The keys are as the pages hold them, after RoPE."""
-    return np.concatenate([np.zeros_like(k), layer.turned(k, -np.arange(len(k))), v], axis=2)
+def factors_of_keys(held: Array, layer: CacheLayer) -> Array | None:
+    """For the time being, if enough of these tokens differ."""
+    with np.errstate(all="ignore"):
+        held = held[_is_sane(held["key"])]
+        picked = _distinct(held["value"], held["value"][:0], _PAGE)
+    return _factors(None, held["key"][picked], layer) if len(picked) >= SAMPLES else None
 
 
-def keys_and_values(opening: Array, head_dim: int, layer: CacheLayer) -> tuple[Array, Array]:
-    """The keys after RoPE."""
-    _, k, v = _parts(opening, head_dim)
-    return layer.turned(k, np.arange(len(k))), v
+def _factors(queries: Array | None, keys: Array, layer: CacheLayer) -> Array | None:
+    turned = layer.turned(keys, np.arange(len(keys)) * _PAGE // len(keys))
+    return find_factors(queries, turned, layer.rope)
 
 
-def _parts(opening: Array, head_dim: int) -> list[Array]:
-    return np.split(opening, [head_dim, 2 * head_dim], axis=2)
+def _distinct(values: Array, known: Array, most: int) -> list[int]:
+    """The first tokens that differ from those before. Values tell, because RoPE may have turned the keys."""
+
+    def differ(other: Array) -> Array:
+        moved = np.abs(values - other) > 0.1 * np.abs(other)
+        return np.asarray(moved.sum(axis=(1, 2)) > np.count_nonzero(other) / 2)
+
+    fresh = np.ones(len(values), bool)
+    for other in known:
+        fresh &= differ(other)
+    picked: list[int] = []
+    while len(picked) < most and fresh.any():
+        picked.append(int(fresh.argmax()))
+        fresh &= differ(values[picked[-1]])
+    return picked
 
 
-def _is_sample(opening: Array) -> Array:
-    return np.asarray(~np.isnan(opening[:, 0, 0]))
+def _is_sample(held: Array) -> Array:
+    return np.asarray(held["queries"].any(axis=(1, 2)))
+
+
+def _is_sane(x: Array) -> Array:
+    norm2 = np.square(x).sum(axis=(1, 2))
+    return np.asarray((norm2 > records.OFFSET_NORM2[0]) & (norm2 < records.OFFSET_NORM2[1]))
 
 
 def _step_and_norm(x: Array) -> Array:
-    """(2, tokens), of each token's worst head: a channel's RMS error in int8, and the norm."""
+    """(2, tokens), of each token's worst head: the RMS error of rounding a channel to int8, and the norm."""
     return np.stack([np.abs(x).max(axis=(1, 2)) / (127 * 12**0.5), np.linalg.norm(x, axis=2).max(axis=1)])

@@ -15,20 +15,22 @@ def repack(
     picks: Array,
     layout: PageLayout,
     rotation: Rotation | None = None,
-    gain: Array | None = None,
+    factors: tuple[Array | None, Array | None] = (None, None),
 ) -> Array:
     """Records (pages, kv_heads) in `layout`, holding the tokens `picks` of `source`, with unused slots zero.
 
-    `rotation` has a row for each pick, and turns its key. `gain` (kv_heads, head_dim) multiplies every key.
+    `rotation` has a row for each pick, and turns its key. `factors` smooth the old keys, and the new.
     An int8 key keeps its bytes if neither changes it, and it comes from the same page as the first token of
     its new page, whose offset that page then takes.
     """
     k, v = (x[picks] for x in records.decode(source))
     changed: Array = np.zeros(len(picks), bool)
-    if rotation is not None:
-        k, changed = rotation.apply(k), np.abs(rotation.sin).max(axis=1) > 0
-    if gain is not None:
-        k, changed = k * gain, np.ones(len(picks), bool)
+    old, new = (np.asarray(1 if each is None else each, np.float32) for each in factors)
+    with np.errstate(all="ignore"):  # padding may hold anything
+        k = k * old
+        if rotation is not None:
+            k, changed = rotation.apply(k), np.abs(rotation.sin).max(axis=1) > 0
+        k, changed = k / new, changed | np.any(old != new)
     from_page, from_slot = np.divmod(picks, source["keys"].shape[2])
     both_int8 = layout.kv == "int8" and source["keys"].dtype == np.int8
 

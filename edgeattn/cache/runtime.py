@@ -17,10 +17,12 @@ from edgeattn.plugin import Allocator, PageLayout, Pool, SequencePlan, StepPlan
 
 class RuntimeStep(Step):
     run = Step._run
-    """For queries and keys that are smoothed already."""
+    """For a spec that has the model's factors."""
+    run_smoothed = Step._run_smoothed
+    """With the factors that each sequence has, or learns."""
 
     def append(self, layer: int, spec: AttentionSpec, k: Array, v: Array) -> None:
-        """Keys that are not smoothed yet, and their values, where no result is wanted."""
+        """Keys and values, where no result is wanted."""
         q = np.zeros((self._drafts[0].plan.queries, spec.heads, spec.head_dim), np.float32)
         self._run_smoothed(layer, spec, q, k, v)
 
@@ -48,13 +50,15 @@ class RuntimeManager(CacheManager):
     read = CacheManager._read
     """`load`, from a file that is already open."""
 
-    def __init__(self, *, factors: Sequence[Array | None] = (), **options: Any) -> None:
-        """`factors` smooth each layer's keys. They are the model's, so no sequence learns its own."""
-        self._factors = {layer: each for layer, each in enumerate(factors) if each is not None}
+    def __init__(self, *, factors: Sequence[Array | None] | None = (), **options: Any) -> None:
+        """`factors` are the model's, for each layer. With None, each sequence learns its own."""
+        self._factors = factors
         super().__init__(**options)
 
     def _smoothing(self, layout: PageLayout) -> Smoothing:
-        return Smoothing(self._factors, {})
+        if self._factors is None:
+            return super()._smoothing(layout)
+        return Smoothing.of(dict(enumerate(self._factors)), {})
 
     @property
     def allocator(self) -> Allocator:

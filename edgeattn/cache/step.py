@@ -10,11 +10,10 @@ import numpy as np
 
 from edgeattn.cache.draft import Draft
 from edgeattn.cache.opening import Opening
-from edgeattn.cache.state import CacheLayer, CacheState
+from edgeattn.cache.state import CacheLayer, CacheState, PageTables
 from edgeattn.errors import BadInput
 from edgeattn.op import Array, AttentionSpec, Rope, Rotation, checks
-from edgeattn.op.smoothing import smoothed
-from edgeattn.plugin import PageLayout
+from edgeattn.plugin import PageLayout, smoothing
 
 S = TypeVar("S", bound="Step")
 _AXES = ("tokens", "heads", "dim")
@@ -90,28 +89,32 @@ class Step:
         self._require_open()
         self._waiting.add(layer)
         where = self._state.layers[layer]
-        draft, openings, parts = self._drafts[where.group], [], []
-        for index, (sequence, rows, new) in enumerate(draft.plan.rows()):
-            if sequence.appended and where.number in draft.before[index].smoothing.openings:
-                openings.append((rows, Opening(draft, index, where, spec, q[rows], k[new], v[new])))
-            parts.append((q[rows], k[new], draft.tables[index].smoothing.factors.get(where.number)))
-        if len(parts) == 1:
-            q, k = smoothed(*parts[0])
-        elif any(factors is not None for _, _, factors in parts):
-            q, k = map(np.concatenate, zip(*(smoothed(*part) for part in parts), strict=True))
-        out = self._run(layer, spec, q, k, v)
-        for rows, opening in openings:
-            out = np.require(out, requirements="W")
+        draft, openings = self._drafts[where.group], {}
+        for index, (_, rows, new) in enumerate(draft.plan.rows()):
+            if where.number in draft.before[index].smoothing.openings:
+                openings[index] = rows, Opening(draft, index, where, spec, q[rows], k[new], v[new])
+        factors = smoothing.by_sequence([table.smoothing.factors.get(where.number) for table in draft.tables])
+        if not openings:
+            return self._run(layer, spec.with_smoothing(factors), q, k, v)
+
+        rewriters = {index: opening for index, (_, opening) in openings.items() if opening.rewrites}
+        with draft.rewriting(where.number, list(rewriters)):
+            for opening in rewriters.values():
+                opening.append_again()
+            out = np.require(self._run(layer, spec.with_smoothing(factors), q, k, v), requirements="W")
+            self._waiting.add(layer)
+        self._waiting.discard(layer)
+        for rows, opening in openings.values():
             opening.mend(out[rows])
         return out
 
     def _run(self, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
-        """`attend`, on float32 arrays and a spec that are already checked and smoothed."""
+        """`attend`, on float32 arrays and a spec that are already checked, with the spec's own factors."""
         self._require_open()
         where = self._state.layers[layer]
         plan = self._drafts[where.group].plan
         self._waiting.add(layer)
-        out = self._state.groups[where.group].pool.attend(plan, where.number, spec, q, k, v)
+        out = smoothing.attend(self._state.groups[where.group].pool, plan, where.number, spec, q, k, v)
         out = self._state.choice.check_result(out, plan.queries, spec)
         self._waiting.discard(layer)
         return out
@@ -162,20 +165,28 @@ def stepping(state: CacheState, requests: Sequence[Request], kind: type[S]) -> I
             for index, group in enumerate(state.groups)
         ]
         step = kind(state, drafts)
+        changed: dict[int, PageTables] = {}
         try:
             yield step
-        finally:
             step._open = False
-        if step._waiting and drafts[0].plan.appended:
-            layers = ", ".join(map(str, sorted(step._waiting)))
-            raise BadInput(f"the step was dropped, because it ended with no attend for layer {layers}")
-        state.commit(
-            {
+            if step._waiting and drafts[0].plan.appended:
+                layers = ", ".join(map(str, sorted(step._waiting)))
+                raise BadInput(f"the step was dropped, because it ended with no attend for layer {layers}")
+            alive = [request.key in state.sequences for request in requests]
+            for draft in drafts:
+                draft.finish(alive)
+            changed = {
                 request.key: tuple(draft.group.behind_window_dropped(draft.tables[index]) for draft in drafts)
                 for index, request in enumerate(requests)
-                if request.key in state.sequences
+                if alive[index]
             }
-        )
+            state.commit(changed)
+        except BaseException:
+            step._open = False
+            if not any(state.sequences.get(key) is tables for key, tables in changed.items()):
+                for draft in drafts:
+                    draft.undo()
+            raise
 
 
 def _require_shape(name: str, x: Array, shape: tuple[int, int, int]) -> None:

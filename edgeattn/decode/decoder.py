@@ -14,13 +14,13 @@ from edgeattn.errors import BadInput, Unsupported, memory_errors
 from edgeattn.op import Array, checks
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import Allocator
-from edgeattn.plugin.compiled import choose_for, whole_model
+from edgeattn.plugin.compiled import choose_for, require_smoothing, whole_model
 from edgeattn.plugin.compiling import compiles_for_gpu
 from edgeattn.plugin.mapping import trim_heap
 from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import Attention
 from edgeattn.program.report import Report
-from edgeattn.program.smoothing import stored_factors
+from edgeattn.program.smoothing import smoothed_specs, stored_factors
 
 PREFILL_SIZE = 256
 
@@ -69,6 +69,7 @@ class Decoder:
                 "this model's layers differ in their kv heads or head size: use InferenceSession"
             )
         choice = choose_for(fused, backend, threads, specs)
+        factors = stored_factors(manifest, specs)
         self.manager = RuntimeManager(
             layers=len(layers),
             kv_heads=layers[0].kv_heads,
@@ -80,15 +81,21 @@ class Decoder:
             threads=choice.target.threads,
             budget=budget,
             allocator=allocator,
-            factors=stored_factors(manifest, specs),
+            factors=factors,
         )
+        places = [self.manager.pool(layer) for layer in range(len(layers))]
+        specs = smoothed_specs(specs, factors, [(id(pool), number) for pool, number in places])
         on_gpu = compiles_for_gpu(choice.backend)
         # A user's allocator governs a device's memory and the host's cache, but not the model in the host's.
         allocators = (checked_allocator(allocator if on_gpu else None), self.manager.allocator)
+
+        def compiled() -> ProgramExecutor:
+            for (pool, _), spec in zip(places, specs, strict=True):
+                require_smoothing(pool, spec)
+            return ProgramExecutor(fused, generation, choice, specs, allocators)
+
         try:
-            found = whole_model(
-                fused, choice, lambda: ProgramExecutor(fused, generation, choice, specs, allocators)
-            )
+            found = whole_model(fused, choice, compiled)
             self.executor: Executor
             if isinstance(found, str):
                 from edgeattn.decode.graph_executor import GraphExecutor

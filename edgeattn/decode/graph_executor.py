@@ -18,7 +18,6 @@ from edgeattn.plugin.native import NativePool
 from edgeattn.program import manifest as names
 from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import Attention, Generation
-from edgeattn.program.smoothing import stored_factors
 
 
 class GraphExecutor:
@@ -43,8 +42,7 @@ class GraphExecutor:
         self._outputs = [generation.logits, *(name for each in generation.unfused for name in each.present)]
         self._unfused = list(enumerate(specs))[len(attentions) :]
 
-        factors = stored_factors(fused.manifest, specs)
-        self._bridge = bridge = Bridge(attentions, specs, 1, asks_for_plans=False, factors=factors)
+        self._bridge = bridge = Bridge(attentions, specs, 1, asks_for_plans=False)
         self._ticket = {names.TICKET: bridge.ticket} if names.TICKET in graph_session.inputs else {}
         bound = [bridge.bind(layer, *manager.pool(layer)) for layer in range(len(attentions))]
         self._calls_back = not all(bound)

@@ -31,7 +31,7 @@ class ProgramExecutor:
         allocators: tuple[Allocator, Allocator],
     ) -> None:
         """`allocators` are for weights, and for activations."""
-        program, files = read_program(fused, specs)
+        program, files = read_program(fused)
         routine, self._logits = program.routines[0], generation.logits
         output = routine.outputs.get(self._logits)
         if output is None or widths(routine, specs)[output.source] != generation.vocab_size:

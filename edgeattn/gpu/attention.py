@@ -32,6 +32,12 @@ SLICE_BYTES = 2**24
 _STAGED_STRIDE = 512
 
 
+class LayerPages(NamedTuple):
+    number: int
+    """Its row in the plan's smoothing factors."""
+    segments: Sequence[Segment]
+
+
 class Buffers(NamedTuple):
     plan: Buffer
     qkv: Buffer
@@ -87,9 +93,10 @@ class AttentionKernels:
             0 if self._fused else 4 * outline.partial_rows * self.grain.stride,
         )
 
-    def submits(self, outline: Outline, buffers: Buffers, segments: Sequence[Segment]) -> list[list[Command]]:
+    def submits(self, outline: Outline, buffers: Buffers, layer: LayerPages) -> list[list[Command]]:
         """One list, unless a block has more keys than one dispatch takes."""
-        submits: list[list[Command]] = [self._rearrange(outline.args, buffers, segments)]
+        number, segments = layer
+        submits = [self._rearrange(outline.args._replace(layer=number), buffers, segments)]
         for launch in outline.launches:
             rows = self.grain.rows[launch.role]
             args = outline.args._replace(tasks_at=launch.tasks_at, block_rows=rows, stride=self.grain.stride)

@@ -15,7 +15,7 @@ from edgeattn.op.rounding import ceil_div, round_up
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import SequencePlan, records
 
-_PLACES = ("q_at", "k_at", "v_at", "q_pitch", "k_pitch", "v_pitch", "result_at")
+_PLACES = ("q_at", "k_at", "v_at", "pitch", "result_at")
 _ROOMY_WORDS = 2**16  # a larger plan, which only a mask makes, has its room doubled as it grows
 _KEYS_A_ROW = 96  # in a split at least, or its queries and partial results would rival its keys in bytes
 
@@ -38,9 +38,9 @@ class Args(NamedTuple):
     q_at: int
     k_at: int
     v_at: int
-    q_pitch: int
-    k_pitch: int
-    v_pitch: int
+    pitch: int
+    smoothing_at: int
+    layer: int
     result_at: int
     alibi_at: int
     sinks_at: int
@@ -210,18 +210,18 @@ class _Words:
 
 
 def _places(parts: Sequence[Part], spec: AttentionSpec, band: int | None) -> tuple[int, ...]:
-    """The Args from `q_at` to `result_at`.
+    """The Args of `_PLACES`.
 
     Without `band`, `qkv` has the parts' queries, then their keys, then their values, and no other rows.
     """
     q, k, v = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim, spec.kv_heads * spec.value_dim
     if band is None:
         k_at = q * sum(len(part.queries) for part in parts)
-        return 0, k_at, k_at + k * sum(len(part.appended) for part in parts), q, k, v, 0
+        return 0, k_at, k_at + k * sum(len(part.appended) for part in parts), 0, 0
     query = next((part.query_rows.start for part in parts if part.queries), 0) % band
     key, pitch = next((part.key_rows.start for part in parts if part.appended), 0) % band, q + k + v
     places = (query * pitch, key * pitch + q, key * pitch + q + k)
-    return *places, pitch, pitch, pitch, query * spec.heads * spec.value_dim
+    return *places, pitch, query * spec.heads * spec.value_dim
 
 
 def _add_args(
@@ -239,6 +239,8 @@ def _add_args(
         interleaved=spec.rotation is not None and spec.rotation.interleaved,
         query_rows=sum(len(part.queries) for part in parts) * spec.group,
         **dict(zip(_PLACES, _places(parts, spec, band), strict=True)),
+        smoothing_at=words.add(_exponents(spec), np.uint8),
+        layer=0,
         alibi_at=words.add(spec.alibi, np.float32),
         sinks_at=words.add(spec.sinks, np.float32),
         q_angles_at=q_angles_at,
@@ -247,6 +249,16 @@ def _add_args(
         tasks_at=words.add_ints([word for task in appends for word in task]),
         tasks=len(appends),
     )
+
+
+def _exponents(spec: AttentionSpec) -> Array | None:
+    """The exponent byte of each smoothing factor, in whole quads. All sequences share them."""
+    if spec.smoothing is None:
+        return None
+    (factors,) = spec.smoothing
+    exponents = np.full((*factors.shape[:2], round_up(spec.head_dim, 4)), 127, np.uint8)
+    exponents[..., : spec.head_dim] = factors.view(np.uint32) >> 23
+    return exponents
 
 
 def _angles(spec: AttentionSpec, rows: Sequence[slice]) -> Array | None:

@@ -7,19 +7,21 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from edgeattn.gpu import plan as planning
-from edgeattn.gpu.attention import AttentionKernels, Buffers
+from edgeattn.gpu.attention import AttentionKernels, Buffers, LayerPages
 from edgeattn.gpu.gpu import Gpu, Submit
 from edgeattn.gpu.memory import Memory, StagedBuffer
-from edgeattn.gpu.pages import Pages, Segment
+from edgeattn.gpu.pages import Pages
 from edgeattn.gpu.scratch import GpuScratch
 from edgeattn.gpu.slices import Part, cut
 from edgeattn.gpu.tiling import Shape
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.op.spec import MAX_TOKENS
-from edgeattn.plugin import Allocator, PageLayout, StepPlan
+from edgeattn.plugin import Allocator, PageLayout, StepPlan, smoothing
 
 
 class GpuPool:
+    applies_smoothing = True
+
     def __init__(
         self, gpu: Gpu, layout: PageLayout, allocator: Allocator, kernels: Callable[[Shape], AttentionKernels]
     ) -> None:
@@ -50,8 +52,8 @@ class GpuPool:
         layout = self._layout
         return self._kernels(Shape(layout.kv, layout.page_size, spec.group, spec.head_dim, spec.value_dim))
 
-    def segments(self, layer: int) -> Sequence[Segment]:
-        return self._pages.layers[layer]
+    def segments(self, layer: int) -> LayerPages:
+        return LayerPages(layer, self._pages.layers[layer])
 
     def slices(
         self, step: StepPlan, spec: AttentionSpec, band: int | None = None
@@ -65,6 +67,10 @@ class GpuPool:
         out = np.zeros((len(q), spec.heads, spec.value_dim), np.float32)
         if not self._pages.count:
             return out
+        if (factors := spec.smoothing) is not None and len(factors) > 1:
+            spec, q, k = smoothing.applied(plan, layer, spec, q, k)  # the kernel knows no token's sequence
+        elif factors is not None and factors.shape[1] > 1:
+            spec = spec.with_smoothing(factors[:, layer, None])  # so the plan has only one row to send
         kernels = self.kernels(spec)
         with self._gpu.in_use():
             try:
@@ -100,7 +106,7 @@ class GpuPool:
         key = (kernels, plan.outline, crossing)
         if scratch.keys.get(layer) != key:
             buffers = Buffers(*(port.device for port in scratch.ports), *scratch.buffers)
-            submits = kernels.submits(plan.outline, buffers, self.segments(layer))
+            submits = kernels.submits(plan.outline, buffers, self.segments(layer)._replace(number=0))
             submits[0][:0] = plan_port.upload(crossing[0]) + input_port.upload(crossing[1])
             submits[-1] += output_port.download(crossing[2]) if crossing[2] else []
             scratch.keep(layer, key, [Submit(self._gpu, commands) for commands in submits])

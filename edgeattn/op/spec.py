@@ -74,6 +74,11 @@ class AttentionSpec:
     """
     rotation: Rotation | None = None
     """RoPE for the step's tokens: it turns their queries, and their keys on the way into the cache."""
+    smoothing: Array | None = None
+    """Only for a pool that `applies_smoothing`. After RoPE, keys are divided by these and queries multiplied.
+
+    Powers of two, as contiguous float32 (sequences or 1, the pool's layers or 1, kv_heads, head_dim).
+    """
 
     @property
     def group(self) -> int:
@@ -94,6 +99,13 @@ class AttentionSpec:
         """As `dataclasses.replace`, in a tenth of the time: every step of a decoder calls it."""
         spec = object.__new__(AttentionSpec)
         vars(spec).update(vars(self), rotation=rotation)
+        return spec
+
+    def with_smoothing(self, smoothing: Array | None) -> "AttentionSpec":
+        if smoothing is self.smoothing:
+            return self
+        spec = object.__new__(AttentionSpec)
+        vars(spec).update(vars(self), smoothing=smoothing)
         return spec
 
     def mask_of(self, sequence: int, queries: int, keys: int) -> Array | None:

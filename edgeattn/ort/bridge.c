@@ -3,7 +3,6 @@
 // A graph is untrusted, and kernels check nothing. So all that a node says is checked here, against
 // what bridge.py set up from the manifest and against the step that the backend was given.
 #include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "bridge.h"
@@ -25,7 +24,6 @@ typedef struct {
     const void *binding;
     const ea_planned *planned;
     int64_t heads, kv_heads, head_dim, value_dim, pairs, interleaved, packed;
-    const float *smoothing; // multiplies a token's queries, then its keys; NULL for none
 } ea_node;
 
 // One session. A callback sets `done` last, because ctypes hides its exceptions.
@@ -38,8 +36,6 @@ typedef struct {
     int64_t running;
     const char *failure; // what the bridge or a native backend objected to
     int64_t failed_node;
-    float *smoothed; // the queries and keys of the node that runs
-    int64_t smoothed_floats;
 } ea_session;
 
 // ---- Sessions: a ticket is a random number, whose low bits are a place in this table.
@@ -59,9 +55,7 @@ EA_EXPORT bool ea_open(ea_session *session, int64_t ticket) {
     return true;
 }
 
-EA_EXPORT void ea_close(ea_session *session, int64_t ticket) {
-    free(session->smoothed);
-    session->smoothed = NULL, session->smoothed_floats = 0;
+EA_EXPORT void ea_close(int64_t ticket) {
     if (ticket > 0) atomic_compare_exchange_strong(&places[ticket % PLACES].ticket, &ticket, 0);
 }
 
@@ -172,32 +166,6 @@ static const char *prepare(ea_session *session, int64_t index, const tensor *in,
     return describe_mask(node, in, call);
 }
 
-static ea_rows scaled_copy(float *restrict to, ea_rows from, int64_t tokens, int64_t heads, int64_t dim,
-                           const float *restrict gain) {
-    for (int64_t token = 0, width = heads * dim; token < tokens; token++) {
-        const float *row = (const float *)((const char *)from.data + token * from.token);
-        for (int64_t i = 0; i < width; i++) to[token * width + i] = row[i] * gain[i];
-    }
-    return rows((const char *)to, heads, dim);
-}
-
-// The node's inputs belong to onnxruntime, so the call gets copies.
-static bool smooth(ea_session *session, const ea_node *node, ea_call *call) {
-    const int64_t dim = node->head_dim, query_floats = call->queries * node->heads * dim;
-    const int64_t floats = query_floats + call->appended * node->kv_heads * dim;
-    if (floats > session->smoothed_floats) {
-        free(session->smoothed);
-        session->smoothed = malloc((size_t)floats * sizeof(float));
-        session->smoothed_floats = session->smoothed ? floats : 0;
-        if (!session->smoothed) return false;
-    }
-    if (!floats) return true;
-    call->q = scaled_copy(session->smoothed, call->q, call->queries, node->heads, dim, node->smoothing);
-    call->k = scaled_copy(session->smoothed + query_floats, call->k, call->appended, node->kv_heads, dim,
-                          node->smoothing + node->heads * dim);
-    return true;
-}
-
 static const char *attend(ea_session *session, int64_t index, const ea_call *call) {
     const ea_node *node = &session->nodes[index];
     if (node->attend && node->planned->native) return node->attend(node->binding, call);
@@ -218,7 +186,6 @@ ort_status run_attention(const node_run *run) {
         int64_t sizes[] = {in[Q].sizes[0], in[Q].sizes[1], node->heads * node->value_dim};
         ort_status status = make_output(run->context, sizes, &call.out);
         if (status) return status;
-        if (node->smoothing && !smooth(session, node, &call)) return refuse("out of memory");
         failure = attend(session, run->index, &call);
     }
     if (!failure) return NULL;

@@ -17,8 +17,7 @@ import numpy as np
 from edgeattn.errors import BadInput, OutOfMemory, Unsupported
 from edgeattn.files import installed_file
 from edgeattn.op import Array, AttentionSpec, Rotation
-from edgeattn.op.smoothing import packed_gain
-from edgeattn.plugin import Pool, native
+from edgeattn.plugin import Pool, native, smoothing
 from edgeattn.program.manifest import Attention
 
 T = TypeVar("T")
@@ -47,7 +46,6 @@ class _Node(Structure):
         ("planned", POINTER(Planned)),
         *((name, c_int64) for name in ("heads", "kv_heads", "head_dim", "value_dim")),
         *((name, c_int64) for name in ("pairs", "interleaved", "packed")),
-        ("smoothing", c_void_p),
     )
 
 
@@ -65,8 +63,6 @@ class _Session(Structure):
         ("running", c_int64),
         ("failure", c_char_p),
         ("failed_node", c_int64),
-        ("smoothed", c_void_p),
-        ("smoothed_floats", c_int64),
     )
 
 
@@ -92,8 +88,13 @@ def library_path() -> Path:
 def _library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(library_path()))
     loaded.ea_open.argtypes, loaded.ea_open.restype = (POINTER(_Session), c_int64), c_bool
-    loaded.ea_close.argtypes, loaded.ea_close.restype = (POINTER(_Session), c_int64), None
+    loaded.ea_close.argtypes, loaded.ea_close.restype = (c_int64,), None
     return loaded
+
+
+def _close(session: _Session, ticket: int) -> None:
+    """`session` must live until its ticket is void."""
+    _library().ea_close(ticket)
 
 
 class Bridge:
@@ -106,12 +107,8 @@ class Bridge:
         caches: int,
         *,
         asks_for_plans: bool,
-        factors: Sequence[Array | None] = (),
     ) -> None:
-        """With `asks_for_plans`, each run has a PlanningHost. Without, a node of other sizes is refused.
-
-        `factors` smooth each node's queries and keys, before a binding or the Host sees them.
-        """
+        """With `asks_for_plans`, each run has a PlanningHost. Without, a node of other sizes is refused."""
         self.planned = [Planned(-1) for _ in range(caches)]
         self._nodes = (_Node * len(attentions))()
         for node, each in zip(self._nodes, attentions, strict=True):
@@ -123,12 +120,6 @@ class Bridge:
             node.pairs, node.interleaved = each.rope_dim // 2, each.interleaved
         self._bindings: dict[int, native.Binding] = {}
 
-        self._gains = [
-            None if own is None else packed_gain(own, each.heads, each.value_dim)
-            for each, own in zip(attentions, factors, strict=False)
-        ]
-        for node, gain in zip(self._nodes, self._gains, strict=False):
-            node.smoothing = None if gain is None else native.address(gain)
         self._calls = calls = _Callbacks(attentions, specs, self.planned)
         self._session = calls.session
         if not asks_for_plans:
@@ -140,11 +131,11 @@ class Bridge:
         if ticket is None:
             raise Unsupported("thousands of edgeattn sessions are open at once: close some")
         self.ticket = np.array(ticket, np.int64)
-        weakref.finalize(self, _library().ea_close, self._session, ticket).atexit = False
+        weakref.finalize(self, _close, self._session, ticket).atexit = False
 
     def bind(self, index: int, pool: Pool, layer: int) -> bool:
         """Let a node call `pool` directly, if it is native."""
-        if not isinstance(pool, native.NativePool):
+        if not isinstance(pool, native.NativePool) or not smoothing.takes(pool, self._calls.specs[index]):
             return False
         binding = pool.bind(layer, self._calls.specs[index])
         self._bindings[index] = binding

@@ -20,7 +20,7 @@ from edgeattn.ort.bridge import Planned, Sizes
 from edgeattn.ort.feeds import WrongFeed
 from edgeattn.ort.lengths import Lengths
 from edgeattn.ort.present import BatchCaches, BufferCopy, Present, Stale, first_held
-from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan
+from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan, smoothing
 from edgeattn.plugin.choice import Choice
 from edgeattn.plugin.compiled import Stepping
 from edgeattn.plugin.native import NativePool
@@ -54,7 +54,8 @@ class ScratchPages:
         self._planned.expect(sizes, keys=sizes.appended)
 
     def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
-        out = self.pool.attend(StepPlan(self._plan.sequences), 0, spec, q, k, v)  # each node is a new step
+        plan = StepPlan(self._plan.sequences)  # each node is a new step
+        out = smoothing.attend(self.pool, plan, 0, spec, q, k, v)
         return self._choice.check_result(out, len(q), spec)
 
     def stepping(self) -> Stepping:

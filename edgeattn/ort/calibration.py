@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from edgeattn.op import Array, AttentionSpec, reference
-from edgeattn.op.smoothing import find_factors
+from edgeattn.op import Array, AttentionSpec, Rope, Rotation, reference
+from edgeattn.op.smoothing import HORIZON, find_factors
 from edgeattn.ort.bridge import Bridge, Sizes
 from edgeattn.ort.graph_session import GraphSession
 from edgeattn.ort.loading import own_options
@@ -47,6 +47,7 @@ class _Observer:
     def __init__(self, manifest: Manifest) -> None:
         specs = [each.spec("float32") for each in manifest.attentions]
         self.bridge = Bridge(manifest.attentions, specs, len(manifest.caches), asks_for_plans=True)
+        self._horizon = min(HORIZON, manifest.context_length or HORIZON)
         self.factors: dict[Attention, Array | None] = {}
 
     def plan(self, attention: Attention, sizes: Sizes) -> None:
@@ -55,10 +56,20 @@ class _Observer:
     def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
         if spec.rotation is not None:
             q, k = spec.rotation.apply(q), spec.rotation.apply(k)
-        self.factors[attention] = find_factors(q[1:], k[1:], spec.rotation)  # a first token is like no other
+        # A first token is like no other.
+        self.factors[attention] = find_factors(q[1:], k[1:], _rope(spec.rotation), self._horizon)
         batch = self.bridge.planned[attention.cache].batch
         q, k, v = (x.reshape(batch, len(x) // batch, *x.shape[1:]).swapaxes(1, 2) for x in (q, k, v))
         return reference.attention(q, k, v, spec).swapaxes(1, 2).reshape(-1, spec.heads, spec.value_dim)
+
+
+def _rope(rotation: Rotation | None) -> Rope | None:
+    """From the angles between neighbouring tokens."""
+    if rotation is None or len(rotation.cos) < 2:
+        return None
+    turns = rotation.cos.astype(np.float64) + 1j * rotation.sin
+    angles = np.median(np.abs(np.angle(turns[1:] * turns[:-1].conj())), axis=0)
+    return Rope(tuple(np.nan_to_num(angles)), interleaved=rotation.interleaved)
 
 
 def _feeds(manifest: Manifest) -> dict[str, Array]:

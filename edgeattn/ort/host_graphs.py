@@ -79,7 +79,7 @@ class SessionProgram:
         allocator: Allocator,
         opener: Opener,
     ) -> None:
-        program, files = read_program(fused, specs)
+        program, files = read_program(fused)
         self._graphs = [HostGraphs(each, fused, files, opener) for each in program.routines]
         self.graph_session = self._graphs[0].head
         """A part for the host, which has the model's metadata."""

@@ -34,7 +34,7 @@ from edgeattn.plugin.registry import registry
 from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import POSITIONS, SHAPE_OF, TICKET, Attention, Manifest
 from edgeattn.program.report import Report
-from edgeattn.program.smoothing import stored_factors
+from edgeattn.program.smoothing import smoothed_specs, stored_factors
 from edgeattn.snapshot import Snapshot
 
 _log = logging.getLogger("edgeattn")
@@ -101,6 +101,13 @@ class InferenceSession:
             )
 
         specs = [each.spec(held or own_precision(each)) for each in manifest.attentions]
+        places = [
+            ((index, None), 0)
+            if manifest.caches[each.cache].kind == "scratch"
+            else ((None, each.cache), each.layer)
+            for index, each in enumerate(manifest.attentions)
+        ]
+        specs = smoothed_specs(specs, stored_factors(manifest, specs), places)
         if providers is not None:
             arguments.update(providers=providers, provider_options=provider_options)
 
@@ -119,10 +126,7 @@ class InferenceSession:
             self._inputs = self._graph_session.inputs
         snapshot.require_unchanged()
         weights.require_unchanged()
-        factors = stored_factors(manifest, specs)
-        self._bridge = Bridge(
-            manifest.attentions, specs, len(manifest.caches), asks_for_plans=True, factors=factors
-        )
+        self._bridge = Bridge(manifest.attentions, specs, len(manifest.caches), asks_for_plans=True)
         self._caches = _caches(manifest, specs, choice, self._bridge)
         self._kept = [each for each in self._caches if isinstance(each, Kept)]
         self._fallback = Fallback(
@@ -213,6 +217,7 @@ class InferenceSession:
                 kept = self._caches[attention.cache]
                 assert isinstance(kept, Kept)
                 spec = replace(attention, sinks=sinks).spec(self._specs[index].kv)
+                spec = spec.with_smoothing(self._specs[index].smoothing)
                 self._bridge.change(index, spec, *kept.manager.pool(attention.layer))
                 self._sinks[index] = sinks
 

@@ -10,15 +10,14 @@ from typing import NamedTuple, TypeVar
 
 from edgeattn.errors import BadInput, Unsupported
 from edgeattn.op import Array, AttentionSpec, Rotation, checks
-from edgeattn.plugin import Allocator, Pool, StepPlan
+from edgeattn.plugin import Allocator, Pool, StepPlan, smoothing
 from edgeattn.plugin.choice import Choice, choose
 from edgeattn.plugin.compiling import Attending, Compiles, compiles_for_gpu
 from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import Attention
 from edgeattn.program.ops import Attend, Program, Routine
 from edgeattn.program.padding import require_right_padding
-from edgeattn.program.smoothing import smoothed_program, stored_factors
-from edgeattn.program.weights import Constants, Files
+from edgeattn.program.weights import Files
 
 T = TypeVar("T")
 _log = logging.getLogger("edgeattn")
@@ -81,14 +80,18 @@ def whole_model(fused: Fused, choice: Choice, compile_it: Callable[[], T]) -> T 
         return str(error)
 
 
-def read_program(fused: Fused, specs: Sequence[AttentionSpec]) -> tuple[Program, Files]:
-    """As it runs with the cache type of `specs`."""
+def read_program(fused: Fused) -> tuple[Program, Files]:
     assert fused.lowered is not None
-    program, manifest, constants = fused.lowered.program(), fused.manifest, Constants(fused.lowered.constants)
+    program, manifest = fused.lowered.program(), fused.manifest
     if not program.routines:
         raise BadInput("the model's program is empty: prepare the model again")
-    program = smoothed_program(program, constants, specs, stored_factors(manifest, specs))
-    return program, Files(Path(manifest.weights_folder), constants.data, manifest.weights)
+    return program, Files(Path(manifest.weights_folder), fused.lowered.constants, manifest.weights)
+
+
+def require_smoothing(pool: Pool, spec: AttentionSpec) -> None:
+    """Nothing can turn and smooth for a pool in the middle of a program."""
+    if not smoothing.takes(pool, spec):
+        raise Unsupported("this model's int8 keys need smoothing, and the backend's pool does not apply it")
 
 
 class CompiledProgram:
@@ -116,6 +119,7 @@ class CompiledProgram:
         for group in self.groups[routine]:
             pool, _, plan = step.place(group.attention.layer)
             if not group.numbers:
+                require_smoothing(pool, group.spec)
                 group.numbers.update({index: step.place(layer)[1] for index, layer in group.layers.items()})
             attendings.append(Attending(pool, plan, _spec(group, inputs, step, plan), group.numbers))
         return self._executable.run(routine, inputs, attendings)
@@ -128,7 +132,8 @@ def _groups(
     for op in routine.ops.values():
         if isinstance(op, Attend) and 0 <= op.index < len(attentions):
             attention = attentions[op.index]
-            key = (replace(attention, name="", layer=0, past=None, present=None), op.mask, op.angles)
+            alike = replace(attention, name="", layer=0, past=None, present=None)
+            key = (alike, op.mask, op.angles, id(specs[op.index].smoothing))
             group = groups.setdefault(key, AttentionGroup(attention, specs[op.index], op, {}, {}))
             group.layers[op.index] = attention.layer
     if not groups:

@@ -42,6 +42,8 @@ class Pool(Protocol):
     """The bytes of pages, in any layout. A page holds `page_size` tokens of every layer and kv head.
 
     One thread calls a pool at a time. Whatever fails, tokens that a sequence already held stay as they are.
+    A pool that sets `applies_smoothing = True` gets `AttentionSpec.smoothing`. For any other, the caller
+    turns and smooths the queries and keys itself.
     """
 
     @property

@@ -1,17 +1,14 @@
-"""A model's smoothing factors: as its manifest stores them, and as ops of its program."""
+"""A model's smoothing factors: as its manifest stores them, and as its attentions get them."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from edgeattn.errors import BadInput
 from edgeattn.op import Array, AttentionSpec
-from edgeattn.op.smoothing import MAX_EXPONENT, packed_gain
+from edgeattn.op.smoothing import MAX_EXPONENT
 from edgeattn.program.manifest import Manifest
-from edgeattn.program.ops import Attend, Elementwise, Norm, Op, Program, operands, widths
-from edgeattn.program.weights import Constants
 
 
 def as_text(factors: Array | None) -> str:
@@ -28,30 +25,21 @@ def stored_factors(manifest: Manifest, specs: Sequence[AttentionSpec]) -> list[A
         raise BadInput("the manifest's smoothing factors are damaged: prepare the model again") from None
 
 
-def smoothed_program(
-    program: Program, constants: Constants, specs: Sequence[AttentionSpec], factors: Sequence[Array | None]
-) -> Program:
-    """Its attentions get their queries and keys smoothed. Where a norm makes them, its gain does that."""
-    if all(each is None for each in factors):
-        return program
-    routines = []
-    for routine in program.routines:
-        widths(routine, specs)
-        readers = Counter(name for op in routine.ops.values() for name in operands(op))
-        readers.update(each.source for each in routine.outputs.values())
-        ops: dict[str, Op] = {}
-        for name, op in routine.ops.items():
-            if isinstance(op, Attend) and (own := factors[op.index]) is not None:
-                gain, source = packed_gain(own, specs[op.index].heads, specs[op.index].value_dim), ops[op.x]
-                if isinstance(source, Norm) and readers[op.x] == 1 and not (source.bias or source.residual):
-                    gain *= constants.get(source.gain) if source.gain else 1
-                    ops[op.x] = replace(source, gain=constants.add(gain))
-                else:
-                    ops[f"{name}/smoothed"] = Elementwise(op.x, gain=constants.add(gain))
-                    op = replace(op, x=f"{name}/smoothed")
-            ops[name] = op
-        routines.append(replace(routine, ops=ops))
-    return Program(tuple(routines))
+def smoothed_specs(
+    specs: Sequence[AttentionSpec], factors: Sequence[Array | None], places: Sequence[tuple[Hashable, int]]
+) -> list[AttentionSpec]:
+    """`places` are each one's pool, and its layer there. A pool's layers share one table, and so one plan."""
+    pools: dict[Hashable, dict[int, Array | None]] = defaultdict(dict)
+    for (pool, layer), own in zip(places, factors, strict=True):
+        pools[pool][layer] = own
+    tables = {}
+    for pool, layers in pools.items():
+        for layer, own in layers.items():
+            if own is not None:
+                if pool not in tables:
+                    tables[pool] = np.ones((1, max(layers) + 1, *own.shape), np.float32)
+                tables[pool][0, layer] = own
+    return [spec.with_smoothing(tables.get(pool)) for spec, (pool, _) in zip(specs, places, strict=True)]
 
 
 def _parsed(text: str, spec: AttentionSpec) -> Array | None:

@@ -216,7 +216,7 @@ class _EncodedRoutine:
 def _settings(x: AttentionSpec) -> tuple[object, ...]:
     """All but the mask and the rotation, which come with each call."""
     options = (x.causal, x.window, x.scale, x.softcap, x.output_scale, id(x.alibi), id(x.sinks))
-    return x.heads, x.kv_heads, x.head_dim, x.value_dim, options
+    return x.heads, x.kv_heads, x.head_dim, x.value_dim, options, id(x.smoothing)
 
 
 def _serves(bound: _Bound, layer: int, spec: AttentionSpec) -> bool:

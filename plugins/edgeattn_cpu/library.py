@@ -55,7 +55,8 @@ class CBinding(Structure):
         ("pool", c_void_p),
         *fields(c_int64, "layer heads causal window"),
         *fields(c_double, "scale softcap output_scale"),
-        *fields(c_void_p, "alibi sinks"),
+        *fields(c_void_p, "alibi sinks smoothing"),
+        *fields(c_int64, "smoothing_sequence smoothing_layer"),
     )
 
 

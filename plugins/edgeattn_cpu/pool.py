@@ -18,6 +18,8 @@ from edgeattn_cpu.slab import SlabFormat
 
 
 class CpuPool:
+    applies_smoothing = True
+
     def __init__(self, layout: PageLayout, allocator: Allocator, threads: int) -> None:
         isa = library.chosen_isa()
         self._library = library.load()
@@ -107,10 +109,15 @@ class CpuPool:
 
     def binding(self, layer: int, spec: AttentionSpec) -> library.CBinding:
         alibi, sinks = (None if x is None else native.address(x) for x in (spec.alibi, spec.sinks))
+        smoothing = (0, 0, 0)
+        if (x := spec.smoothing) is not None:
+            sequences, layers, kv_heads, dim = x.shape
+            each = kv_heads * dim
+            smoothing = (native.address(x), each * layers * (sequences > 1), each * (layers > 1))
         return library.CBinding(
             addressof(self._state),
             *(layer, spec.heads, spec.causal, spec.window or 0),
-            *(spec.scale, spec.softcap or 0, spec.output_scale, alibi, sinks),
+            *(spec.scale, spec.softcap or 0, spec.output_scale, alibi, sinks, *smoothing),
         )
 
     def _enter(self, plan: StepPlan, bindings: Iterable[library.CBinding]) -> None:

@@ -11,7 +11,6 @@ import edgeattn
 import edgeattn_models
 from chatmodels import write_chat_model
 from commands import edgeattn_here
-from edgeattn_models.loading import digests
 from support import need_backend
 
 TOKENS = list(range(10, 130))
@@ -101,18 +100,6 @@ def test_a_saved_conversation_resumes_in_any_cache(models, measure, tmp_path):
         assert measure(chat.feed(TOKENS[70:], all_logits=True)) < 1.5
 
 
-def test_a_prepared_folder_with_its_factors_or_from_before_them(models, measure, tmp_path):
+def test_a_prepared_folder_has_its_factors(models, measure, tmp_path):
     assert edgeattn_here("prepare", models[1], "--weights", "float32", "-o", tmp_path).returncode == 0
-    assert measure(logits(tmp_path)) < 1.5
-
-    manifest, index = (
-        json.loads((tmp_path / name).read_text()) for name in ("manifest.json", "edgeattn.json")
-    )
-    assert any(manifest.pop("smoothing"))
-    size = (tmp_path / "manifest.json").write_text(json.dumps(manifest))
-    index["files"]["manifest.json"] = {
-        "bytes": size,
-        "hash": digests.of_files([tmp_path / "manifest.json"])[0],
-    }
-    (tmp_path / "edgeattn.json").write_text(json.dumps(index))
     assert measure(logits(tmp_path)) < 1.5

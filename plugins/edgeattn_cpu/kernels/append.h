@@ -1,4 +1,12 @@
-// New tokens into their slab: RoPE, quantization and the transpose, in one pass.
+// New tokens into their slab: RoPE, smoothing, quantization and the transpose, in one pass.
+
+// The factors that divide this task's keys and multiply its queries, or NULL.
+INLINE const float *smoothing_of(const task *t) {
+    const cpu_binding *b = t->binding;
+    if (!b->smoothing) return NULL;
+    return b->smoothing + t->sequence * b->smoothing_sequence + b->layer * b->smoothing_layer +
+           t->kv_head * b->pool->head_dim;
+}
 
 // Whether the mask hides this key from all the kv head's queries. Under causality only the key's own query is
 // asked, since which later ones share its step depends on how the prompt was sliced.
@@ -92,6 +100,7 @@ INLINE void append_as(element_type type, const task *t, range tokens) {
     const int64_t dim = padded(pool->head_dim), value_dim = padded(pool->value_dim);
     char *slab = slab_of(t, tokens.first);
     const slab_floats page = floats_of(slab, &pool->slab);
+    const float *factors = smoothing_of(t);
     float row[MAX_DIM];
     char encoded[MAX_DIM * sizeof(float)];
 
@@ -101,6 +110,8 @@ INLINE void append_as(element_type type, const task *t, range tokens) {
 
         load_turned_row(row, row_at(t->call->k, source, t->kv_head), pool->head_dim, &t->call->rotation,
                         source);
+        if (factors)
+            for (int64_t i = 0; i < pool->head_dim; i++) row[i] /= factors[i];
         if (type == INT8) page.key_weights[slot] = remove_offset(t, token, slot, page, row, dim);
         const float key_scale = encode(type, encoded, row, dim, KEY_BIAS);
         put_key(type, slab, encoded, slot, dim);

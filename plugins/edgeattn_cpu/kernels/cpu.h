@@ -70,6 +70,8 @@ typedef struct {
     int64_t layer, heads, causal, window;
     double scale, softcap, output_scale;
     const float *alibi, *sinks;
+    const float *smoothing; // (sequences, layers, kv_heads, head_dim), or NULL
+    int64_t smoothing_sequence, smoothing_layer; // its strides in floats; 0 broadcasts
 } cpu_binding;
 
 struct cpu_isa {

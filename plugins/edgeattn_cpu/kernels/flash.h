@@ -34,7 +34,7 @@ INLINE workspace from_row(workspace w, const cpu_pool *pool, int64_t row) {
     return w;
 }
 
-// Turns, scales and quantizes one query, and finds which keys it sees.
+// Turns, smooths, scales and quantizes one query, and finds which keys it sees.
 static void start_row(const task *t, workspace at, int64_t query, int64_t head) {
     const cpu_binding *binding = t->binding;
     const cpu_pool *pool = binding->pool;
@@ -43,6 +43,9 @@ static void start_row(const task *t, workspace at, int64_t query, int64_t head) 
     const int64_t position = sequence->length - sequence->queries + query;
 
     load_turned_row(at.queries, row_at(t->call->q, token, head), pool->head_dim, &t->call->rotation, token);
+    const float *factors = smoothing_of(t);
+    if (factors)
+        for (int64_t i = 0; i < pool->head_dim; i++) at.queries[i] *= factors[i];
     scale_row(at.queries, dim, (float)(binding->scale * LOG2_E));
 
     query_row row = {
