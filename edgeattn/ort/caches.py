@@ -2,6 +2,9 @@
 
 A node that finds its step unplanned asks for a plan. So sizes need not be known before the graph runs,
 and the branch of an If that is not taken costs nothing.
+
+Where no made-up feeds could calibrate a model's int8 keys, a cache `learns` its smoothing from the real ones.
+Its nodes then call back into Python.
 """
 
 import weakref
@@ -31,11 +34,11 @@ from edgeattn.program.padding import require_right_padding
 class ScratchPages:
     """One layer of pages, which each node fills anew. Its plan holds from run to run while sizes do."""
 
-    def __init__(self, choice: Choice, spec: AttentionSpec, planned: Planned) -> None:
+    def __init__(self, choice: Choice, spec: AttentionSpec, planned: Planned, learns: bool) -> None:
         self._layout = PageLayout(1, spec.kv_heads, spec.head_dim, spec.value_dim, spec.kv)
         self.pool = choice.backend.pool(self._layout, HostAllocator(), choice.target)
         weakref.finalize(self, self.pool.close).atexit = False
-        self._choice, self._planned = choice, planned
+        self._choice, self._planned, self._learns = choice, planned, learns
         self._native = self.pool if isinstance(self.pool, NativePool) else None
         self._plan, self._pages = StepPlan(()), 0
 
@@ -51,10 +54,16 @@ class ScratchPages:
         self._plan = StepPlan(tuple(SequencePlan(*counts, 0, table) for table in tables))
         if self._native is not None:
             self._native.enter(self._plan)
-        self._planned.expect(sizes, keys=sizes.appended)
+        self._planned.expect(sizes, keys=sizes.appended, native=not self._learns)
 
     def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
         plan = StepPlan(self._plan.sequences)  # each node is a new step
+        if self._learns:
+            spec, q, k = smoothing.turned(spec, q, k)
+            each = (
+                smoothing.measured(spec, at, q[rows], k[new]) for at, (_, rows, new) in enumerate(plan.rows())
+            )
+            spec = spec.with_smoothing(smoothing.by_sequence(list(each)))
         out = smoothing.attend(self.pool, plan, 0, spec, q, k, v)
         return self._choice.check_result(out, len(q), spec)
 
@@ -72,11 +81,12 @@ class Kept:
         spec: AttentionSpec,
         manager: RuntimeManager,
         planned: Planned,
+        learns: bool,
     ) -> None:
         self.cache, self.layers, self.manager = cache, layers, manager
         self.pasts = [(name, each, which) for each in layers for which, name in enumerate(each.past or ())]
         self._appending = replace(spec, window=None, sinks=None)
-        self._planned = planned
+        self._planned, self._learns = planned, learns
         pool = manager.pool(0)[0]
         self._native = pool if isinstance(pool, NativePool) else None
         self._imported: tuple[list[Present], BatchCaches] | None = None
@@ -126,19 +136,22 @@ class Kept:
                 for older, row, end in zip(before.stale, before.rows, ends, strict=True)
             )
         self.snapshot = BatchCaches(self.manager, rows, length, stale)
-        self._planned.expect(sizes, keys=keys, native=self._real is None)
+        self._planned.expect(sizes, keys=keys, native=self._real is None and not self._learns)
 
     def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
         assert self._step is not None
+        run = self._step.run
+        if self._learns:
+            run, (spec, q, k) = self._step.run_smoothed, smoothing.turned(spec, q, k)
         if self._real is None:
-            return self._step.run(attention.layer, spec, q, k, v)
+            return run(attention.layer, spec, q, k, v)
         if spec.mask is not None:
             require_right_padding(attention, self._real)
         real = self._real.ravel()
         if turn := spec.rotation:
             spec = replace(spec, rotation=Rotation(turn.cos[real], turn.sin[real], turn.interleaved))
         out = np.zeros((len(q), spec.heads, spec.value_dim), np.float32)
-        out[real] = self._step.run(attention.layer, spec, q[real], k[real], v[real])
+        out[real] = run(attention.layer, spec, q[real], k[real], v[real])
         return out
 
     def stepping(self) -> Stepping:

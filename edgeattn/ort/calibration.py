@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from edgeattn.errors import BadInput, Unsupported
 from edgeattn.op import Array, AttentionSpec, Rope, Rotation, reference
 from edgeattn.op.smoothing import HORIZON, find_factors
 from edgeattn.ort.bridge import Bridge, Sizes
@@ -22,10 +23,25 @@ from edgeattn.program.manifest import Attention, Manifest
 from edgeattn.program.smoothing import as_text
 
 _TOKENS = 64
+_FEWEST_TOKENS = 8
 
 
 def calibrated(fused: Fused) -> Fused:
     """With `Manifest.smoothing` filled in."""
+    return _calibrated(fused)[0]
+
+
+def calibrated_if_possible(fused: Fused) -> Fused | None:
+    """For any graph. None if it does not run on made-up feeds, or its keys do not come from its weights."""
+    try:
+        result, telling = _calibrated(fused)
+    except (BadInput, Unsupported):
+        return None
+    return result if telling else None
+
+
+def _calibrated(fused: Fused) -> tuple[Fused, bool]:
+    """And whether the run showed what keys each attention will get."""
     manifest = fused.manifest
     unfused = manifest.generation.unfused if manifest.generation else ()
     options = own_options()
@@ -38,7 +54,11 @@ def calibrated(fused: Fused) -> Fused:
 
     factors = _shared(manifest, observer.factors)
     factors += [find_factors(None, keys[0].swapaxes(0, 1)) for keys in outputs[: len(unfused)]]
-    return replace(fused, manifest=replace(manifest, smoothing=tuple(map(as_text, factors))))
+    floats = [each for each in feeds.values() if each.dtype.kind not in "iub"]
+    fed = np.concatenate([np.zeros(1), *floats], axis=None, dtype=np.float32, casting="unsafe")
+    some = np.array(observer.some_keys)
+    telling = observer.fewest >= _FEWEST_TOKENS and not (some.size and np.isin(some, fed).all(axis=1).any())
+    return replace(fused, manifest=replace(manifest, smoothing=tuple(map(as_text, factors)))), telling
 
 
 class _Observer:
@@ -49,11 +69,17 @@ class _Observer:
         self.bridge = Bridge(manifest.attentions, specs, len(manifest.caches), asks_for_plans=True)
         self._horizon = min(HORIZON, manifest.context_length or HORIZON)
         self.factors: dict[Attention, Array | None] = {}
+        self.fewest = _TOKENS
+        """The keys that an attention got."""
+        self.some_keys: list[Array] = []
+        """A few numbers from each, to tell whether they are simply what was fed."""
 
     def plan(self, attention: Attention, sizes: Sizes) -> None:
         self.bridge.planned[attention.cache].expect(sizes, keys=sizes.appended, native=False)
 
     def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
+        self.fewest = min(self.fewest, len(k))
+        self.some_keys.append(np.resize(k[-1:], 16))
         if spec.rotation is not None:
             q, k = spec.rotation.apply(q), spec.rotation.apply(k)
         # A first token is like no other.

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from edgeattn.graph import fuse_model
 from edgeattn.op import KV, Array, AttentionSpec, checks
 from edgeattn.ort.bridge import Bridge, Sizes
 from edgeattn.ort.caches import Kept, ScratchPages
-from edgeattn.ort.calibration import calibrated
+from edgeattn.ort.calibration import calibrated_if_possible
 from edgeattn.ort.fallback import Fallback
 from edgeattn.ort.feeds import FeedChecker, WrongFeed
 from edgeattn.ort.graph_session import GraphSession
@@ -90,8 +90,8 @@ class InferenceSession:
         )
         weights = Snapshot(Path(fused.manifest.weights_folder, name) for name in fused.manifest.weights)
         if held == "int8":
-            with suppress(BadInput, Unsupported):  # not every graph runs on made-up feeds
-                fused = calibrated(fused)
+            why = "its int8 keys are smoothed as the real feeds show them"
+            fused = calibrated_if_possible(fused) or Fused(fused.graph, replace(fused.manifest, obstacle=why))
         self._manifest = manifest = fused.manifest
         if strict and manifest.left:
             first = manifest.left[0]
@@ -101,13 +101,7 @@ class InferenceSession:
             )
 
         specs = [each.spec(held or own_precision(each)) for each in manifest.attentions]
-        places = [
-            ((index, None), 0)
-            if manifest.caches[each.cache].kind == "scratch"
-            else ((None, each.cache), each.layer)
-            for index, each in enumerate(manifest.attentions)
-        ]
-        specs = smoothed_specs(specs, stored_factors(manifest, specs), places)
+        specs = _smoothed(manifest, specs)
         if providers is not None:
             arguments.update(providers=providers, provider_options=provider_options)
 
@@ -293,17 +287,27 @@ def own_precision(attention: Attention) -> KV:
     return "float16" if attention.dtype == "float16" else "float32"
 
 
+def _smoothed(manifest: Manifest, specs: Sequence[AttentionSpec]) -> list[AttentionSpec]:
+    """Nodes that take turns in one layer of scratch each need a table of their own."""
+    places = [
+        (each, 0) if manifest.caches[each.cache].kind == "scratch" else (each.cache, each.layer)
+        for each in manifest.attentions
+    ]
+    return smoothed_specs(specs, stored_factors(manifest, specs), places)
+
+
 def _caches(
     manifest: Manifest, specs: Sequence[AttentionSpec], choice: Choice, bridge: Bridge
 ) -> list[ScratchPages | Kept]:
     caches: list[ScratchPages | Kept] = []
     factors = stored_factors(manifest, specs)
+    learns = manifest.smoothing is None and any(each.kv == "int8" for each in specs)
     managers: dict[tuple[object, ...], RuntimeManager] = {}
     for number, (cache, planned) in enumerate(zip(manifest.caches, bridge.planned, strict=True)):
         members = {index: each for index, each in enumerate(manifest.attentions) if each.cache == number}
         spec = specs[min(members)]
         if cache.kind == "scratch":
-            caches.append(scratch := ScratchPages(choice, spec, planned))
+            caches.append(scratch := ScratchPages(choice, spec, planned, learns))
             for index in members:
                 bridge.bind(index, scratch.pool, 0)
             continue
@@ -318,9 +322,11 @@ def _caches(
                 kv=spec.kv,
                 backend=choice.name,
                 threads=choice.target.threads,
-                factors=[factors[index] for index in sorted(members, key=lambda at: members[at].layer)],
+                factors=None
+                if learns
+                else [factors[index] for index in sorted(members, key=lambda at: members[at].layer)],
             )
-        caches.append(Kept(cache, list(members.values()), spec, managers[key], planned))
+        caches.append(Kept(cache, list(members.values()), spec, managers[key], planned, learns))
         for index, each in members.items():
             bridge.bind(index, *managers[key].pool(each.layer))
     return caches

@@ -38,11 +38,17 @@ def applied(
     if len(own) > 1:
         of_queries = own.repeat([each.queries for each in plan.sequences], axis=0)
         of_keys = own.repeat([each.appended for each in plan.sequences], axis=0)
+    spec, q, k = turned(spec.with_smoothing(None), q, k)
     with np.errstate(all="ignore"):  # padding may hold anything
-        if spec.rotation is not None:
-            q, k = spec.rotation.apply(q), spec.rotation.apply(k)
-        q, k = q * of_queries.repeat(spec.group, axis=1), k / of_keys
-    return replace(spec, rotation=None, smoothing=None), q, k
+        return spec, q * of_queries.repeat(spec.group, axis=1), k / of_keys
+
+
+def turned(spec: AttentionSpec, q: Array, k: Array) -> tuple[AttentionSpec, Array, Array]:
+    """The queries and keys after RoPE, with a spec that has no rotation."""
+    if spec.rotation is None:
+        return spec, q, k
+    with np.errstate(all="ignore"):
+        return replace(spec, rotation=None), spec.rotation.apply(q), spec.rotation.apply(k)
 
 
 def by_sequence(factors: Sequence[Array | None]) -> Array | None:

@@ -15,10 +15,10 @@ HEADS, KV_HEADS, DIM, TOKENS, LIMIT = 4, 2, 32, 90, 2.5e-2
 ROPE = edgeattn.Rope.from_theta(DIM)
 
 
-def tokens(seed=0, gains=(8, 32, 128), offset=0):
+def tokens(seed=0, gains=(8, 32, 128), offset=0, count=TOKENS):
     """q, k and v (tokens, heads, dim), whose scores are those of normal ones."""
     rng = np.random.default_rng(seed)
-    q, k, v = (rng.standard_normal((TOKENS, heads, DIM), np.float32) for heads in (HEADS, KV_HEADS, KV_HEADS))
+    q, k, v = (rng.standard_normal((count, heads, DIM), np.float32) for heads in (HEADS, KV_HEADS, KV_HEADS))
     k[..., [DIM // 2 - 1, DIM - 2]] += offset
     gain = np.ones(DIM // 2, np.float32)
     gain[rng.permutation(DIM // 2)[: len(gains)]] = gains
@@ -51,7 +51,7 @@ def error(out, qkv, rope=ROPE, **options):
 
 
 @pytest.mark.parametrize("offset", [0, 200])
-@pytest.mark.parametrize("gains", [(8, 32, 128), (1 / 8, 1 / 32, 1 / 128), (1000,), (20,) * 6])
+@pytest.mark.parametrize("gains", [(8, 32, 128), (1 / 8, 1 / 32, 1 / 128), (1000,), (20,) * 6, (64,) * 8])
 @pytest.mark.parametrize("rope", [ROPE, None], ids=["rope", "none"])
 def test_outliers_cost_no_accuracy(rope, gains, offset):
     plain, outliers = tokens(gains=(), offset=offset), tokens(gains=gains, offset=offset)
@@ -81,21 +81,106 @@ def test_keys_are_read_back_as_they_were_given():
     assert off.max() < 0.02
 
 
-@pytest.mark.parametrize("padding", [0, 1e4, np.nan])
-def test_padding_on_the_left_tells_nothing(padding):
-    qkv, allowed = tokens(), np.arange(TOKENS) >= 37
+@pytest.mark.parametrize(("padding", "count"), [(0, 37), (1e4, 37), (np.nan, 37), (1e4, 300)])
+def test_padding_on_the_left_tells_nothing(padding, count):
+    end = count + 50
+    qkv, allowed = tokens(count=end), np.arange(end) >= count
     given = [qkv[0], np.where(allowed[:, None, None], qkv[1], np.float32(padding)), qkv[2]]
     with manager() as owner:
-        for cuts in ((0, TOKENS), (0, 20, 40, 41, TOKENS)):
-            assert error(feed(owner, owner.new(), given, cuts, allowed)[37:], qkv, mask=allowed) < LIMIT
+        caches = [owner.new(), owner.new()]
+        for cache, cuts in zip(caches, ((0, end), (0, 20, count + 3, count + 4, end)), strict=True):
+            assert error(feed(owner, cache, given, cuts, allowed)[count:], qkv, mask=allowed) < LIMIT
+        np.testing.assert_array_equal(*(each.read(0)[0][count:] for each in caches))
 
 
-def test_an_opening_of_one_repeated_token_does_no_harm():
-    qkv = tokens(gains=())
+@pytest.mark.parametrize("gains", [(), (8, 32, 128)])
+@pytest.mark.parametrize("rope", [ROPE, None], ids=["rope", "none"])
+def test_an_opening_of_one_repeated_token_tells_nothing(rope, gains):
+    qkv = tokens(gains=gains)
     for x in qkv:
         x[:20] = x[0]
+    with manager(rope) as owner:
+        for cuts in ((0, TOKENS), (0, 18, 25, TOKENS)):
+            assert error(feed(owner, owner.new(), qkv, cuts)[40:], qkv, rope) < LIMIT
+
+
+@pytest.mark.parametrize("count", [20, 400])
+def test_a_prompt_that_is_fed_with_zero_queries(count):
+    qkv = tokens(count=count + 40)
+    qkv[0][:count] = 0
     with manager() as owner:
-        assert error(feed(owner, owner.new(), qkv, (0, TOKENS))[40:], qkv) < LIMIT
+        feed(owner, cache := owner.new(), qkv, (0, count // 2, count))
+        assert error(feed(owner, cache, qkv, range(count, count + 41)), qkv) < LIMIT
+
+
+def test_a_head_that_is_mostly_zeros():
+    q, k, v = tokens(gains=())
+    gain = np.tile(np.r_[128, 1, 1, 8, 1, np.zeros(11)], 2).astype(np.float32)
+    qkv = q / np.where(gain, gain, np.float32(np.inf)), k * gain, v
+    with manager() as owner:
+        assert error(feed(owner, owner.new(), qkv, (0, TOKENS))[20:], qkv) < LIMIT
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", "vulkan"])
+def test_an_outlier_in_one_channel_of_a_slow_pair_also_once_its_keys_are_moved(backend):
+    rope, gain = edgeattn.Rope.from_theta(DIM, 1e6), np.ones(DIM, np.float32)
+    gain[[DIM // 2 - 1, DIM - 2]] = 128, 32
+    q, k, v = tokens(gains=())
+    qkv = q / gain, k * gain, v
+    kept = [np.delete(x, range(5, 40), axis=0) for x in qkv]
+    with manager(rope, need_backend(backend), chunk=16) as owner:
+        assert (
+            error(feed(owner, cache := owner.new(), qkv, (0, 60))[20:], [x[:60] for x in qkv], rope) < LIMIT
+        )
+        cache.keep([(0, 5), (40, 20)])
+        assert error(feed(owner, cache, kept, (25, len(kept[0]))), kept, rope) < LIMIT
+
+
+def test_outliers_need_no_more_memory():
+    def peak(qkv, budget=None):
+        with manager(budget=budget, threads=1) as owner:
+            out = feed(owner, owner.new(), qkv, range(61))
+            assert error(out, [x[:60] for x in qkv]) < LIMIT
+            return owner._budget.held
+
+    enough = peak(tokens(gains=()))
+    assert peak(tokens(), enough) == enough
+
+
+def test_a_fork_made_within_the_step_that_fixes_the_factors_keeps_its_keys():
+    qkv = tokens()
+    with manager() as owner:
+        feed(owner, cache := owner.new(), qkv, (0, 10))
+        before = cache.read(0)
+        with owner.step([(cache, 10)]) as step:
+            step.attend(0, *(x[10:20] for x in qkv))
+            fork = cache.fork()
+        np.testing.assert_array_equal(fork.read(0), before)
+        assert error(feed(owner, cache, qkv, (20, TOKENS)), qkv) < LIMIT
+
+
+def test_a_failed_step_that_had_rewritten_the_pages_leaves_them_as_they_were():
+    qkv = tokens()
+    with manager() as owner:
+        feed(owner, cache := owner.new(), qkv, (0, 10))
+        before = cache.read(0)
+        with pytest.raises(KeyboardInterrupt), owner.step([(cache, 10)]) as step:
+            step.attend(0, *(x[10:20] for x in qkv))
+            raise KeyboardInterrupt
+        np.testing.assert_array_equal(cache.read(0), before)
+
+
+@pytest.mark.parametrize("length", [40, 350])
+@pytest.mark.parametrize("gains", [(), (1 / 8, 1 / 32, 1 / 128), (64,) * 9])
+def test_a_float_file_in_an_int8_cache_has_any_outliers_smoothed(gains, length, tmp_path):
+    qkv = tokens(gains=gains, count=length + 40)
+    with manager(kv="float32") as owner, manager() as other:
+        feed(owner, cache := owner.new(), qkv, (0, length))
+        cache.save(tmp_path / "cache.npz")
+        caches = [other.load(tmp_path / "cache.npz") for _ in range(2)]
+        for cache, step in zip(caches, (1, 40), strict=True):
+            assert error(feed(other, cache, qkv, range(length, length + 41, step)), qkv) < LIMIT
+        np.testing.assert_array_equal(*(each.read(0) for each in caches))
 
 
 @pytest.mark.parametrize("length", [1, 9, 16, 70])
@@ -126,8 +211,12 @@ def test_forks_edits_and_failures_touch_no_other_sequence(length, cut, failing):
     allocator.verify()
 
 
-def test_each_sequence_of_a_step_has_its_own_factors():
+@pytest.mark.parametrize("backend", ["reference", "cpu", "vulkan"])
+def test_each_sequence_of_a_step_has_its_own_factors(backend):
     both = [tokens(seed) for seed in (1, 2)]
-    with manager() as owner, owner.step([(owner.new(), TOKENS) for _ in both]) as step:
+    with (
+        manager(backend=need_backend(backend), chunk=16) as owner,
+        owner.step([(owner.new(), TOKENS) for _ in both]) as step,
+    ):
         outs = np.split(step.attend(0, *map(np.concatenate, zip(*both, strict=True))), 2)
     assert max(map(error, outs, both)) < LIMIT

@@ -91,6 +91,23 @@ def test_an_onnx_file_through_load_the_session_and_verify(models, measure, tmp_p
     assert (result.returncode, json.loads(result.stdout)["kv"]) == (0, "int8")
 
 
+@pytest.mark.parametrize("backend", ["cpu", "reference", "vulkan"])
+def test_single_channels_of_slow_pairs_in_a_key_norm(backend, tmp_path):
+    folder = write_chat_model(tmp_path / "model", "qwen3", rope_theta=1e6)
+
+    def cache_error(backend):
+        exact = logits(folder, weights="float32", kv="float32", backend="cpu")
+        return off(logits(folder, weights="float32", backend=need_backend(backend)), exact)
+
+    usual, tensors = cache_error("cpu"), load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        for side, power in (("k", 1), ("q", -1)):
+            if f".{side}_norm." in name:
+                tensor[-1] *= 128.0**power
+    save_file(tensors, folder / "model.safetensors")
+    assert cache_error(backend) < 2 * usual
+
+
 def test_a_saved_conversation_resumes_in_any_cache(models, measure, tmp_path):
     for saved, resumed in (("int8", "float32"), ("float32", "int8")):
         chat = edgeattn.load(models[1], weights="float32", kv=saved).conversation()
