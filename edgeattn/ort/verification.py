@@ -114,7 +114,8 @@ def _verdict(
 def _limits(manifest: Manifest, kv: str | None, generates: bool) -> tuple[float | None, float | None]:
     """Where values are quantized to eight bits, one that rounds the other way moves single outputs far."""
     if kv == "int8" or manifest.rounds_activations:
-        return (None, 2e-2) if generates else (0.1, None)
+        # Sound models reach a KL of 0.005 over a few tokens, and 0.01 if they quantize their activations.
+        return (None, 1.5e-2 if manifest.rounds_activations else 1e-2) if generates else (0.1, None)
     narrow = kv == "float16" or any(each.dtype != "float32" for each in manifest.attentions)
     return (2e-2 if narrow else 1e-4), None
 
