@@ -179,17 +179,15 @@ def _factors(queries: Array | None, keys: Array, layer: CacheLayer) -> Array | N
 def _distinct(values: Array, known: Array, most: int) -> list[int]:
     """The first tokens that differ from those before. Values tell, because RoPE may have turned the keys."""
 
-    def differ(other: Array) -> Array:
-        moved = np.abs(values - other) > 0.1 * np.abs(other)
-        return np.asarray(moved.sum(axis=(1, 2)) > np.count_nonzero(other) / 2)
+    def differ(others: Array) -> Array:
+        moved = np.abs(values[:, None] - others) > 0.1 * np.abs(others)
+        return np.asarray((moved.sum(axis=(2, 3)) > (others != 0).sum(axis=(1, 2)) / 2).all(axis=1))
 
-    fresh = np.ones(len(values), bool)
-    for other in known:
-        fresh &= differ(other)
+    fresh = differ(known)
     picked: list[int] = []
     while len(picked) < most and fresh.any():
         picked.append(int(fresh.argmax()))
-        fresh &= differ(values[picked[-1]])
+        fresh &= differ(values[picked[-1:]])
     return picked
 
 

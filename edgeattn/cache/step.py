@@ -34,7 +34,7 @@ class Step:
     def __init__(self, state: CacheState, drafts: Sequence[Draft]) -> None:
         self._state = state
         self._drafts = drafts
-        self._smooths = any(any(table.smoothing) for draft in drafts for table in draft.before)
+        self._learns = any(table.smoothing.openings for draft in drafts for table in draft.before)
         self._waiting = set(range(len(state.layers)))
         self._rotations: dict[int, Rotation] = {}
         self._passed: dict[object, AttentionSpec] = {}
@@ -78,14 +78,14 @@ class Step:
             spec = self._check(where, q, k, v, options)
         elif (spec := self._passed.get(call)) is None:
             spec = self._passed[call] = self._check(where, q, k, v, options)
-        run = self._run_smoothed if self._smooths else self._run
+        run = self._run_smoothed if self._learns else self._run
         if q.itemsize == k.itemsize == v.itemsize == 4:
             return run(layer, spec, q, k, v)
         wide = (x.astype(np.float32, copy=False) for x in (q, k, v))
         return run(layer, spec, *wide).astype(checks.output_type(q), copy=False)
 
     def _run_smoothed(self, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
-        """`_run`, with each sequence's own factors."""
+        """`_run`, with each sequence's own factors, which this step may change."""
         self._require_open()
         self._waiting.add(layer)
         where = self._state.layers[layer]
@@ -140,7 +140,15 @@ class Step:
         if where.rope is not None:
             spec = replace(spec, rotation=self._rotation(where.rope))
         self._state.choice.require(spec)
-        return spec
+        return spec if self._learns else spec.with_smoothing(self._factors[where.group])
+
+    @cached_property
+    def _factors(self) -> list[Array | None]:
+        """Of each group's layers together, so that they share a spec, which a pool prepares only once."""
+        return [
+            smoothing.stacked([table.smoothing.factors for table in draft.before], draft.group.layout.layers)
+            for draft in self._drafts
+        ]
 
     def _rotation(self, rope: Rope) -> Rotation:
         if id(rope) not in self._rotations:

@@ -1,6 +1,6 @@
 """`AttentionSpec.smoothing` on any pool: in its kernels if it can, and otherwise in NumPy before them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -51,14 +51,20 @@ def turned(spec: AttentionSpec, q: Array, k: Array) -> tuple[AttentionSpec, Arra
         return replace(spec, rotation=None), spec.rotation.apply(q), spec.rotation.apply(k)
 
 
+def stacked(factors: Sequence[Mapping[int, Array]], layers: int) -> Array | None:
+    """`AttentionSpec.smoothing`, from each sequence's factors (kv_heads, head_dim) for some of its layers."""
+    table = None
+    for sequence, own in enumerate(factors):
+        for layer, each in own.items():
+            if table is None:
+                table = np.ones((len(factors), layers, *each.shape), np.float32)
+            table[sequence, layer] = each
+    return table
+
+
 def by_sequence(factors: Sequence[Array | None]) -> Array | None:
-    """`AttentionSpec.smoothing`, from each sequence's factors (kv_heads, head_dim)."""
-    some = next((each for each in factors if each is not None), None)
-    if some is None:
-        return None
-    if len(factors) == 1:
-        return some[None, None]
-    return np.stack([np.ones_like(some) if each is None else each for each in factors])[:, None]
+    """The same for a single layer."""
+    return stacked([{} if each is None else {0: each} for each in factors], 1)
 
 
 def measured(spec: AttentionSpec, sequence: int, q: Array, k: Array) -> Array | None:

@@ -129,9 +129,8 @@ def test_an_outlier_in_one_channel_of_a_slow_pair_also_once_its_keys_are_moved(b
     qkv = q / gain, k * gain, v
     kept = [np.delete(x, range(5, 40), axis=0) for x in qkv]
     with manager(rope, need_backend(backend), chunk=16) as owner:
-        assert (
-            error(feed(owner, cache := owner.new(), qkv, (0, 60))[20:], [x[:60] for x in qkv], rope) < LIMIT
-        )
+        out = feed(owner, cache := owner.new(), qkv, (0, 60))
+        assert error(out[20:], [x[:60] for x in qkv], rope) < LIMIT
         cache.keep([(0, 5), (40, 20)])
         assert error(feed(owner, cache, kept, (25, len(kept[0]))), kept, rope) < LIMIT
 

@@ -11,6 +11,7 @@ import edgeattn
 import edgeattn_models
 from chatmodels import write_chat_model
 from commands import edgeattn_here
+from edgeattn_cpu.pool import CpuPool
 from support import need_backend
 
 TOKENS = list(range(10, 130))
@@ -65,6 +66,17 @@ def measure(models):
 @pytest.mark.parametrize("backend", ["cpu", "reference", "opencl", "vulkan"])
 def test_a_checkpoint(models, measure, backend):
     assert measure(logits(models[1], weights="float32", backend=need_backend(backend))) < 1.5
+
+
+def test_a_native_pool_that_knows_no_smoothing(models, measure, monkeypatch):
+    binding = CpuPool.binding
+
+    def unaware(pool, layer, spec):
+        return binding(pool, layer, spec.with_smoothing(None))
+
+    monkeypatch.delattr(CpuPool, "applies_smoothing")
+    monkeypatch.setattr(CpuPool, "binding", unaware)
+    assert measure(logits(models[1], weights="float32", backend="cpu")) < 1.5
 
 
 def test_an_onnx_file_through_load_the_session_and_verify(models, measure, tmp_path):
