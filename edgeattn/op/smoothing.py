@@ -13,7 +13,7 @@ import numpy as np
 from edgeattn.op.rope import Rope
 from edgeattn.op.spec import Array
 
-HORIZON = 8192  # the positions for which factors are chosen
+HORIZON = 2048  # factors suit this many positions; more would cost the early ones, which every text has
 MAX_EXPONENT = 24
 _WORTHWHILE = 1.4  # by how much a head's error must shrink; less than that may be the sample's noise
 _LEAST_SPREAD = 1e-5  # of a channel's power, so that a sample of equal tokens still shows sizes
