@@ -24,7 +24,7 @@ if(EDGEATTN_WERROR)
   add_compile_options(-Werror)
 endif()
 if(EDGEATTN_SANITIZE)
-  add_compile_options(-g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-g1 -O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
 

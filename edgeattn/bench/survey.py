@@ -87,7 +87,7 @@ def survey(
         for each in longest
         if profiled and each.contender in settings
     }
-    return Survey(machine("onnxruntime"), threads, results, profiles)
+    return Survey(machine(*["onnxruntime"] * (PLAIN in contenders)), threads, results, profiles)
 
 
 def machine(*packages: str) -> dict[str, str]:

@@ -78,7 +78,7 @@ def figures(model: Model, stats: Stats | None) -> str:
     def part(name: str, tokens: int, rate: float | None) -> str:
         return f"{name} {tokens} token{'s' * (tokens != 1)}" + (f" at {rate:.1f} tokens/s" if rate else "")
 
-    parts = [f"backend {model.report.backend}" + ", whole model" * model.report.on_device]
+    parts = [f"backend {model.report.backend}" + ", whole model" * model.report.whole_model]
     if stats is not None:
         parts.append(part("prompt", stats.prefilled_tokens, stats.prefill_rate))
         parts.append(part("answer", stats.answer_tokens, stats.decode_rate))

@@ -43,7 +43,9 @@ def command(model: str, weights: str | None, as_json: bool) -> None:
     if found.context_length is not None:
         say(f"context: {found.context_length} tokens")
     say(
-        f"a GPU runs only the attention: {found.obstacle}" if found.obstacle else "a GPU runs the whole model"
+        f"a backend runs only the attention: {found.obstacle}"
+        if found.obstacle
+        else "the CPU or a GPU runs the whole model"
     )
     for warning in found.warnings:
         say(f"warning: {warning}; edgeattn follows the graph")

@@ -58,6 +58,8 @@ class Decoder:
             PREFILL_SIZE if prefill_size is None else checks.count("prefill_size", prefill_size)
         )
 
+        if any(each.layer != index for index, each in enumerate(manifest.attentions)):
+            raise BadInput("the manifest's layers are out of order: prepare the model again")
         stores = (
             Attention(each.past[0], "", each.kv_heads, each.kv_heads, each.head_dim, each.value_dim, 1.0)
             for each in manifest.generation.unfused

@@ -14,7 +14,7 @@ from edgeattn.plugin.compiled import CompiledProgram, Stepping, read_program
 from edgeattn.program.feeds import Feeder
 from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import Generation
-from edgeattn.program.ops import Routine, widths
+from edgeattn.program.ops import Attend, Routine, widths
 from edgeattn.program.weights import Files
 
 _Inputs: TypeAlias = Callable[[RuntimeStep, Sequence[Chunk], Array, Array], dict[str, Array]]
@@ -36,6 +36,9 @@ class ProgramExecutor:
         output = routine.outputs.get(self._logits)
         if output is None or widths(routine, specs)[output.source] != generation.vocab_size:
             raise BadInput("the model's program does not give its logits: prepare the model again")
+        attended = [op.index for op in routine.ops.values() if isinstance(op, Attend)]
+        if sorted(attended) != list(range(len(specs))):
+            raise BadInput("the model's program does not attend once in each layer: prepare the model again")
         self.mixes_sequences = generation.mixes_sequences or generation.feeds is not None
         self._inputs = _fixed_feeds(generation, files) or _host_graph(fused, routine, files)
         self._program = CompiledProgram(program, files, fused.manifest.attentions, specs, choice, allocators)

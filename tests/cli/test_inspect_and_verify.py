@@ -16,7 +16,7 @@ def test_inspect_lists_each_layer_and_the_cache():
     assert "window" not in lines[1]
     assert lines[2] == "2 of 2 attentions fused"
     assert lines[3].endswith("512 bytes in float16, 1.0 KiB in float32")  # 2 layers, 2 heads, 2 x 32 channels
-    assert lines[4:] == ["a GPU runs the whole model"]
+    assert lines[4:] == ["the CPU or a GPU runs the whole model"]
 
 
 def test_inspect_says_why_an_attention_is_left():

@@ -1,6 +1,7 @@
 """Programs on the CPU: each op against the interpreter, the same bits in any company, and their memory."""
 
 import multiprocessing
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -202,6 +203,9 @@ def test_programs_share_the_threads_and_may_want_more_than_there_are_cores():
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+@pytest.mark.skipif(
+    "asan" in os.environ.get("LD_PRELOAD", ""), reason="its allocator's locks do not survive a fork"
+)
 def test_a_forked_child_runs_programs_on_threads_of_its_own():
     right = on_threads(3)
     with multiprocessing.get_context("fork").Pool(1) as pool:

@@ -149,10 +149,10 @@ def assert_same_bits(seeds, kv, path):
 
 @pytest.mark.parametrize("kv", ["int8", "float16", "float32"])
 def test_a_prompt_gives_the_same_bits_however_it_is_read(isa, kv, tmp_path):
-    assert_same_bits(range(14), kv, tmp_path / "cache")
+    assert_same_bits(range(6), kv, tmp_path / "cache")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kv", ["int8", "float16", "float32"])
 def test_many_more_prompts_give_the_same_bits(isa, kv, tmp_path):
-    assert_same_bits(range(14, 150), kv, tmp_path / "cache")
+    assert_same_bits(range(6, 150), kv, tmp_path / "cache")

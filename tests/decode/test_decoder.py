@@ -205,6 +205,7 @@ assert (decoder.forward([(cache, [1, 2])]) == expected).all()
         (lambda manifest: manifest["attentions"][0].update(rope_dim=8), "one row of angles"),
         (lambda manifest: manifest["attentions"][0].update(rope_dim=64), "RoPE turns 64"),
         (lambda manifest: manifest["attentions"][0].update(cache=3), "contradicts itself"),
+        (lambda manifest: manifest["attentions"][1].update(layer=2), "out of order"),
         (lambda manifest: manifest["attentions"].pop(), "no such node"),
     ],
 )
