@@ -12,8 +12,9 @@ from edgeattn.graph.embedding import gather_first
 from edgeattn.graph.facts import PAST
 from edgeattn.graph.feeds import derive_feeds
 from edgeattn.graph.lengths import feed_length
-from edgeattn.graph.nodes import attribute, kind, made_by
+from edgeattn.graph.nodes import attribute, made_by
 from edgeattn.graph.ports import TOKENS
+from edgeattn.graph.positions import feed_positions
 from edgeattn.graph.rewrite import Rewrite
 from edgeattn.graph.sizes import symbol
 from edgeattn.program import manifest as names
@@ -53,7 +54,7 @@ def fuse(path: Path) -> Fused:
     lengths = feed_length(rewrite.builder)
     cacheless = PAST not in facts.origins
     if not unfused:
-        _feed_positions(rewrite, 0 if cacheless else symbol(PAST))
+        feed_positions(rewrite.builder)
     apart = not any(tokens.tokens_meet(facts, node) for node in graph)
     tokens.gather_rows(rewrite.builder, logits)
     _forget_shapes(graph)
@@ -97,17 +98,6 @@ def _take_cache_branch(graph: ir.Graph) -> None:
         result.name, old.name = old.name, f"edgeattn/unused/{old.name}"
         old.replace_all_uses_with(result, replace_graph_outputs=True)
     tidy.remove_dead(graph)
-
-
-def _feed_positions(rewrite: Rewrite, start: object) -> None:
-    """A graph that counts its own positions could not take several sequences in one row."""
-    facts, builder = rewrite.facts, rewrite.builder
-    for node in list(rewrite.graph):
-        counts_tokens = kind(node) == "Range" and facts[node.outputs[0]].shape == (symbol(TOKENS),)
-        if counts_tokens and facts.sizes(node.inputs[0]) == [start]:
-            positions = builder.input(names.POSITIONS, (1, symbol(TOKENS)))
-            node.outputs[0].replace_all_uses_with(builder.reshape(positions, (symbol(TOKENS),)))
-    tidy.remove_dead(rewrite.graph)
 
 
 def _unfused_layers(rewrite: Rewrite) -> tuple[Unfused, ...]:
