@@ -1,7 +1,9 @@
+from pathlib import Path
+
 import click
 
 from edgeattn.cli import _options
-from edgeattn.cli._output import say, say_json
+from edgeattn.cli._output import note, say, say_json
 from edgeattn.cli._progress import ProgressBar
 
 
@@ -28,7 +30,23 @@ def command(model: str, output: str, weights: str | None, as_json: bool) -> None
         TextFiles(found.folder).check()
     with ProgressBar() as bar:
         nbytes = preparing.write(found, folder, bar)
+    if reason := _why_onnxruntime(folder):
+        note(f"edgeattn: {folder} will need onnxruntime wherever it runs, since {reason}")
     if as_json:
         say_json({"folder": folder, "version": prepared.VERSION, "weights": found.weights, "nbytes": nbytes})
     else:
         say(f"wrote {format_bytes(nbytes)} to {folder}")
+
+
+def _why_onnxruntime(folder: Path) -> str | None:
+    """None if a backend that runs whole models needs nothing else for this folder."""
+    from edgeattn.program.fused import Fused
+
+    manifest = Fused.read(folder).manifest
+    if manifest.obstacle is not None:
+        return f"no backend can run the whole model: {manifest.obstacle}"
+    if manifest.generation is not None and manifest.generation.feeds is not None:
+        return None
+    if any(each.mask != "none" for each in manifest.attentions):
+        return "its graph computes a mask or a bias for attention at each step"
+    return "its graph computes positions, angles or embeddings in a way that edgeattn cannot follow"

@@ -41,8 +41,8 @@ def own_options() -> Any:
         import onnxruntime
     except ImportError as error:
         raise Unsupported(
-            f"this model or backend needs onnxruntime ({error}): install it. Only a decoder that runs whole "
-            "on its backend, from a folder that this edgeattn prepared, does without"
+            f"this model or backend needs onnxruntime ({error}): install it. Most prepared decoders do "
+            "without on a backend that runs them whole, and `edgeattn prepare` names those that cannot"
         ) from error
 
     options = onnxruntime.SessionOptions()

@@ -14,6 +14,7 @@ import gpus
 import phone
 from chatmodels import write_chat_model, write_text_files
 from commands import assert_mistake, edgeattn_here, edgeattn_process
+from counting import write_decoder
 from editing import LARGE, edit, overwrite
 from support import export
 from test_release_1 import stored
@@ -65,6 +66,35 @@ def test_what_needs_onnxruntime_says_so(copy, tmp_path):
     variables = phone.environment(tmp_path / "site")
     result = edgeattn_process("run", copy, "a", "--backend", "reference", env=variables)
     assert_mistake(result, "needs onnxruntime", "install it")
+
+
+SUMMED = "sums = CumSum (mask, one)  at = Slice (sums, pasts, end, second)"
+
+
+@pytest.mark.parametrize(
+    ("positions", "alibi", "reason"),
+    [
+        (SUMMED, False, None),
+        (SUMMED, True, "a mask or a bias"),
+        (SUMMED.replace("at =", "a =") + "  at = Min (a, three)", False, "positions"),
+    ],
+    ids=["counted", "alibi", "clamped"],
+)
+def test_preparing_says_whether_the_folder_will_need_onnxruntime(positions, alibi, reason, tmp_path):
+    original = write_decoder(tmp_path / "original", positions, alibi)
+    told = edgeattn_here("prepare", original, "-o", tmp_path / "out").stderr
+    code = "import edgeattn, sys; edgeattn.load(sys.argv[1], backend='cpu').conversation().feed([5, 6])"
+    command, variables = [sys.executable, "-c", code, tmp_path / "out"], phone.environment(tmp_path / "site")
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    if reason is None:
+        assert "onnxruntime" not in told and result.returncode == 0, result.stderr
+    else:
+        assert "will need onnxruntime" in told and reason in told and "needs onnxruntime" in result.stderr
+
+
+def test_preparing_says_why_a_model_cannot_run_whole(tmp_path):
+    told = edgeattn_here("prepare", export("optimum-falcon"), "-o", tmp_path).stderr
+    assert "will need onnxruntime" in told and "no backend can run the whole model: " in told
 
 
 def test_a_folder_of_format_1_answers_with_onnxruntime_and_no_onnx(tmp_path):
