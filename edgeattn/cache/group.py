@@ -121,10 +121,10 @@ class CacheGroup:
         if pages > self.size:
             self.resize(pages)
 
-    def resize(self, pages: int) -> None:
-        """To the fewest chunks that hold `pages`."""
+    def resize(self, pages: int, *, trim: bool = False) -> None:
+        """To the fewest chunks that hold `pages`. `trim` lets a pool that stays as large free its scratch."""
         pages = round_up(pages, self.layout.chunk_pages)
-        if pages == self.size:
+        if pages == self.size and not trim:
             return
         # Whenever an interrupt strikes, `size` is no more than the pool holds.
         self.size = min(self.size, pages)

@@ -139,7 +139,7 @@ class CacheState:
                 }
             )
             for group, (count, _) in zip(self.groups, packed, strict=True):
-                group.resize(count)
+                group.resize(count, trim=True)
 
     def close(self) -> None:
         with self.lock:

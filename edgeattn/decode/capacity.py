@@ -3,8 +3,11 @@
 import logging
 from bisect import bisect_right
 from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import Protocol, runtime_checkable
 
 from edgeattn.decode import slide
+from edgeattn.decode.decoder import Decoder
 from edgeattn.decode.prefix_cache import CachedSequence
 from edgeattn.errors import BadInput, OutOfMemory, OverBudget
 from edgeattn.op import Array
@@ -12,6 +15,44 @@ from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin.memory import format_bytes
 
 _log = logging.getLogger("edgeattn")
+
+
+@runtime_checkable
+class SizesSteps(Protocol):
+    """A pool that knows what a step takes beside its pages."""
+
+    def working_memory(self, keys: int) -> dict[object, int]:
+        """The most bytes for a step like the last, if its one token saw that many keys.
+
+        They are by their holder, which pools may share.
+        """
+
+
+def sliding_room(decoder: Decoder, budget: int, most: int) -> int:
+    """How many tokens, up to `most`, leave room in the budget for a step of one token.
+
+    Any prompt can be read in such steps, so a lone sequence slides here however it is fed.
+    """
+    manager, layers = decoder.manager, decoder.manifest.attentions
+    windows = {manager.pool(index)[0]: each.window for index, each in enumerate(layers)}
+
+    def nbytes(tokens: int) -> int:
+        pages, working = manager.nbytes_for(tokens), dict[object, int]()
+        for pool, window in windows.items():
+            if window and tokens > window:
+                pages += pool.page_nbytes  # a window seldom starts where a page does
+            if isinstance(pool, SizesSteps):
+                # Twice a window's keys span as many of a kernel's blocks as it does, wherever it starts.
+                working |= pool.working_memory(min(tokens, 2 * (window or tokens)))
+        return pages + sum(working.values())
+
+    if sized := any(isinstance(pool, SizesSteps) for pool in windows):
+        with suppress(MemoryError), closing(manager.new()) as cache:
+            decoder.forward([(cache, [0])])
+    room = bisect_right(range(1, most + 1), budget, key=nbytes)
+    if sized:
+        manager.trim()
+    return room if room >= slide.LEAST_LIMIT else most
 
 
 class Capacity:

@@ -9,7 +9,6 @@
 The scheduler has no thread of its own. Whoever waits runs the step, for everyone.
 """
 
-import os
 import time
 import weakref
 from collections.abc import Collection
@@ -18,8 +17,9 @@ from threading import get_ident
 
 from edgeattn import forks
 from edgeattn.cache import KVCache
-from edgeattn.decode.capacity import Capacity
+from edgeattn.decode.capacity import Capacity, sliding_room
 from edgeattn.decode.failover import Failover
+from edgeattn.decode.fair_lock import FairLock
 from edgeattn.decode.prefill import PromptChunk, plan_chunks
 from edgeattn.decode.prefix_cache import CachedSequence, PrefixCache
 from edgeattn.decode.request import DecodeRequest
@@ -48,9 +48,13 @@ class Scheduler:
     ) -> None:
         self.failover = failover
         self.capacity = Capacity(context, budget, slides, lambda n: failover.decoder.manager.nbytes_for(n))
+        if slides and budget is not None:
+            self.capacity.tokens = sliding_room(failover.decoder, budget, self.capacity.tokens)
         self.prefixes = PrefixCache(failover.decoder.rope_switch)
-        self.lock = forks.lock()
+        self.lock = FairLock()
         """Held during a step, and by whoever else touches a cache."""
+        self._steps = 0
+        """How many have ended."""
         self._progress = progress
         self._requests: dict[CachedSequence, DecodeRequest] = {}
         """Oldest first. A sequence is in one request at a time."""
@@ -77,16 +81,24 @@ class Scheduler:
     def step(self) -> list[DecodeRequest]:
         """Run the model once, if a request is pending. Returns those that now have their `result`."""
         with self.lock:
-            return self._run(self._admit())
+            running = self._admit()
+            ran = bool(running)
+            served = self._run(running)
+            self._steps += ran
+            return served
 
     def wait(self, requests: Collection[DecodeRequest]) -> None:
         """Step until one of these has its `result`, unless another thread's step brings it first.
 
         Threads that took turns would never share a step. So after one, the others get a moment to ask for
         their next token, and the last to do so runs the step at once.
+
+        A thread that has queued behind a step queues again before it runs one. So whoever else is in the
+        queue waits for one step, however many threads have prompts.
         """
         self._awaited_threads.discard(get_ident())
         while True:
+            steps = self._steps
             with self.lock:
                 for request in requests:
                     if not request.pending:
@@ -94,12 +106,11 @@ class Scheduler:
                     if self._requests.get(request.sequence) is not request:
                         raise BadInput("two calls are using one conversation: give each thread its own")
                 pause = self._awaited_until - time.perf_counter() if self._awaited_threads else 0
-                if pause <= 0:
-                    if running := self._admit():
-                        self._run(running)
-                        continue
-                    pause = _LONGEST_PAUSE
-            time.sleep(pause)
+                if pause <= 0 and steps == self._steps:
+                    self.step()
+                if steps != self._steps:
+                    continue
+            time.sleep(pause if pause > 0 else _LONGEST_PAUSE)
 
     def cancel(self, request: DecodeRequest, *, retire: bool = False) -> None:
         """End a request, served or not. With `retire` its sequence ends too, and is kept only for reuse."""
@@ -297,5 +308,4 @@ def _cancel_other_threads() -> None:
                 request.sequence.drop()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_cancel_other_threads)
+forks.in_every_child(_cancel_other_threads)

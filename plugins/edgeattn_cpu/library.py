@@ -3,10 +3,10 @@
 import ctypes
 import functools
 import itertools
-import os
 import struct
 from ctypes import POINTER, Structure, c_char_p, c_double, c_int, c_int64, c_void_p
 
+from edgeattn import forks
 from edgeattn.errors import Unsupported
 from edgeattn.files import installed_file
 from edgeattn.plugin.cores import forced_isa
@@ -70,8 +70,7 @@ def load() -> ctypes.CDLL:
     library.cpu_linear_scratch_bytes.argtypes, library.cpu_linear_scratch_bytes.restype = (c_void_p,), c_int64
     library.cpu_run.argtypes, library.cpu_run.restype = (c_void_p, c_void_p), c_char_p
     library.cpu_forget_threads.restype = None
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=library.cpu_forget_threads)
+    forks.in_every_child(library.cpu_forget_threads)
     return library
 
 

@@ -16,6 +16,8 @@ from edgeattn_cpu.plans import require_fit
 from edgeattn_cpu.scratch import Scratch
 from edgeattn_cpu.slab import SlabFormat
 
+_ANY_THREADS = 2**20  # more than a step can use
+
 
 class CpuPool:
     applies_smoothing = True
@@ -36,6 +38,8 @@ class CpuPool:
         )
         self._bound: dict[tuple[int, int | None], library.CBinding] = {}
         """A binding for each way in which bound layers differ in the scratch that they need."""
+        self._most_heads = 0
+        """Of any binding so far."""
         self._entered: StepPlan | None = None
         self._sequences = array("B")
         self._last: tuple[AttentionSpec, library.CBinding] | None = None
@@ -108,6 +112,7 @@ class CpuPool:
         self._enter(plan, (binding,))
 
     def binding(self, layer: int, spec: AttentionSpec) -> library.CBinding:
+        self._most_heads = max(self._most_heads, spec.heads)
         alibi, sinks = (None if x is None else native.address(x) for x in (spec.alibi, spec.sinks))
         smoothing = (0, 0, 0)
         if (x := spec.smoothing) is not None:
@@ -119,6 +124,15 @@ class CpuPool:
             *(layer, spec.heads, spec.causal, spec.window or 0),
             *(spec.scale, spec.softcap or 0, spec.output_scale, alibi, sinks, *smoothing),
         )
+
+    def working_memory(self, keys: int) -> dict[object, int]:
+        """See `SizesSteps`. The attention's part is for as many threads as it could use."""
+        state = library.CPool.from_buffer_copy(self._state)
+        sequence = array("B", library.SEQUENCE.pack(1, 1, keys, 0, 0))
+        state.threads, state.sequences, state.sequence_count = _ANY_THREADS, sequence.buffer_info()[0], 1
+        binding = library.CBinding(addressof(state), heads=self._most_heads, causal=True)
+        attention = self._library.cpu_scratch_bytes(addressof(binding)) if self._most_heads else 0
+        return {self._scratch: attention, **{arena: arena.nbytes for arena in self.scratches}}
 
     def _enter(self, plan: StepPlan, bindings: Iterable[library.CBinding]) -> None:
         """Show the kernels the plan, and give them the scratch that these bindings need under it."""

@@ -1,5 +1,8 @@
 """The scheduler on its own. The right logits are plain onnxruntime's, on one whole sequence at a time."""
 
+import itertools
+import linecache
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -306,6 +309,78 @@ def test_threads_share_steps_and_each_gets_its_own_answer(make, plain, budget):
             request.assert_as_alone(plain)
     assert max(map(len, scheduler.steps)) > 1
     assert_holds_nothing(scheduler)
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize("readers", [1, 3])
+def test_other_threads_prompts_keep_the_lock_from_a_caller_for_one_step(make, readers):
+    begun, over = threading.Event(), threading.Event()
+
+    def hold_until_all_have_queued(_):
+        begun.set()
+        until(lambda: over.is_set() or len(scheduler.lock.queue) == readers)
+
+    scheduler = make(before_step=hold_until_all_have_queued)
+    with ThreadPoolExecutor(readers) as threads:
+        reading = [threads.submit(Greedy(scheduler, prompt(500, seed), 1).read) for seed in range(readers)]
+        try:
+            for count in range(1, 11):
+                assert begun.wait(PATIENCE)
+                with scheduler.lock:
+                    assert len(scheduler.steps) == count
+                    begun.clear()
+        finally:
+            over.set()
+    assert all(each.result().finished for each in reading)
+
+
+def test_ctrl_c_at_any_line_of_a_wait_for_the_lock_leaves_it_to_others(make):
+    lock = make().lock
+
+    def hold(held, over):
+        with lock:
+            held.set()
+            until(lambda: lock.queue or over.is_set())
+
+    def interrupted_at(line):
+        lines, held, over = itertools.count(), threading.Event(), threading.Event()
+
+        def trace(frame, event, _):
+            place = frame.f_code.co_filename, frame.f_lineno
+            if event == "line" and "with " not in linecache.getline(*place) and next(lines) == line:
+                raise KeyboardInterrupt
+            return trace if frame.f_globals["__name__"] == type(lock).__module__ else None
+
+        holder = threading.Thread(target=hold, args=(held, over), daemon=True)
+        holder.start()
+        assert held.wait(PATIENCE)
+        sys.settrace(trace)
+        try:
+            with lock:
+                return False
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+            over.set()
+            holder.join()
+
+    assert next(line for line in itertools.count() if not interrupted_at(line)) > 8
+    assert not lock.queue
+
+
+def test_a_forked_child_does_not_queue_behind_its_parents_threads(make):
+    scheduler = make()
+    with ThreadPoolExecutor(1) as thread, scheduler.lock:
+        thread.submit(scheduler.trim)
+        until(lambda: scheduler.lock.queue)
+        assert in_child(lambda: len(scheduler.lock.queue)) == 0
 
 
 def test_a_forked_child_does_not_work_for_its_parents_other_threads(make, plain):

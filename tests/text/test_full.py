@@ -218,6 +218,39 @@ def test_a_chat_slides_within_a_budget_that_also_holds_scratch(load, caplog):
     assert len(caplog.records) == 1
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("spare", [0, 5000, 12000])
+def test_a_budget_slides_at_one_place_however_the_tokens_come(load, tmp_path, family, spare):
+    folder, tokens = write_chat_model(tmp_path, family), TOKENS[:330]
+
+    def sliding(**options):
+        return load(folder, backend="cpu", budget=4 * PAGE + spare, on_full="slide", **options)
+
+    model = sliding(threads=1)
+    expected = model.conversation().feed(tokens, all_logits=True)
+    for other in (model, sliding(threads=3), sliding(prefill_size=16)):
+        np.testing.assert_array_equal(other.conversation().feed(tokens), expected[-1])
+    conversation = model.conversation()
+    np.testing.assert_array_equal([conversation.feed([each]) for each in tokens], expected)
+    assert conversation._sequence.dropped
+    assert conversation._sequence.limit is None  # memory never ran out for a lone token
+    conversation.close()
+
+    options = {"raw": True, "max_tokens": 60, "seed": 1, "temperature": 1.0}
+    first, second = ("".join(model.generate("x" * 180, **options)) for _ in range(2))
+    assert [second, *model.generate_batch(["x" * 180] * 2, **options)] == [first] * 3
+
+
+def test_a_trim_frees_a_prompts_working_memory_though_every_page_stays(load):
+    allocator = Scarce()
+    model = load(backend="cpu", allocator=allocator)
+    conversation = model.conversation()
+    conversation.feed(TOKENS[:100])
+    assert allocator.held > model.cache_nbytes == 2 * PAGE
+    model.trim()
+    assert allocator.held == model.cache_nbytes == 2 * PAGE
+
+
 def test_the_count_of_dropped_tokens_is_what_the_model_did_not_see(load, plain, folder, caplog):
     model, prompt = load(on_full="slide"), "".join(f"{number} " for number in range(600))
     tokens = TextFiles(folder).tokenizer.encode(prompt, framed=True)
