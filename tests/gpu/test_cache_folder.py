@@ -102,7 +102,7 @@ def test_tuning_takes_the_fastest_tiling_that_is_right(monkeypatch):
         return 1 / tiling.threads / tiling.keys + len(tiling.features) + (role == "prefill") * tiling.keys
 
     gpus.need("vulkan")
-    monkeypatch.setattr(jobs, "Attention", lambda gpu, shape, tiled: tiled)
+    monkeypatch.setattr(jobs, "AttentionKernels", lambda gpu, shape, tiled: tiled)
     monkeypatch.setattr(Trial, "check", check)
     monkeypatch.setattr(Trial, "seconds", seconds)
     best = jobs.tune("drivers:small_vulkan", 0, SHAPE, ["subgroups"])

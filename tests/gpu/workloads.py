@@ -11,6 +11,7 @@ import sys
 import weakref
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -91,7 +92,7 @@ def one_token(gpu, folder, keys):
     Selector.tiles = lambda *_: {role: tiles(role, hardware)[0] for role in ROLES}
     Selector.kernels = lambda _, gpu, layers, shape: first_that_builds(gpu, shape, ())
     Selector.verdict = lambda _: "not run"
-    decoder = Decoder(Fused.read(folder), backend="opencl")
+    decoder = Decoder(Fused.read(Path(folder)), backend="opencl")
     cache = decoder.manager.new()
     with decoder.manager.uneven_step([(cache, int(keys) - 1, 0)]) as step:
         for layer in range(decoder.report.fused):
@@ -100,7 +101,7 @@ def one_token(gpu, folder, keys):
             pool.write(number, pages, np.ones((len(pages), layout.kv_heads), layout.record))
         step.ran_natively()
     decoder.forward([(cache, [5])])
-    print(f"bytes: {decoder.weight_nbytes + decoder.manager.nbytes}", flush=True)
+    print(f"bytes: {decoder.executor.weight_nbytes + decoder.manager.nbytes}", flush=True)
 
 
 def validated(gpu, workload, *arguments):
