@@ -83,7 +83,7 @@ class Feeder:
             """Always the same positions together, since a vectorised cosine may depend on its lane."""
             first, end = number * _BLOCK, (number + 1) * _BLOCK
             return [
-                _frozen(x.at(np.arange(first, end)) if isinstance(x, Wave) else tables[x][first:end])
+                _block_of(x.at(np.arange(first, end)) if isinstance(x, Wave) else tables[x][first:end])
                 for x in sides[beyond]
             ]
 
@@ -116,10 +116,9 @@ class Feeder:
             yield [each[max(first - start, 0) : end - start] for each in self._block(start // _BLOCK, beyond)]
 
 
-def _frozen(angles: Array) -> Array:
-    angles = angles.astype(np.float32, order="C")
-    angles.flags.writeable = False
-    return angles
+def _block_of(angles: Array) -> Array:
+    """Left writeable, since the address of a read-only array takes several times as long to find."""
+    return angles.astype(np.float32, order="C")
 
 
 def _tables(feeds: Feeds) -> set[Table]:
