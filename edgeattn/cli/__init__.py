@@ -3,6 +3,8 @@
 `--help` imports them all, so each imports NumPy and the rest of edgeattn inside its function.
 """
 
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -41,6 +43,9 @@ def _group() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit. Whatever is not a bug ends in one line on stderr."""
+    if arguments is None:  # the process is ours, and would spend a tenth of a start looking for cycles
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     log, notes = logging.getLogger("edgeattn"), NoteHandler()
     log.addHandler(notes)
     try:
