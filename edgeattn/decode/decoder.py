@@ -129,7 +129,7 @@ class Decoder:
         (tokens, vocab). `progress(done, total)` counts tokens, and is called after each slice.
 
         A caller that cuts prompts itself gives `lengths`: each sequence's once its whole prompt is in.
-        That chooses its side of `rope_switch`.
+        That chooses its side of `rope_switch`, and a sequence that is not whole yet gets no row of its own.
         """
         chunks, total = [], 0
         for index, (cache, tokens) in enumerate(batch):
@@ -142,7 +142,8 @@ class Decoder:
             return self._step(chunks, all_logits)
 
         with memory_errors():
-            logits = np.empty((total if all_logits else len(chunks), self.vocab_size), np.float32)
+            count = total if all_logits else sum(each.is_last for each in chunks)
+            logits = np.empty((count, self.vocab_size), np.float32)
             with self.manager.atomically([each.cache for each in chunks]) if chunks else nullcontext():
                 done = filled = 0
                 for some in self._slices(chunks):
@@ -175,15 +176,15 @@ class Decoder:
                 f"the context is full at {self.context_length} tokens: it holds {len(cache)}, and {len(ids)} "
                 "more do not fit. Shorten the text or start again"
             )
-        return Chunk(cache, ids, max(length, end))
+        return Chunk(cache, ids, max(length, end), length <= end)
 
     def _slices(self, chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
         some: list[Chunk] = []
         room = self.prefill_size
-        for cache, tokens, length, _ in chunks:
+        for cache, tokens, length, is_last in chunks:
             while tokens:
                 now, tokens = tokens[:room], tokens[room:]
-                some.append(Chunk(cache, now, length, is_last=not tokens))
+                some.append(Chunk(cache, now, length, is_last and not tokens))
                 room -= len(now)
                 if not room or not self.executor.mixes_sequences:
                     yield some

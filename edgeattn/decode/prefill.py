@@ -38,6 +38,10 @@ class PromptChunk:
         return min(end - self.start, self.prefill.chunk_size)
 
     @property
+    def ends_prompt(self) -> bool:
+        return self.start + self.size == len(self.window)
+
+    @property
     def needs_all_logits(self) -> bool:
         return self.request.rows > 1 and self.start == self.first_wanted
 
@@ -47,8 +51,9 @@ class PromptChunk:
         request.sequence.computed += self.size
         prefill.computed += self.size
         if request.rows == 1:
-            request.logits = logits[-1]
-            return self.start + self.size == len(self.window)
+            if self.ends_prompt:
+                request.logits = logits[-1]
+            return self.ends_prompt
         if self.needs_all_logits:
             if not prefill.rows_done:
                 with memory_errors():

@@ -249,7 +249,7 @@ class Scheduler:
         """Hand the prompts their rows. Returns the requests that are through."""
         served = []
         for chunk in chunks:
-            rows = chunk.size if all_logits else 1
+            rows = chunk.size if all_logits else int(chunk.ends_prompt)
             try:
                 complete = chunk.take(logits[:rows])
                 done = chunk.prefill.computed
