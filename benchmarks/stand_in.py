@@ -2,7 +2,7 @@
 
     python benchmarks/stand_in.py FOLDER [PART ...]
 
-docs/onnx.md gives the commands that fill FOLDER.
+docs/benchmarks.md gives the commands that fill FOLDER.
 """
 
 import argparse
