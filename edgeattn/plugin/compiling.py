@@ -9,6 +9,7 @@ from edgeattn.op import Array, AttentionSpec
 from edgeattn.plugin.interface import Pool, Target
 from edgeattn.plugin.memory import Allocator
 from edgeattn.plugin.plan import StepPlan
+from edgeattn.plugin.states import Recurring
 from edgeattn.program.ops import Program
 from edgeattn.program.weights import Files
 
@@ -21,7 +22,7 @@ class Attending:
     plan: StepPlan
     spec: AttentionSpec
     layers: Mapping[int, int]
-    """For each attention's index, its layer in the pool."""
+    """For each attention's index, its layer in the pool. For shared ones, the plan appends nothing."""
 
 
 class Executable(Protocol):
@@ -37,6 +38,19 @@ class Executable(Protocol):
 
     def close(self) -> None:
         """Free everything, at once."""
+
+
+class RecurrentExecutable(Executable, Protocol):
+    """What a backend that `KeepsStates` compiles."""
+
+    def run(
+        self,
+        routine: int,
+        host: Mapping[str, Array],
+        attendings: Sequence[Attending],
+        recurring: Recurring | None = None,
+    ) -> dict[str, Array]:
+        """`recurring` is given if the routine has recurrent ops."""
 
 
 @runtime_checkable

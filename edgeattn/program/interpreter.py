@@ -5,12 +5,23 @@ from collections.abc import Mapping
 import numpy as np
 
 from edgeattn.op.spec import Array
-from edgeattn.program.ops import Elementwise, Gather, Input, Join, MatMul, Norm, Op
+from edgeattn.program.ops import (
+    FUNCTIONS,
+    Convolve,
+    DeltaRule,
+    Elementwise,
+    Gather,
+    Input,
+    Join,
+    MatMul,
+    Norm,
+    Op,
+)
 from edgeattn.program.weights import Files, TensorRef
 
 
 def interpret(ops: Mapping[str, Op], files: Files, host: Mapping[str, Array]) -> dict[str, Array]:
-    """Every op's result. Attention has a reference of its own, and may not be among them."""
+    """Every op's result, if the rows are one whole sequence. Attention has a reference of its own."""
     rows: dict[str, Array] = {}
 
     def vector(stored: TensorRef | None, default: float) -> Array | float:
@@ -40,10 +51,38 @@ def interpret(ops: Mapping[str, Op], files: Files, host: Mapping[str, Array]) ->
                 y = y * (rows[op.times] if op.times else 1) * vector(op.gain, 1) + vector(op.bias, 0)
             case Join():
                 y = np.concatenate([rows[source][:, first:end] for source, first, end in op.parts], axis=1)
+            case Convolve():
+                x, y = np.concatenate([np.zeros(op.state_shape), rows[op.x]]), np.zeros_like(rows[op.x])
+                for tap, weights in enumerate(files.read(op.weights)):
+                    y += x[tap : tap + len(y)] * weights
+                y += vector(op.bias, 0)
+                y = op.activation(y) if op.activation else y
+            case DeltaRule():
+                y = _delta_rule(op, rows[op.x], rows[op.gates], files)
             case _:
                 raise NotImplementedError(op.op)
         rows[name] = y + rows[residual] if (residual := getattr(op, "residual", None)) else y
     return rows
+
+
+def _delta_rule(op: DeltaRule, x: Array, gates: Array, files: Files) -> Array:
+    def unit(x: Array) -> Array:
+        x = x.reshape(len(x), op.key_heads, op.key_dim).repeat(op.value_heads // op.key_heads, axis=1)
+        return np.asarray(x / np.sqrt(np.sum(x * x, axis=2, keepdims=True) + op.epsilon))
+
+    q, k, v = np.split(x, [op.key_heads * op.key_dim, 2 * op.key_heads * op.key_dim], axis=1)
+    q, k, v = unit(q), unit(k), v.reshape(len(x), op.value_heads, op.value_dim)
+    a, b = np.split(gates, 2, axis=1)
+    decay = np.exp(files.read(op.decay_scale) * np.logaddexp(0, a + files.read(op.decay_bias)))
+    beta = FUNCTIONS["sigmoid"](b)
+
+    state, y = np.zeros(op.state_shape), np.empty_like(v)
+    for t in range(len(x)):
+        state *= decay[t, :, None, None]
+        error = v[t] - np.einsum("hk,hkv->hv", k[t], state)
+        state += np.einsum("hk,h,hv->hkv", k[t], beta[t], error)
+        y[t] = op.scale * np.einsum("hk,hkv->hv", q[t], state)
+    return y.reshape(len(x), op.value_heads * op.value_dim)
 
 
 def _normalised(x: Array, epsilon: float) -> Array:

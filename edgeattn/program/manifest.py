@@ -69,6 +69,8 @@ class Attention:
     """Past and present are a buffer of fixed size that holds the latest tokens."""
     fed_sinks: str | None = None
     """An input of the source that holds the sinks. `sinks` are then zeros, until a run brings them."""
+    shared: bool = False
+    """It brings no keys or values, and attends to those that an earlier attention put in the same `layer`."""
 
     def spec(self, kv: KV) -> AttentionSpec:
         sizes = (self.heads, self.kv_heads, self.head_dim, self.value_dim)
@@ -154,6 +156,19 @@ class Unfused:
 
 
 @dataclass(frozen=True)
+class Recurrence:
+    """What a layer of a decoder keeps beside keys and values: float32 of a fixed size, zeros at first."""
+
+    past: str
+    present: str
+    """The fused graph's input and output for it, which have a batch of one."""
+    shape: tuple[int, ...]
+    """As the program's op has it."""
+    transposed: bool = False
+    """Whether the graph has the last two axes the other way round."""
+
+
+@dataclass(frozen=True)
 class Generation:
     """Set for a graph from `fuse_decoder`, which takes one row of tokens and has the logits of ROWS."""
 
@@ -168,6 +183,7 @@ class Generation:
     """A sequence longer than this turns all of its tokens by other angles, as Phi-3's does."""
     feeds: Feeds | None = None
     """What the program's host graph gives. With them, nothing needs to run that graph."""
+    states: tuple[Recurrence, ...] = ()
 
 
 @dataclass(frozen=True)

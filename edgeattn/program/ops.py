@@ -23,6 +23,10 @@ _MOST_REUSE = 4  # the bytes of all distinct weights, against those of their fil
 _MAX_WIDTH = 2**30
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
+MAX_TAPS = 16
+MAX_STATE_DIM = 256
+"""Of a delta rule's keys and values."""
+
 
 def _sigmoid(x: Array) -> Array:
     return np.asarray(0.5 + 0.5 * np.tanh(x / 2))
@@ -130,7 +134,10 @@ class Join:
 
 @dataclass(frozen=True)
 class Attend:
-    """RoPE, the cache's append, and attention. Each row of x has a token's queries, keys and values."""
+    """RoPE, the cache's append, and attention. Each row of x has a token's queries, keys and values.
+
+    If `shared`, x has only queries. They attend to what an earlier op of the step left in the same layer.
+    """
 
     x: str
     index: int
@@ -138,10 +145,67 @@ class Attend:
     mask: str | None = None
     angles: tuple[str, str] | None = None
     """The host's cosines and sines."""
+    shared: bool = False
     op: Literal["attend"] = "attend"
 
 
-Op: TypeAlias = Input | Gather | MatMul | Norm | Elementwise | Join | Attend
+@dataclass(frozen=True)
+class Convolve:
+    """activation(a causal convolution of each column along its sequence + bias).
+
+    Its state is (taps - 1, columns): the sequence's latest rows of x, the oldest first.
+    """
+
+    x: str
+    weights: TensorRef
+    """float32 (taps, columns). The last tap meets the token's own row."""
+    state: int
+    """Among the model's recurrent states."""
+    bias: TensorRef | None = None
+    activation: Activation | None = None
+    op: Literal["convolve"] = "convolve"
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        taps, columns = self.weights.shape
+        return taps - 1, columns
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """Linear attention by the gated delta rule. Each row of x has a token's queries, keys and values.
+
+    A row of `gates` has a for each value head, then b for each. Queries and keys are first divided by
+    sqrt(their sum of squares + epsilon), and neighbouring value heads share them. Its state is a matrix
+    S (key_dim, value_dim) for each value head, and a token does:
+
+        S *= exp(decay_scale * softplus(a + decay_bias))
+        S += outer(k, sigmoid(b) * (v - k @ S))
+        result = scale * q @ S
+    """
+
+    x: str
+    gates: str
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    decay_scale: TensorRef
+    decay_bias: TensorRef
+    """Both are float32 (value_heads,)."""
+    epsilon: float
+    scale: float
+    state: int
+    """Among the model's recurrent states."""
+    op: Literal["delta_rule"] = "delta_rule"
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.value_heads, self.key_dim, self.value_dim
+
+
+Recurrent: TypeAlias = Convolve | DeltaRule
+Op: TypeAlias = Input | Gather | MatMul | Norm | Elementwise | Join | Attend | Recurrent
 
 
 @dataclass(frozen=True)
@@ -179,7 +243,7 @@ def operands(op: Op) -> list[str]:
         return [each for each in op.sources if isinstance(each, str)]
     if isinstance(op, Join):
         return [source for source, _, _ in op.parts]
-    return [name for field in ("x", "times", "residual") if (name := getattr(op, field, None))]
+    return [name for field in ("x", "times", "gates", "residual") if (name := getattr(op, field, None))]
 
 
 def matrices(op: Op) -> Sequence[Matrix]:
@@ -189,7 +253,8 @@ def matrices(op: Op) -> Sequence[Matrix]:
 
 
 def vectors(op: Op) -> list[TensorRef]:
-    return [stored for field in ("gain", "bias") if (stored := getattr(op, field, None))]
+    fields = ("gain", "bias", "weights", "decay_scale", "decay_bias")
+    return [stored for field in fields if (stored := getattr(op, field, None))]
 
 
 def require_weights(ops: Sequence[Op], files: Files) -> None:
@@ -236,8 +301,10 @@ def width_of(op: Op, known: dict[str, int]) -> int:
             return sum(each.outputs for each in op.matrices) // (1 + op.gated)
         case Join():
             return sum(end - first for _, first, end in op.parts)
-        case Norm() | Elementwise():
+        case Norm() | Elementwise() | Convolve():
             return known[op.x]
+        case DeltaRule():
+            return op.value_heads * op.value_dim
     return 0
 
 
@@ -250,9 +317,18 @@ def _checked_width(op: Op, known: dict[str, int], specs: Sequence[AttentionSpec]
         case Attend() if 0 <= op.index < len(specs):
             spec = specs[op.index]
             width = spec.heads * spec.value_dim
-            right = (
-                known[op.x] == (spec.heads + spec.kv_heads) * spec.head_dim + spec.kv_heads * spec.value_dim
-            )
+            appended = 0 if op.shared else spec.kv_heads * (spec.head_dim + spec.value_dim)
+            right = known[op.x] == spec.heads * spec.head_dim + appended
+        case Convolve():
+            shape = op.weights.shape
+            right = op.weights.dtype == "float32" and shape[1:] == (width,) and 2 <= shape[0] <= MAX_TAPS
+            right &= has(op.bias, width)
+        case DeltaRule():
+            right = 0 < op.key_heads <= op.value_heads and not op.value_heads % op.key_heads
+            right &= 0 < op.key_dim <= MAX_STATE_DIM and 0 < op.value_dim <= MAX_STATE_DIM
+            right &= known[op.x] == 2 * op.key_heads * op.key_dim + width
+            right &= known.get(op.gates) == 2 * op.value_heads and abs(op.scale) <= _FLOAT32_MAX
+            right &= has(op.decay_scale, op.value_heads) and has(op.decay_bias, op.value_heads)
         case Gather():
             right = all(
                 known[x] == width if isinstance(x, str) else x.fits() and x.inputs == width
