@@ -85,19 +85,11 @@ class GpuBackend:
         allocators: tuple[Allocator, Allocator],
         target: Target,
     ) -> "Executable":
-        from edgeattn.gpu.model.commands import Kernels
         from edgeattn.gpu.model.executable import GpuExecutable
-        from edgeattn.program.ops import matrices
+        from edgeattn.gpu.model.selection import kernels_for
 
         gpu = self.gpu(target.device)
-        selector = self._selector(target.device, gpu.description)
-        formats = {
-            each.format.bits
-            for routine in program.routines
-            for op in routine.ops.values()
-            for each in matrices(op)
-        }
-        kernels = Kernels(gpu, {bits: selector.tiles(bits, len(specs)) for bits in sorted(formats)})
+        kernels = kernels_for(gpu, self._selector(target.device, gpu.description), program, len(specs))
         return GpuExecutable(gpu, kernels, program, files, specs, allocators)
 
     def profile(self, target: Target) -> AbstractContextManager[dict[str, float]]:

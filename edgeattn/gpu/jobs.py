@@ -10,8 +10,6 @@ from edgeattn.errors import Unsupported
 from edgeattn.gpu.attention import AttentionKernels, first_that_builds
 from edgeattn.gpu.device import Feature, load_driver
 from edgeattn.gpu.gpu import Gpu
-from edgeattn.gpu.model.tiling import Tile, tiles
-from edgeattn.gpu.model.trial import ProgramTrial
 from edgeattn.gpu.tiling import ROLES, Role, Shape, Tiling, tilings
 from edgeattn.gpu.trial import Trial
 
@@ -46,33 +44,10 @@ def tune(driver: str, index: int, fields: Sequence[Any], features: Sequence[Feat
             yield next(tilings(shape, role, gpu.description, ()))
         yield from itertools.islice(tilings(shape, role, gpu.description, best[role].features), 1, None)
 
-    return _search(best, rivals, seconds)
+    return search(best, rivals, seconds)
 
 
-def test_matmuls(driver: str, index: int, bits: int) -> dict[Role, Tile]:
-    """The untuned tiles, if a program's kernels are right with them."""
-    gpu = Gpu(load_driver(driver), index)
-    found = {
-        role: gpu.first_that_builds({tile.variant(bits): tile for tile in tiles(role, gpu.description)})
-        for role in ROLES
-    }
-    ProgramTrial(gpu, bits, found).check()
-    return found
-
-
-def tune_matmuls(driver: str, index: int, bits: int, untuned: dict[Role, list[int]]) -> dict[Role, Tile]:
-    gpu = Gpu(load_driver(driver), index)
-    best = {role: Tile(*sizes) for role, sizes in untuned.items()}
-
-    def seconds(role: Role, tile: Tile) -> float:
-        trial = ProgramTrial(gpu, bits, best | {role: tile})
-        trial.check()
-        return trial.seconds(role)
-
-    return _search(best, lambda role: [x for x in tiles(role, gpu.description) if x != best[role]], seconds)
-
-
-def _search(
+def search(
     best: dict[Role, T], rivals: Callable[[Role], Iterable[T]], seconds: Callable[[Role, T], float]
 ) -> dict[Role, T]:
     """Changes `best` as it goes."""

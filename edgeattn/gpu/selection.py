@@ -13,8 +13,7 @@ from edgeattn.gpu.attention import AttentionKernels, first_that_builds
 from edgeattn.gpu.device import Description, Feature, Variant, load_driver
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.model import tiling as model_tiling
-from edgeattn.gpu.model.tiling import Tile
-from edgeattn.gpu.tiling import ROLES, Role, Shape, Tiling, tilings, useful
+from edgeattn.gpu.tiling import ROLES, Shape, Tiling, tilings, useful
 from edgeattn.op import KV, checks
 from edgeattn.plugin import disk_cache
 
@@ -52,7 +51,7 @@ class Selector:
             try:
                 if problem := self._problem(shape.kv, way):
                     raise Unsupported(problem)
-                tuned = way.features is not None and _tunes(layers) and self._tuned(shape, way)
+                tuned = way.features is not None and tunes(layers) and self._tuned(shape, way)
                 kernels = (
                     AttentionKernels(gpu, shape, tuned)
                     if tuned
@@ -68,20 +67,6 @@ class Selector:
         raise Unsupported(
             f"{self._description.name} has no {shape.kv} kernels that work: {'; '.join(failures)}"
         )
-
-    def tiles(self, bits: int, layers: int) -> dict[Role, Tile]:
-        """For weights of these bits. Raises Unsupported if a program's kernels fail their self-test."""
-        what = f"{bits}-bit matmuls"
-        try:
-            found = self._in_child("verdicts", "test_matmuls", what, bits)
-        except Unsupported as error:
-            raise Unsupported(f"{self._description.name} failed the self-test of {what}: {error}") from error
-        if _tunes(layers):
-            try:
-                found = self._in_child("tunings", "tune_matmuls", what, bits, found)
-            except Unsupported as error:
-                _log.info("%s stays untuned: %s", self._description.name, error)
-        return {role: Tile(*sizes) for role, sizes in found.items()}
 
     def _ways(self, shape: Shape) -> list[Way]:
         """The best first."""
@@ -102,8 +87,8 @@ class Selector:
     def _problem(self, kv: KV, way: Way) -> str | None:
         if (kv, way) not in self._problems:
             try:
-                self._problems[kv, way] = self._in_child(
-                    "verdicts", "self_test", kv, _sample(kv), way.features
+                self._problems[kv, way] = self.in_child(
+                    "verdicts", "jobs:self_test", kv, _sample(kv), way.features
                 )
             except disk_cache.NotNow as error:
                 return str(error)
@@ -114,16 +99,18 @@ class Selector:
     def _tune(self, shape: Shape, way: Way) -> dict[Any, Tiling] | None:
         """Raises Unsupported if this way fails on this shape, though it passed on the sample."""
         try:
-            found = self._in_child("tunings", "tune", shape.kv, shape, way.features)
+            found = self.in_child("tunings", "jobs:tune", shape.kv, shape, way.features)
         except Unsupported as error:
             # The search starts from the untuned kernels, which may be what crashed or was wrong.
             with suppress(disk_cache.NotNow):
-                self._in_child("verdicts", "self_test", shape.kv, shape, way.features)
+                self.in_child("verdicts", "jobs:self_test", shape.kv, shape, way.features)
             _log.info("%s stays untuned: %s", self._description.name, error)
             return None
         return {role: Tiling._make([*sizes, tuple(features)]) for role, (*sizes, features) in found.items()}
 
-    def _in_child(self, kind: str, job: str, what: str, *arguments: object) -> Any:
+    def in_child(self, kind: str, job: str, what: str, *arguments: object) -> Any:
+        """The remembered result of a job, which is "module:function" within this package."""
+
         def run() -> Any:
             _log.info(
                 "%s of %s on %s, once",
@@ -131,7 +118,7 @@ class Selector:
                 what,
                 self._description.name,
             )
-            return child.call(f"edgeattn.gpu.jobs:{job}", *self._where, *arguments)
+            return child.call(f"edgeattn.gpu.{job}", *self._where, *arguments)
 
         driver = self._where[0]
         return disk_cache.remembered(
@@ -149,7 +136,7 @@ def _sample(kv: KV) -> Shape:
     return Shape(kv, 64, 3, 42, 22)
 
 
-def _tunes(layers: int) -> bool:
+def tunes(layers: int) -> bool:
     wanted = _setting("EDGEATTN_GPU_TUNE", "0", "1")
     return layers >= _TUNE_FROM_LAYERS if wanted == "auto" else wanted == "1"
 

@@ -19,6 +19,7 @@ from edgeattn.decode.decoder import Decoder
 from edgeattn.gpu.attention import first_that_builds
 from edgeattn.gpu.device import load_driver
 from edgeattn.gpu.gpu import Gpu
+from edgeattn.gpu.model import selection
 from edgeattn.gpu.model.tiling import tiles
 from edgeattn.gpu.model.trial import ProgramTrial
 from edgeattn.gpu.pool import GpuPool
@@ -89,7 +90,7 @@ def every_op(gpu, bits, role):
 def one_token(gpu, folder, keys):
     """A decoder's step over pages that the host wrote, on a real GPU's tiles. Prints the model's bytes."""
     hardware = replace(gpu.description, software=False)
-    Selector.tiles = lambda *_: {role: tiles(role, hardware)[0] for role in ROLES}
+    selection._tiles = lambda *_: {role: tiles(role, hardware)[0] for role in ROLES}
     Selector.kernels = lambda _, gpu, layers, shape: first_that_builds(gpu, shape, ())
     Selector.verdict = lambda _: "not run"
     decoder = Decoder(Fused.read(Path(folder)), backend="opencl")
