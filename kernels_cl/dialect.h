@@ -14,6 +14,7 @@
 #define STRUCT(name) typedef struct name name; struct name
 #define INOUT(type, name, size) type *name
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 
 #define THREAD ((int)get_local_id(0))
 #define GROUP(axis) ((int)get_group_id(axis))
@@ -47,6 +48,7 @@
     }                                                                \
     INLINE void body(PARAMETERS_)
 
+#define make_float2(x, y) ((float2)(x, y))
 #define make_float4(x, y, z, w) ((float4)(x, y, z, w))
 #define make_int4(x, y, z, w) ((int4)(x, y, z, w))
 #define make_uint2(x, y) ((uint2)(x, y))
@@ -65,6 +67,7 @@ INLINE uint2 pack_halves(float4 x) {
 
 #if FP16
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#define splat_half2(x) ((half2)((half)(x)))
 INLINE float dot_halves(uint2 a, uint2 b) { return dot(as_half4(a), as_half4(b)); }
 #endif
 
@@ -75,6 +78,10 @@ INLINE int dot_bytes(uint a, uint b) { return dot_4x8packed_ss_int(a, b); }
 #pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
 INLINE int dot_bytes(uint a, uint b) { return arm_dot(as_char4(a), as_char4(b)); }
 #endif
+#endif
+
+#if MIXED_DOT  // `a` has signed bytes, and `b` unsigned ones
+INLINE int dot_mixed_bytes(uint a, uint b) { return dot_4x8packed_su_int(a, b); }
 #endif
 
 #if SUBGROUPS

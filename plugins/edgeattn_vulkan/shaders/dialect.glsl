@@ -13,6 +13,17 @@
 #else
 #define INTEGER_DOT 0
 #endif
+#ifdef MIXED_DOT
+#extension GL_EXT_integer_dot_product : require
+#else
+#define MIXED_DOT 0
+#endif
+#ifdef COOPERATIVE_MATRIX
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#extension GL_KHR_shader_subgroup_basic : require
+#pragma use_vulkan_memory_model
+#endif
 #ifdef SUBGROUPS
 #extension GL_KHR_shader_subgroup_arithmetic : require
 #else
@@ -24,6 +35,7 @@
 #define STRUCT(name) struct name
 #define INOUT(type, name, size) inout type name[size]
 #define UNROLL [[unroll]]
+#define ROLLED [[dont_unroll]]
 
 layout(local_size_x_id = 100) in;  // the host gives it the value of THREADS
 #define THREAD int(gl_LocalInvocationID.x)
@@ -43,15 +55,19 @@ layout(local_size_x_id = 100) in;  // the host gives it the value of THREADS
 #define INLINE
 #define KERNEL void main()
 
+#define half2 f16vec2
+#define float2 vec2
 #define float4 vec4
 #define int4 ivec4
 #define uint2 uvec2
 #define uint4 uvec4
+#define make_float2 vec2
 #define make_float4 vec4
 #define make_int4 ivec4
 #define make_uint2 uvec2
 #define make_uint4 uvec4
 #define splat4 vec4
+#define splat_half2 f16vec2
 #define convert_float float
 #define convert_float4 vec4
 #define convert_int4 ivec4
@@ -60,6 +76,7 @@ layout(local_size_x_id = 100) in;  // the host gives it the value of THREADS
 #define as_int floatBitsToInt
 #define as_uint floatBitsToUint
 #define as_uint4 floatBitsToUint
+#define as_half2 unpackFloat2x16
 #define as_float4 uintBitsToFloat
 #define as_float(bits) uintBitsToFloat(uint(bits))
 
@@ -71,6 +88,7 @@ layout(local_size_x_id = 100) in;  // the host gives it the value of THREADS
 #define sub_group_reduce_max subgroupMax
 #define leads_sub_group subgroupElect
 #define dot_bytes(a, b) dotPacked4x8EXT(int(a), int(b))
+#define dot_mixed_bytes(a, b) dotPacked4x8EXT(int(a), uint(b))
 
 vec4 unpack_bytes(uint word) { return vec4(ivec4(word << 24, word << 16, word << 8, word) >> 24); }
 
