@@ -8,7 +8,11 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias, cast
 
 from edgeattn.op import Array
 
-Feature: TypeAlias = Literal["fp16", "subgroups", "integer_dot"]
+Feature: TypeAlias = Literal["fp16", "subgroups", "integer_dot", "mixed_dot", "cooperative_matrix"]
+"""`integer_dot` multiplies four signed bytes by four signed ones, and `mixed_dot` by four unsigned ones.
+A GPU has each only if its driver says that it is accelerated, and a software device if it works at all.
+`cooperative_matrix` multiplies square float16 matrices across a subgroup, with float32 sums."""
+Vendor: TypeAlias = Literal["qualcomm", "arm", "amd", "nvidia", "intel", "apple", "other"]
 
 ARGS_BYTES = 128
 """The most that a dispatch passes by value."""
@@ -36,6 +40,12 @@ class Description:
     features: tuple[Feature, ...]
     problem: str | None = None
     """Why the kernels cannot run here."""
+    vendor: Vendor = "other"
+    """Who designed the GPU. A software device's is "other"."""
+    subgroup_size: int = 0
+    """Threads that run in step, or 0 if the driver does not say."""
+    matrix_size: int = 0
+    """The side of a cooperative matrix, where there is that feature."""
 
 
 class Variant(NamedTuple):

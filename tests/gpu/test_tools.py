@@ -94,15 +94,20 @@ def test_prefill_reads_each_key_once_for_32_rows():
 )
 def test_vulkan_s_validation_reports_nothing(checks, workload):
     gpus.need("vulkan")
-    import vulkan
-
-    layer = "VK_LAYER_KHRONOS_validation"
-    if layer not in [each.layerName for each in vulkan.vkEnumerateInstanceLayerProperties()]:
-        support.missing("Vulkan's validation layers are not installed")
+    prefix = variable("EDGEATTN_TEST_VALIDATION")
     variables = {
-        "VK_INSTANCE_LAYERS": layer,
-        "VK_LAYER_ENABLES": f"VK_VALIDATION_FEATURE_ENABLE_{checks}_EXT",
-    }
+        "SYNCHRONIZATION_VALIDATION": {
+            "VK_LAYER_PATH": f"{prefix}/share/vulkan/explicit_layer.d",
+            "LD_LIBRARY_PATH": f"{prefix}/lib",
+            "VK_LAYER_VALIDATE_SYNC": "1",
+        },
+        # The newer layer's instrumented shaders crash lavapipe, so this is Debian's. It does not know
+        # cooperative matrices, which lavapipe lacks at this width.
+        "GPU_ASSISTED": {
+            "VK_LAYER_ENABLES": "VK_VALIDATION_FEATURE_ENABLE_GPU_ASSISTED_EXT",
+            "LP_NATIVE_VECTOR_WIDTH": "128",
+        },
+    }[checks] | {"VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation"}
     # The workload ends with one mistake on purpose, which shows that the layer was listening.
     reports = re.findall(
         r"Validation \w+: \[ (\S+)", gpus.workload("vulkan", "validated", *workload, **variables)
@@ -120,7 +125,7 @@ def test_vulkan_s_validation_reports_nothing(checks, workload):
 def test_vulkan_s_features_work_with_subgroups_of_any_size(bits, kvs):
     gpus.need("vulkan")
     output = gpus.workload("vulkan", "features", *kvs, LP_NATIVE_VECTOR_WIDTH=str(bits))
-    assert gpus.features_in(output) == {"fp16", "integer_dot", "subgroups"}
+    assert gpus.features_in(output) >= {"fp16", "integer_dot", "mixed_dot", "subgroups"}
 
 
 def test_opencl_s_subgroups_work_on_pocl_7():
@@ -135,7 +140,7 @@ def test_opencl_s_subgroups_work_on_pocl_7():
 def test_opencl_s_features_work_on_intel_s_runtime():
     vendors = os.environ["EDGEATTN_TEST_INTEL"]
     output = gpus.workload("opencl", "features", "int8", "float16", "float32", OCL_ICD_VENDORS=vendors)
-    assert gpus.features_in(output) == {"fp16", "integer_dot", "subgroups"}
+    assert gpus.features_in(output) == {"fp16", "integer_dot", "mixed_dot", "subgroups"}
 
 
 def test_the_committed_spir_v_is_what_the_kernels_compile_to():
