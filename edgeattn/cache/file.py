@@ -1,4 +1,4 @@
-"""A sequence's pages into a file, and out of one whose type or page size may differ."""
+"""A sequence's pages and states into a file, and out of one whose type or page size may differ."""
 
 import json
 from collections.abc import Mapping
@@ -11,61 +11,94 @@ from edgeattn.cache import archive
 from edgeattn.cache.conversion import StoredLayer, converted
 from edgeattn.cache.group import CacheGroup, PageTable, Smoothing
 from edgeattn.cache.opening import token_type
-from edgeattn.cache.state import CacheState, PageTables
+from edgeattn.cache.state import CacheState, SequenceState
 from edgeattn.errors import BadInput
-from edgeattn.op import KV_TYPES, Array
+from edgeattn.op import KV, KV_TYPES, Array
 from edgeattn.op.rounding import ceil_div
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import PageLayout
 from edgeattn.plugin.plan import PAGE_SIZES
+from edgeattn.plugin.states import NO_SLOT
 
 _SMOOTHING = ("factors", "opening")  # the members that hold a layer's part of each field of Smoothing
+_SIZES = ("kv_heads", "head_dim", "value_dim")
 
 
-def save(state: CacheState, tables: PageTables, path: Any, notes: Mapping[str, Any] | None) -> None:
+def save(state: CacheState, sequence: SequenceState, path: Any, notes: Mapping[str, Any] | None) -> None:
     """One layer in memory at a time. `notes` is JSON of the caller's, kept beside the pages."""
-    layers, notes = [], _as_read_back(notes)
+    layers, states, notes = [], [], _as_read_back(notes)
     with archive.writing(path) as file:
         for number, layer in enumerate(state.layers):
-            table = tables[layer.group]
+            table = sequence.tables[layer.group]
             pages = state.groups[layer.group].pool.read(layer.number, table.pages)
-            _clear_unused(pages, table.length % state.layout.page_size)
+            _clear_unused(pages, table.length % state.page_size)
             archive.write_array(file, f"layer{number}", pages)
             layers.append({"start": table.start, "first": table.first, "crc32": archive.checksum(pages)})
             for name, arrays in zip(_SMOOTHING, table.smoothing, strict=True):
                 if (array := arrays.get(layer.number)) is not None:
                     archive.write_array(file, f"{name}{number}", array)
                     layers[-1][name] = archive.checksum(array)
+        for number in range(len(state.slots.shapes) if sequence.length else 0):
+            values = state.slots.read(number, sequence.slot).astype("<f4", copy=False)
+            archive.write_array(file, f"state{number}", values)
+            states.append({"crc32": archive.checksum(values)})
         header = {
             "model": _model(state),
-            "kv": state.layout.kv,
-            "page_size": state.layout.page_size,
-            "tokens": tables[0].length,
+            "kv": {"keys": state.kv, "values": state.kv},
+            "page_size": state.page_size,
+            "tokens": sequence.length,
             "layers": layers,
+            "states": states,
             "notes": notes,
         }
         archive.write_header(file, header)
 
 
-def load(state: CacheState, saved: archive.Saved) -> PageTables:
+def load(state: CacheState, saved: archive.Saved) -> SequenceState:
     """Pages of another type or size are converted. Call it within a change."""
-    header = saved.header
+    header = _from_format_1(saved.header) if saved.header["version"] == 1 else saved.header
     for name, ours in _model(state).items():
         if (theirs := header["model"][name]) != ours:
+            if name in _SIZES and len(set(theirs)) == len(set(ours)) == 1:
+                theirs, ours = theirs[0], ours[0]
             detail = "differs" if name == "rope" else f"is {theirs}, and here it is {ours}"
             raise BadInput(f"{saved.path} is from another model: its {name} {detail}")
-    if header["kv"] not in KV_TYPES or header["page_size"] not in PAGE_SIZES:
+    kv = header["kv"]["keys"]
+    if kv not in KV_TYPES or header["kv"]["values"] != kv or header["page_size"] not in PAGE_SIZES:
         raise ValueError("its type of page is unknown")
     if type(header["tokens"]) is not int or not 0 <= header["tokens"] <= MAX_TOKENS:
         raise ValueError(f"it declares {header['tokens']} tokens")
     if header["tokens"] > state.max_tokens:
         raise BadInput(f"{saved.path} has {header['tokens']} tokens, above max_tokens={state.max_tokens}")
-    return tuple(_load_group(state, index, saved) for index in range(len(state.groups)))
+    tables = tuple(_load_group(state, index, saved, kv) for index in range(len(state.groups)))
+    return SequenceState(tables, _load_states(state, saved))
 
 
-def _load_group(state: CacheState, index: int, saved: archive.Saved) -> PageTable:
+def _from_format_1(header: dict[str, Any]) -> dict[str, Any]:
+    """It has one type for keys and values, the same sizes in every layer, and no states."""
+    model, layers = header["model"], len(header["layers"])
+    sizes = {name: [model[name]] * layers for name in _SIZES}
+    return header | {
+        "model": model | sizes | {"states": []},
+        "kv": dict.fromkeys(("keys", "values"), header["kv"]),
+    }
+
+
+def _load_states(state: CacheState, saved: archive.Saved) -> int:
+    if not (state.slots.shapes and saved.header["tokens"]):
+        return NO_SLOT
+    (slot,) = state.slots.take(1)
+    for number, shape in enumerate(state.slots.shapes):
+        values = saved.array(f"state{number}", np.dtype("<f4"), shape)
+        if archive.checksum(values) != saved.header["states"][number]["crc32"]:
+            raise ValueError(f"state {number} fails its checksum")
+        state.slots.pool.write(number, slot, values.ravel())
+    return slot
+
+
+def _load_group(state: CacheState, index: int, saved: archive.Saved, kv: KV) -> PageTable:
     group, header = state.groups[index], saved.header
-    theirs = replace(group.layout, kv=header["kv"], page_size=header["page_size"])
+    theirs = replace(group.layout, kv=kv, page_size=header["page_size"])
     layers = [(number, layer) for number, layer in enumerate(state.layers) if layer.group == index]
     length, start, first = (
         header["tokens"],
@@ -123,13 +156,12 @@ def _saved_shape(
 
 def _model(state: CacheState) -> dict[str, Any]:
     """What a manager must share with the one that saved."""
-    layout = state.layout
+    layouts = [state.groups[layer.group].layout for layer in state.layers]
     ropes = [layer.rope for layer in state.layers]
     return {
-        "layers": layout.layers,
-        "kv_heads": layout.kv_heads,
-        "head_dim": layout.head_dim,
-        "value_dim": layout.value_dim,
+        "layers": len(layouts),
+        **{name: [getattr(each, name) for each in layouts] for name in _SIZES},
+        "states": [list(shape) for shape in state.slots.shapes],
         "windows": [layer.window for layer in state.layers],
         # In float32, so that the last bit of another machine's pow() does not matter.
         "rope": [

@@ -1,4 +1,4 @@
-"""The pages of the layers that share a window: who may write where, and when the pool grows.
+"""The pages of the layers that share a window and their sizes: who may write where, and when the pool grows.
 
 There are no reference counts to keep right. A page is in use if some table lists it, tables never change
 once made, and a step writes only to slots that no table covers. So a step that fails or is interrupted

@@ -6,7 +6,7 @@ import numpy as np
 
 from edgeattn.cache.group import PageTable
 from edgeattn.cache.repack import repack
-from edgeattn.cache.state import CacheState, PageTables
+from edgeattn.cache.state import CacheState, SequenceState
 from edgeattn.errors import BadInput
 from edgeattn.op import Array, checks
 from edgeattn.op.rounding import ceil_div
@@ -38,16 +38,18 @@ def kept_tokens(ranges: Any, length: int) -> Array:
     return np.concatenate(parts)
 
 
-def keep(state: CacheState, tables: PageTables, kept: Array) -> PageTables:
-    """PageTables for the tokens `kept`. Those that move go to new pages, so the old tables stay whole."""
+def keep(state: CacheState, sequence: SequenceState, kept: Array) -> SequenceState:
+    """The sequence of the tokens `kept`. Those that move go to new pages, so the old tables stay whole."""
     unmoved = int(np.count_nonzero(kept == np.arange(len(kept))))
     if unmoved == len(kept):
-        return state.truncated(tables, unmoved)
-    return tuple(_rewritten(state, index, table, kept, unmoved) for index, table in enumerate(tables))
+        return state.truncated(sequence, unmoved)
+    state.require_no_states(f"leave out token {unmoved}")
+    tables = enumerate(sequence.tables)
+    return SequenceState(tuple(_rewritten(state, index, table, kept, unmoved) for index, table in tables))
 
 
 def _rewritten(state: CacheState, index: int, table: PageTable, kept: Array, unmoved: int) -> PageTable:
-    group, page_size = state.groups[index], state.layout.page_size
+    group, page_size = state.groups[index], state.page_size
     length, needed = len(kept), group.first_needed(len(kept))
     held = int(np.searchsorted(kept, table.first))
     if held > min(needed, length - 1):

@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any
 
 from edgeattn.cache.keep import keep, kept_tokens
-from edgeattn.cache.state import CacheState, PageTables
+from edgeattn.cache.state import CacheState, SequenceState
 from edgeattn.op import Array, checks
 from edgeattn.plugin import records
 
@@ -14,13 +14,13 @@ from edgeattn.plugin import records
 class KVCache:
     """Made by `CacheManager.new`. Its pages are free again once it is closed, or no longer referenced."""
 
-    def __init__(self, state: CacheState, tables: PageTables) -> None:
+    def __init__(self, state: CacheState, sequence: SequenceState) -> None:
         self._state = state
-        self._key = state.add(tables)
+        self._key = state.add(sequence)
         weakref.finalize(self, state.dropped.append, self._key).atexit = False
 
     def __len__(self) -> int:
-        return self._state.tables(self._key)[0].length
+        return self._state.sequence(self._key).length
 
     def __bool__(self) -> bool:
         return True
@@ -34,39 +34,48 @@ class KVCache:
         """Keys (after RoPE) and values, float32 (tokens, kv_heads, dim); of a window, just that."""
         with self._state.lock:
             where = self._state.layer(layer)
-            table, group = self._state.tables(self._key)[where.group], self._state.groups[where.group]
+            table, group = (
+                self._state.sequence(self._key).tables[where.group],
+                self._state.groups[where.group],
+            )
             k, v = records.decode(group.pool.read(where.number, table.pages))
             first = max(group.first_kept(table.length), table.first)
         tokens = slice(first - table.start, table.length - table.start)
         factors = table.smoothing.factors.get(where.number)
         return k[tokens] if factors is None else k[tokens] * factors, v[tokens]
 
+    def read_state(self, index: int) -> Array:
+        """One of its recurrent states, as it is after its last token."""
+        state = self._state
+        with state.lock:
+            return state.slots.read(state.state_index(index), state.sequence(self._key).slot)
+
     def truncate(self, length: int) -> None:
         """Keep the first `length` tokens."""
         state = self._state
         with state.change():
-            tables = state.tables(self._key)
-            length = checks.count("the length to truncate to", length, least=0, most=tables[0].length)
-            state.commit({self._key: state.truncated(tables, length)})
+            sequence = state.sequence(self._key)
+            length = checks.count("the length to truncate to", length, least=0, most=sequence.length)
+            state.commit({self._key: state.truncated(sequence, length)})
 
     def keep(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Keep these (start, length) ranges and close the gaps. The manager's RoPE moves with the keys."""
         state = self._state
         with state.change():
-            tables = state.tables(self._key)
-            state.commit({self._key: keep(state, tables, kept_tokens(ranges, tables[0].length))})
+            sequence = state.sequence(self._key)
+            state.commit({self._key: keep(state, sequence, kept_tokens(ranges, sequence.length))})
 
     def save(self, path: str | PathLike[str], *, notes: Mapping[str, Any] | None = None) -> None:
         """Write a file for `CacheManager.load`, on any backend. `notes` is JSON to keep in its header."""
         from edgeattn.cache import file
 
         with self._state.lock:
-            file.save(self._state, self._state.tables(self._key), path, notes)
+            file.save(self._state, self._state.sequence(self._key), path, notes)
 
     def fork(self) -> "KVCache":
         """Another sequence with the same tokens. They share pages until one writes where the other reads."""
         with self._state.lock:
-            return KVCache(self._state, self._state.tables(self._key))
+            return KVCache(self._state, self._state.sequence(self._key))
 
     def close(self) -> None:
         with self._state.lock:

@@ -1,5 +1,6 @@
 """The manager and its step as our own runtime needs them. What these add is not public."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from edgeattn.cache.step import Step, stepping
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.op.rounding import ceil_div
 from edgeattn.plugin import Allocator, PageLayout, Pool, SequencePlan, StepPlan
+from edgeattn.plugin.states import KeepsStates, Recurring
 
 
 class RuntimeStep(Step):
@@ -25,6 +27,12 @@ class RuntimeStep(Step):
         """Keys and values, where no result is wanted."""
         q = np.zeros((self._drafts[0].plan.queries, spec.heads, spec.head_dim), np.float32)
         self._run_smoothed(layer, spec, q, k, v)
+
+    @property
+    def recurring(self) -> Recurring | None:
+        """For a program's recurrent ops, if there are states."""
+        moving = tuple(each for each in self._transitions if each.tokens)
+        return Recurring(self._state.slots.pool, moving) if moving else None
 
     @property
     def plans(self) -> Sequence[StepPlan]:
@@ -42,8 +50,9 @@ class RuntimeStep(Step):
         return self._state.groups[where.group].pool, where.number, self._drafts[where.group].plan
 
     def ran_natively(self) -> None:
-        """Every layer has been run through its binding."""
+        """Every layer has been run through its binding, and every state has been written."""
         self._waiting.clear()
+        self._unwritten.clear()
 
 
 class RuntimeManager(CacheManager):
@@ -55,15 +64,23 @@ class RuntimeManager(CacheManager):
         self._factors = factors
         super().__init__(**options)
 
-    def _smoothing(self, layout: PageLayout) -> Smoothing:
+    def _smoothing(self, layouts: Sequence[PageLayout]) -> Smoothing:
         if self._factors is None:
-            return super()._smoothing(layout)
+            return super()._smoothing(layouts)
         return Smoothing.of(dict(enumerate(self._factors)), {})
 
     @property
     def allocator(self) -> Allocator:
         """What is taken through this counts against the budget."""
         return self._budget
+
+    def keep_states_on_backend(self) -> None:
+        """For the programs that it compiles, and before the first step. Otherwise they are on the host."""
+        choice, slots = self._state.choice, self._state.slots
+        if slots.shapes:
+            assert isinstance(choice.backend, KeepsStates)
+            sizes = [math.prod(each) for each in slots.shapes]
+            slots.pool = choice.backend.states(sizes, self._budget, choice.target)
 
     def uneven_step(self, tokens: Iterable[tuple[KVCache, int, int]]) -> AbstractContextManager[RuntimeStep]:
         """`step` with (cache, new tokens, queries), as cross attention needs."""
@@ -81,7 +98,7 @@ class RuntimeManager(CacheManager):
                 alive = [
                     pair for pair in before if pair[0]._state is state and pair[0]._key in state.sequences
                 ]
-                state.commit({cache._key: state.tables(fork._key) for cache, fork in alive})
+                state.commit({cache._key: state.sequence(fork._key) for cache, fork in alive})
                 raise
 
     @property
@@ -94,10 +111,10 @@ class RuntimeManager(CacheManager):
         return self._state.groups[where.group].pool, where.number
 
     def nbytes_for(self, tokens: int) -> int:
-        """The least that the pages of one sequence of this length take."""
-        layout = self._state.layout
+        """The least that the pages and states of one sequence take, in the step that gives it this length."""
+        layout = self._state.groups[0].layout
         chunk = layout.chunk_pages * layout.page_size
-        return sum(
+        return 2 * self._state.slots.pool.slot_nbytes + sum(
             ceil_div(min(tokens, group.window or tokens), chunk) * layout.chunk_pages * group.pool.page_nbytes
             for group in self._state.groups
         )

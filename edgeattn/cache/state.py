@@ -1,6 +1,7 @@
-"""The state behind a manager, its caches and its steps: every sequence's tables, and the groups."""
+"""The state behind a manager, its caches and its steps: every sequence's tables and slot, and the pools."""
 
 import itertools
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,13 +11,26 @@ from typing import NamedTuple, TypeAlias
 
 from edgeattn import forks
 from edgeattn.cache.group import CacheGroup, PageTable, Smoothing
+from edgeattn.cache.slots import Slots
 from edgeattn.errors import BadInput, DeviceLost, Error, OutOfMemory, memory_errors
 from edgeattn.op import Array, Rope, Rotation, checks
 from edgeattn.plugin import Allocator, PageLayout
 from edgeattn.plugin.choice import Choice
+from edgeattn.plugin.states import NO_SLOT, HostStates
 
-PageTables: TypeAlias = tuple[PageTable, ...]
-"""One sequence: a table for each group."""
+LayerKind: TypeAlias = tuple[PageLayout, int | None]
+"""The layout of a pool of just this layer, and its window. Layers of one kind make a group."""
+
+
+class SequenceState(NamedTuple):
+    tables: tuple[PageTable, ...]
+    """One for each group."""
+    slot: int = NO_SLOT
+    """That of its recurrent states, which are those after its last token."""
+
+    @property
+    def length(self) -> int:
+        return self.tables[0].length
 
 
 class CacheLayer(NamedTuple):
@@ -38,19 +52,20 @@ class CacheState:
     def __init__(
         self,
         choice: Choice,
-        layout: PageLayout,
-        windows: Sequence[int | None],
+        kinds: Sequence[LayerKind],
         ropes: Sequence[Rope | None],
+        state_shapes: Sequence[tuple[int, ...]],
         smoothing: Smoothing,
         allocator: Allocator,
         max_tokens: int,
     ) -> None:
         """`smoothing` is a new sequence's, by the layer's number in the model."""
         self.choice = choice
-        self.layout = layout
+        self.kv, self.page_size = kinds[0][0].kv, kinds[0][0].page_size
         self.max_tokens = max_tokens
         self.lock = forks.lock()
-        self.sequences: dict[int, PageTables] = {}
+        sequences: dict[int, SequenceState] = {}
+        self.sequences = sequences
         """By a cache's key. One `update` commits a whole step, so no interrupt can split it."""
         self.dropped: list[int] = []
         """Keys of collected caches. The collector may strike mid-change, so they leave before the next."""
@@ -61,36 +76,43 @@ class CacheState:
         self.interrupted = False
         """An exception that is not ours, and so may have struck at any line, has ended a change."""
 
-        distinct = list(dict.fromkeys(windows))
+        distinct = list(dict.fromkeys(kinds))
         self.layers = [
-            CacheLayer(distinct.index(window), windows[:layer].count(window), window, rope)
-            for layer, (window, rope) in enumerate(zip(windows, ropes, strict=True))
+            CacheLayer(distinct.index(kind), kinds[:layer].count(kind), kind[1], rope)
+            for layer, (kind, rope) in enumerate(zip(kinds, ropes, strict=True))
         ]
-        weakref.finalize(self, _close, self.groups).atexit = False
+        states = HostStates([math.prod(each) for each in state_shapes], allocator)
+        self.slots = Slots(states, state_shapes, lambda: (each.slot for each in sequences.values()))
+        weakref.finalize(self, _close, self.groups, self.slots).atexit = False
         try:
-            for index, window in enumerate(distinct):
-                part = replace(layout, layers=windows.count(window))
+            for index, (layout, window) in enumerate(distinct):
+                part = replace(layout, layers=kinds.count((layout, window)))
                 pool = choice.backend.pool(part, allocator, choice.target)
                 own = Smoothing(*(self._of_group(index, each) for each in smoothing))
-                self.groups.append(CacheGroup(pool, part, window, own, _column(self.sequences, index)))
+                self.groups.append(CacheGroup(pool, part, window, own, _column(sequences, index)))
         except BaseException:
-            _close(self.groups)
+            _close(self.groups, self.slots)
             raise
-        self.empty: PageTables = tuple(group.empty for group in self.groups)
+        self.empty = SequenceState(tuple(group.empty for group in self.groups))
 
     def layer(self, index: int) -> CacheLayer:
         if type(index) is not int or not 0 <= index < len(self.layers):
             index = checks.count("layer", index, least=0, most=len(self.layers) - 1)
         return self.layers[index]
 
-    def add(self, tables: PageTables) -> int:
+    def state_index(self, index: int) -> int:
+        if not self.slots.shapes:
+            raise BadInput("this manager keeps no recurrent state: give it `states`")
+        return checks.count("the state's index", index, least=0, most=len(self.slots.shapes) - 1)
+
+    def add(self, sequence: SequenceState) -> int:
         with self.lock:
             self._require_open()
             key = next(self._keys)
-            self.sequences[key] = tables
+            self.sequences[key] = sequence
             return key
 
-    def tables(self, key: int) -> PageTables:
+    def sequence(self, key: int) -> SequenceState:
         try:
             return self.sequences[key]
         except KeyError:
@@ -104,7 +126,7 @@ class CacheState:
             self._require_idle()
             while self.dropped:
                 self.sequences.pop(self.dropped.pop(), None)
-            sizes = [group.size for group in self.groups]
+            sizes = [(each, each.size) for each in (*self.groups, self.slots)]
             try:
                 self._changer, self._committed = threading.current_thread(), False
                 yield
@@ -114,30 +136,42 @@ class CacheState:
                 self.interrupted |= not isinstance(error, Error)
                 with memory_errors():
                     if not self._committed:
-                        for group, size in zip(self.groups, sizes, strict=True):
+                        for each, size in sizes:
                             with suppress(OutOfMemory, DeviceLost):  # a device needs room even to shrink
-                                group.resize(min(size, group.size))
+                                each.resize(min(size, each.size))
                     raise
 
-    def commit(self, changed: dict[int, PageTables]) -> None:
+    def commit(self, changed: dict[int, SequenceState]) -> None:
         self._committed = True
         self.sequences.update(changed)
 
-    def truncated(self, tables: PageTables, length: int) -> PageTables:
-        return tuple(group.truncated(table, length) for group, table in zip(self.groups, tables, strict=True))
+    def truncated(self, sequence: SequenceState, length: int) -> SequenceState:
+        if length == 0:
+            return self.empty
+        if length < sequence.length:
+            self.require_no_states(f"go back to {length} tokens")
+        both = zip(self.groups, sequence.tables, strict=True)
+        return sequence._replace(tables=tuple(group.truncated(table, length) for group, table in both))
+
+    def require_no_states(self, wish: str) -> None:
+        if self.slots.shapes:
+            raise BadInput(
+                f"cannot {wish}: recurrent state cannot forget a token. Go on from an earlier fork, "
+                "or truncate to 0 and feed the tokens again"
+            )
 
     def trim(self) -> None:
         with self.change():
             packed = [group.pack() for group in self.groups]
-            self.commit(
-                {
-                    key: tuple(
-                        table._replace(pages=moved[table.pages])
-                        for table, (_, moved) in zip(tables, packed, strict=True)
-                    )
-                    for key, tables in self.sequences.items()
-                }
-            )
+            slots, moved_slots = self.slots.pack()
+
+            def moved(sequence: SequenceState) -> SequenceState:
+                both = zip(sequence.tables, packed, strict=True)
+                tables = tuple(table._replace(pages=new[table.pages]) for table, (_, new) in both)
+                return SequenceState(tables, moved_slots.get(sequence.slot, sequence.slot))
+
+            self.commit({key: moved(each) for key, each in self.sequences.items()})
+            self.slots.resize(slots)
             for group, (count, _) in zip(self.groups, packed, strict=True):
                 group.resize(count, trim=True)
 
@@ -145,7 +179,7 @@ class CacheState:
         with self.lock:
             self._require_idle()
             self.sequences.clear()
-            _close(self.groups)
+            _close(self.groups, self.slots)
 
     def _of_group(self, group: int, arrays: Mapping[int, Array]) -> dict[int, Array]:
         return {self.layers[at].number: each for at, each in arrays.items() if self.layers[at].group == group}
@@ -163,10 +197,13 @@ class CacheState:
         self._changer, self.interrupted = None, True
 
 
-def _close(groups: list[CacheGroup]) -> None:
+def _close(groups: list[CacheGroup], slots: Slots) -> None:
+    if groups:
+        slots.size = 0
+        slots.pool.close()
     while groups:
         groups.pop().pool.close()
 
 
-def _column(sequences: dict[int, PageTables], group: int) -> Callable[[], Iterable[PageTable]]:
-    return lambda: (tables[group] for tables in sequences.values())
+def _column(sequences: dict[int, SequenceState], group: int) -> Callable[[], Iterable[PageTable]]:
+    return lambda: (each.tables[group] for each in sequences.values())

@@ -10,10 +10,11 @@ import numpy as np
 
 from edgeattn.cache.draft import Draft
 from edgeattn.cache.opening import Opening
-from edgeattn.cache.state import CacheLayer, CacheState, PageTables
+from edgeattn.cache.state import CacheLayer, CacheState, SequenceState
 from edgeattn.errors import BadInput
 from edgeattn.op import Array, AttentionSpec, Rope, Rotation, checks
 from edgeattn.plugin import PageLayout, smoothing
+from edgeattn.plugin.states import NO_SLOT, Transition
 
 S = TypeVar("S", bound="Step")
 _AXES = ("tokens", "heads", "dim")
@@ -31,11 +32,13 @@ class Request(NamedTuple):
 class Step:
     """What `with manager.step(...)` gives."""
 
-    def __init__(self, state: CacheState, drafts: Sequence[Draft]) -> None:
+    def __init__(self, state: CacheState, drafts: Sequence[Draft], transitions: Sequence[Transition]) -> None:
         self._state = state
         self._drafts = drafts
+        self._transitions = transitions
         self._learns = any(table.smoothing.openings for draft in drafts for table in draft.before)
         self._waiting = set(range(len(state.layers)))
+        self._unwritten = set(range(len(state.slots.shapes)))
         self._rotations: dict[int, Rotation] = {}
         self._passed: dict[object, AttentionSpec] = {}
         self._open = True
@@ -72,7 +75,7 @@ class Step:
         q, k, v = checks.floats("q", q, _AXES), checks.floats("k", k, _AXES), checks.floats("v", v, _AXES)
         options = (mask, causal, scale, window, softcap, alibi, sinks, output_scale)
         # A layer of a decode step takes microseconds, so what an earlier one passed is not checked again.
-        call = (where.window, id(where.rope), q.shape, k.shape, v.shape, options)
+        call = (where.group, id(where.rope), q.shape, k.shape, v.shape, options)
         spec: AttentionSpec | None
         if not _IMMUTABLE.issuperset(map(type, options)):
             spec = self._check(where, q, k, v, options)
@@ -83,6 +86,29 @@ class Step:
             return run(layer, spec, q, k, v)
         wide = (x.astype(np.float32, copy=False) for x in (q, k, v))
         return run(layer, spec, *wide).astype(checks.output_type(q), copy=False)
+
+    def read_state(self, index: int) -> Array:
+        """float32 (sequences, *shape): a recurrent state as it was before the step. At first it is zeros."""
+        self._require_open()
+        index, slots = self._state.state_index(index), self._state.slots
+        states = np.empty((len(self._transitions), *slots.shapes[index]), np.float32)
+        for row, each in enumerate(self._transitions):
+            states[row] = slots.read(index, each.source)
+        return states
+
+    def write_state(self, index: int, states: Any) -> None:
+        """(sequences, *shape): the same after the step. A sequence that gets no tokens keeps what it had."""
+        self._require_open()
+        index, slots = self._state.state_index(index), self._state.slots
+        shape = (len(self._transitions), *slots.shapes[index])
+        states = checks.floats(f"state {index}", states, ("sequences", *map(str, shape[1:])))
+        if states.shape != shape:
+            raise BadInput(f"state {index} has shape {states.shape}, but this step needs {shape}")
+        self._unwritten.add(index)
+        for each, values in zip(self._transitions, states, strict=True):
+            if each.tokens:
+                slots.pool.write(index, each.target, values.astype(np.float32, copy=False).ravel())
+        self._unwritten.discard(index)
 
     def _run_smoothed(self, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
         """`_run`, with each sequence's own factors, which this step may change."""
@@ -119,6 +145,15 @@ class Step:
         self._waiting.discard(layer)
         return out
 
+    def _require_whole(self) -> None:
+        for lacking, what in (
+            (self._waiting, "attend for layer"),
+            (self._unwritten, "write_state for state"),
+        ):
+            if lacking and self._drafts[0].plan.appended:
+                numbers = ", ".join(map(str, sorted(lacking)))
+                raise BadInput(f"the step was dropped, because it ended with no {what} {numbers}")
+
     def _require_open(self) -> None:
         if not self._open:
             raise BadInput("this step is over: attend inside its `with` block")
@@ -126,7 +161,7 @@ class Step:
     def _check(
         self, where: CacheLayer, q: Array, k: Array, v: Array, options: tuple[Any, ...]
     ) -> AttentionSpec:
-        layout, plan = self._state.layout, self._drafts[0].plan
+        layout, plan = self._state.groups[where.group].layout, self._drafts[0].plan
         _require_shape("q", q, (plan.queries, q.shape[1], layout.head_dim))
         _require_shape("k", k, (plan.appended, layout.kv_heads, layout.head_dim))
         _require_shape("v", v, (plan.appended, layout.kv_heads, layout.value_dim))
@@ -160,41 +195,54 @@ class Step:
 def stepping(state: CacheState, requests: Sequence[Request], kind: type[S]) -> Iterator[S]:
     """Reserve first, and move the lengths last."""
     with state.change():
-        before = [state.tables(request.key) for request in requests]
-        for request, tables in zip(requests, before, strict=True):
-            if tables[0].length + request.appended > state.max_tokens:
+        before = [state.sequence(request.key) for request in requests]
+        for request, sequence in zip(requests, before, strict=True):
+            if sequence.length + request.appended > state.max_tokens:
                 raise BadInput(
-                    f"the cache holds {tables[0].length} tokens, and {request.appended} more would pass "
+                    f"the cache holds {sequence.length} tokens, and {request.appended} more would pass "
                     f"max_tokens={state.max_tokens}"
                 )
         counts = [(each.queries, each.appended) for each in requests]
         drafts = [
-            Draft(group, [tables[index] for tables in before], counts)
+            Draft(group, [each.tables[index] for each in before], counts)
             for index, group in enumerate(state.groups)
         ]
-        step = kind(state, drafts)
-        changed: dict[int, PageTables] = {}
+        transitions = _transitions(state, requests, before) if state.slots.shapes else ()
+        step = kind(state, drafts, transitions)
+        changed: dict[int, SequenceState] = {}
         try:
             yield step
             step._open = False
-            if step._waiting and drafts[0].plan.appended:
-                layers = ", ".join(map(str, sorted(step._waiting)))
-                raise BadInput(f"the step was dropped, because it ended with no attend for layer {layers}")
+            step._require_whole()
             alive = [request.key in state.sequences for request in requests]
             for draft in drafts:
                 draft.finish(alive)
             changed = {
-                request.key: tuple(draft.group.behind_window_dropped(draft.tables[index]) for draft in drafts)
+                request.key: SequenceState(
+                    tuple(draft.group.behind_window_dropped(draft.tables[index]) for draft in drafts),
+                    transitions[index].target if transitions else NO_SLOT,
+                )
                 for index, request in enumerate(requests)
                 if alive[index]
             }
             state.commit(changed)
         except BaseException:
             step._open = False
-            if not any(state.sequences.get(key) is tables for key, tables in changed.items()):
+            if not any(state.sequences.get(key) is sequence for key, sequence in changed.items()):
                 for draft in drafts:
                     draft.undo()
             raise
+
+
+def _transitions(
+    state: CacheState, requests: Sequence[Request], before: Sequence[SequenceState]
+) -> list[Transition]:
+    """A sequence that gets no tokens stays in its slot."""
+    free = iter(state.slots.take(sum(each.appended > 0 for each in requests)))
+    return [
+        Transition(request.appended, sequence.slot, next(free) if request.appended else sequence.slot)
+        for request, sequence in zip(requests, before, strict=True)
+    ]
 
 
 def _require_shape(name: str, x: Array, shape: tuple[int, int, int]) -> None:

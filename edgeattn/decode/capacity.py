@@ -34,7 +34,7 @@ def sliding_room(decoder: Decoder, budget: int, most: int) -> int:
     Any prompt can be read in such steps, so a lone sequence slides here however it is fed.
     """
     manager, layers = decoder.manager, decoder.manifest.attentions
-    windows = {manager.pool(index)[0]: each.window for index, each in enumerate(layers)}
+    windows = {manager.pool(each.layer)[0]: each.window for each in layers if not each.shared}
 
     def nbytes(tokens: int) -> int:
         pages, working = manager.nbytes_for(tokens), dict[object, int]()

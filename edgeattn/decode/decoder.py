@@ -10,7 +10,7 @@ from edgeattn.cache import KVCache, RuntimeManager
 from edgeattn.cache.budget import checked_allocator
 from edgeattn.decode.executor import Chunk, Executor
 from edgeattn.decode.program_executor import ProgramExecutor
-from edgeattn.errors import BadInput, Unsupported, memory_errors
+from edgeattn.errors import BadInput, memory_errors
 from edgeattn.op import Array, checks
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import Allocator
@@ -18,7 +18,7 @@ from edgeattn.plugin.compiled import choose_for, require_smoothing, whole_model
 from edgeattn.plugin.compiling import compiles_for_gpu
 from edgeattn.plugin.mapping import trim_heap
 from edgeattn.program.fused import Fused
-from edgeattn.program.manifest import Attention
+from edgeattn.program.manifest import Attention, Generation, Manifest
 from edgeattn.program.report import Report
 from edgeattn.program.smoothing import smoothed_specs, stored_factors
 
@@ -58,26 +58,19 @@ class Decoder:
             PREFILL_SIZE if prefill_size is None else checks.count("prefill_size", prefill_size)
         )
 
-        if any(each.layer != index for index, each in enumerate(manifest.attentions)):
-            raise BadInput("the manifest's layers are out of order: prepare the model again")
-        stores = (
-            Attention(each.past[0], "", each.kv_heads, each.kv_heads, each.head_dim, each.value_dim, 1.0)
-            for each in manifest.generation.unfused
-        )
-        layers = (*manifest.attentions, *stores)
-        specs = [each.spec(checks.kv_type(kv)) for each in layers]
-        if len({(each.kv_heads, each.head_dim, each.value_dim) for each in layers}) > 1:
-            raise Unsupported(
-                "this model's layers differ in their kv heads or head size: use InferenceSession"
-            )
+        attentions = _attentions(manifest, generation)
+        layers = [each for each in attentions if not each.shared]
+        specs = [each.spec(checks.kv_type(kv)) for each in attentions]
         choice = choose_for(fused, backend, threads, specs)
-        factors = stored_factors(manifest, specs)
+        stored = zip(attentions, stored_factors(manifest, specs), strict=True)
+        factors = [own for each, own in stored if not each.shared]
         self.manager = RuntimeManager(
             layers=len(layers),
-            kv_heads=layers[0].kv_heads,
-            head_dim=layers[0].head_dim,
-            value_dim=layers[0].value_dim,
+            kv_heads=[each.kv_heads for each in layers],
+            head_dim=[each.head_dim for each in layers],
+            value_dim=[each.value_dim for each in layers],
             windows=[each.window for each in layers],
+            states=[each.shape for each in generation.states],
             kv=kv,
             backend=choice.name,
             threads=choice.target.threads,
@@ -85,8 +78,10 @@ class Decoder:
             allocator=allocator,
             factors=factors,
         )
-        places = [self.manager.pool(layer) for layer in range(len(layers))]
-        specs = smoothed_specs(specs, factors, [(id(pool), number) for pool, number in places])
+        places = [self.manager.pool(each.layer) for each in attentions]
+        specs = smoothed_specs(
+            specs, [factors[each.layer] for each in attentions], [(id(pool), at) for pool, at in places]
+        )
         on_gpu = compiles_for_gpu(choice.backend)
         # A user's allocator governs a device's memory and the host's cache, but not the model in the host's.
         allocators = (checked_allocator(allocator if on_gpu else None), self.manager.allocator)
@@ -106,6 +101,7 @@ class Decoder:
                 self.executor = GraphExecutor(fused, generation, specs, self.manager, threads, trace)
             else:
                 self.executor = found
+                self.manager.keep_states_on_backend()
         except BaseException:
             self.manager.close()
             raise
@@ -204,3 +200,22 @@ class Decoder:
             logits = self.executor.run(step, chunks, np.array(ids, np.int64), wanted)
             step.ran_natively()
         return logits
+
+
+def _attentions(manifest: Manifest, generation: Generation) -> list[Attention]:
+    """The fused ones, then one for each that stayed in onnxruntime, whose tokens the cache holds too."""
+    layers: list[Attention] = []
+    for each in manifest.attentions:
+        if not each.shared and each.layer == len(layers):
+            layers.append(each)
+        elif not (each.shared and 0 <= each.layer < len(layers) and _can_share(each, layers[each.layer])):
+            raise BadInput("the manifest's layers are out of order: prepare the model again")
+    return list(manifest.attentions) + [
+        Attention(x.past[0], "", x.kv_heads, x.kv_heads, x.head_dim, x.value_dim, 1.0, layer=layer)
+        for layer, x in enumerate(generation.unfused, len(layers))
+    ]
+
+
+def _can_share(reader: Attention, source: Attention) -> bool:
+    sizes = {(each.kv_heads, each.head_dim, each.value_dim) for each in (reader, source)}
+    return len(sizes) == 1 and (reader.window or MAX_TOKENS) <= (source.window or MAX_TOKENS)

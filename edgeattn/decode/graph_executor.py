@@ -9,7 +9,7 @@ import numpy as np
 
 from edgeattn.cache import RuntimeManager, RuntimeStep
 from edgeattn.decode.executor import Chunk
-from edgeattn.decode.graph_inputs import DecoderInputs
+from edgeattn.decode.graph_inputs import DecoderInputs, reordered
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.ort.bridge import Bridge, Sizes
 from edgeattn.ort.graph_session import GraphSession
@@ -40,11 +40,14 @@ class GraphExecutor:
         self._graph_session = graph_session = GraphSession(fused, options, threads)
         self._inputs = DecoderInputs(fused.manifest, graph_session.inputs)
         self._outputs = [generation.logits, *(name for each in generation.unfused for name in each.present)]
-        self._unfused = list(enumerate(specs))[len(attentions) :]
+        self._outputs += [each.present for each in generation.states]
+        self._states = generation.states
+        self._unfused = list(enumerate(specs[len(attentions) :], sum(not each.shared for each in attentions)))
 
         self._bridge = bridge = Bridge(attentions, specs, 1, asks_for_plans=False)
         self._ticket = {names.TICKET: bridge.ticket} if names.TICKET in graph_session.inputs else {}
-        bound = [bridge.bind(layer, *manager.pool(layer)) for layer in range(len(attentions))]
+        # Here a shared attention gets its source's keys and values, and writes the same bytes again.
+        bound = [bridge.bind(index, *manager.pool(each.layer)) for index, each in enumerate(attentions)]
         self._calls_back = not all(bound)
         self._pools = manager.pools
 
@@ -58,6 +61,8 @@ class GraphExecutor:
             self._graph_session.run, self._outputs, self._inputs(step, chunks, ids, rows) | self._ticket
         )
         logits, *presents = self._bridge.run(work, _StepHost(step), calls_back=self._calls_back)
+        for index, state in reversed(list(enumerate(self._states))):
+            step.write_state(index, reordered(state, presents.pop()).reshape(1, *state.shape))
 
         # A layer that was left in onnxruntime attends there, but the cache still holds its tokens.
         new = [each[0, :, -len(ids) :].transpose(1, 0, 2).astype(np.float32) for each in presents]

@@ -11,14 +11,20 @@ from edgeattn.errors import Unsupported
 from edgeattn.op import Array
 from edgeattn.ort.feeds import numpy_type
 from edgeattn.program import manifest as names
-from edgeattn.program.manifest import Manifest
+from edgeattn.program.manifest import Manifest, Recurrence
+
+
+def reordered(state: Recurrence, values: Array) -> Array:
+    """From the cache's order of axes to the graph's, or back."""
+    return np.ascontiguousarray(values.swapaxes(-1, -2)) if state.transposed else values
 
 
 class DecoderInputs:
     def __init__(self, manifest: Manifest, ports: Mapping[str, Any]) -> None:
         """`ports` are the graph's inputs, as onnxruntime lists them."""
         assert manifest.generation is not None
-        self._generation, self._fused = manifest.generation, len(manifest.attentions)
+        self._generation = manifest.generation
+        self._fused = sum(not each.shared for each in manifest.attentions)
         self._layer = manifest.attentions[0] if manifest.attentions else manifest.generation.unfused[0]
         self._types = {name: numpy_type(each.type) for name, each in ports.items()}
 
@@ -30,6 +36,9 @@ class DecoderInputs:
         known |= {names.POSITIONS: positions, names.POSITION_IDS: positions}
         if not self._generation.mixes_sequences:
             known |= self._of_one_sequence(chunks[0], step.sequences[0].length)
+        for index, state in enumerate(self._generation.states):
+            if state.past in self._types:
+                known[state.past] = reordered(state, step.read_state(index))
         return {name: np.asarray(known[name], dtype) for name, dtype in self._types.items() if name in known}
 
     def _of_one_sequence(self, chunk: Chunk, length: int) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from edgeattn.plugin.compiled import CompiledProgram, Stepping, read_program
 from edgeattn.program.feeds import Feeder
 from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import Generation
-from edgeattn.program.ops import Attend, Routine, widths
+from edgeattn.program.ops import Attend, Recurrent, Routine, widths
 from edgeattn.program.weights import Files
 
 _Inputs: TypeAlias = Callable[[RuntimeStep, Sequence[Chunk], Array, Array], dict[str, Array]]
@@ -39,6 +39,9 @@ class ProgramExecutor:
         attended = [op.index for op in routine.ops.values() if isinstance(op, Attend)]
         if sorted(attended) != list(range(len(specs))):
             raise BadInput("the model's program does not attend once in each layer: prepare the model again")
+        kept = sorted((op.state, op.state_shape) for op in routine.ops.values() if isinstance(op, Recurrent))
+        if kept != list(enumerate(each.shape for each in generation.states)):
+            raise BadInput("the model's program does not keep each state once: prepare the model again")
         self.mixes_sequences = generation.mixes_sequences or generation.feeds is not None
         self._inputs = _fixed_feeds(generation, files) or _host_graph(fused, routine, files)
         self._program = CompiledProgram(program, files, fused.manifest.attentions, specs, choice, allocators)
@@ -46,7 +49,7 @@ class ProgramExecutor:
         self.weight_nbytes = self._program.weight_nbytes or generation.weight_nbytes
 
     def run(self, step: RuntimeStep, chunks: Sequence[Chunk], ids: Array, rows: Array) -> Array:
-        stepping = Stepping(step.place, (1, len(ids), step.sequences[0].length))
+        stepping = Stepping(step.place, (1, len(ids), step.sequences[0].length), None, step.recurring)
         return self._program.run(0, self._inputs(step, chunks, ids, rows), stepping)[self._logits]
 
 

@@ -6,16 +6,17 @@ import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from edgeattn.errors import BadInput, Unsupported
 from edgeattn.op import Array, AttentionSpec, Rotation, checks
 from edgeattn.plugin import Allocator, Pool, StepPlan, smoothing
 from edgeattn.plugin.choice import Choice, choose
-from edgeattn.plugin.compiling import Attending, Compiles, compiles_for_gpu
+from edgeattn.plugin.compiling import Attending, Compiles, RecurrentExecutable, compiles_for_gpu
+from edgeattn.plugin.states import KeepsStates, Recurring
 from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import Attention
-from edgeattn.program.ops import Attend, Program, Routine
+from edgeattn.program.ops import Attend, Program, Recurrent, Routine
 from edgeattn.program.padding import require_right_padding
 from edgeattn.program.weights import Files
 
@@ -32,6 +33,7 @@ class Stepping(NamedTuple):
     """(batch, tokens, keys), as a mask has them."""
     real: Array | None = None
     """bool (batch, tokens), if the step leaves out padding."""
+    recurring: Recurring | None = None
 
 
 class AttentionGroup(NamedTuple):
@@ -106,6 +108,10 @@ class CompiledProgram:
     ) -> None:
         """`allocators` are for weights, and for activations."""
         assert isinstance(choice.backend, Compiles)
+        ops = [op for routine in program.routines for op in routine.ops.values()]
+        self._recurs = any(isinstance(op, Recurrent) for op in ops)
+        if self._recurs and not isinstance(choice.backend, KeepsStates):
+            raise Unsupported(f"backend {choice.name} keeps no recurrent state")
         self.groups = [_groups(each, attentions, specs) for each in program.routines]
         self._executable = choice.backend.compile(program, files, specs, allocators, choice.target)
         self.weight_nbytes: int | None = getattr(self._executable, "weight_nbytes", None)
@@ -121,8 +127,13 @@ class CompiledProgram:
             if not group.numbers:
                 require_smoothing(pool, group.spec)
                 group.numbers.update({index: step.place(layer)[1] for index, layer in group.layers.items()})
+            plan = plan.without_appends if group.attention.shared else plan
             attendings.append(Attending(pool, plan, _spec(group, inputs, step, plan), group.numbers))
-        return self._executable.run(routine, inputs, attendings)
+        if not self._recurs:
+            return self._executable.run(routine, inputs, attendings)
+        if step.recurring is None:
+            raise BadInput("the model's program has states that its manifest lacks: prepare the model again")
+        return cast(RecurrentExecutable, self._executable).run(routine, inputs, attendings, step.recurring)
 
 
 def _groups(
@@ -132,6 +143,8 @@ def _groups(
     for op in routine.ops.values():
         if isinstance(op, Attend) and 0 <= op.index < len(attentions):
             attention = attentions[op.index]
+            if op.shared != attention.shared:
+                raise BadInput(f"the program contradicts {attention.name!r}: prepare the model again")
             alike = replace(attention, name="", layer=0, past=None, present=None)
             key = (alike, op.mask, op.angles, id(specs[op.index].smoothing))
             group = groups.setdefault(key, AttentionGroup(attention, specs[op.index], op, {}, {}))

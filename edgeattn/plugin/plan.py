@@ -73,6 +73,11 @@ class StepPlan:
             self.queries += sequence.queries
             self.appended += sequence.appended
 
+    @cached_property
+    def without_appends(self) -> "StepPlan":
+        """For an attention that shares the keys and values which another has just appended."""
+        return StepPlan(tuple(each._replace(appended=0) for each in self.sequences))
+
     def rows(self) -> Iterator[tuple[SequencePlan, slice, slice]]:
         """Each sequence with its rows of q, and of k and v."""
         query = new = 0

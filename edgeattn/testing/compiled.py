@@ -2,23 +2,46 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 from edgeattn.cache import KVCache, RuntimeManager
 from edgeattn.op import KV, Array
 from edgeattn.plugin import Allocator
 from edgeattn.plugin.choice import Choice
-from edgeattn.plugin.compiling import Attending, Compiles
+from edgeattn.plugin.compiling import Attending, Compiles, RecurrentExecutable
+from edgeattn.plugin.states import KeepsStates
+from edgeattn.program.ops import Attend, Recurrent
 from edgeattn.testing.case import Skipped
 from edgeattn.testing.samples import Sample
 
 
 class CompiledSample:
+    """`sample.windows` has an entry for each attention. A shared one reads the last layer with its window."""
+
     def __init__(
         self, sample: Sample, outputs: Iterable[str], choice: Choice, kv: KV, allocator: Allocator
     ) -> None:
         if not isinstance(choice.backend, Compiles):
             raise Skipped("the backend compiles no programs")
-        self._rope = sample.rope
+        shapes = {op.state: op.state_shape for op in sample.ops.values() if isinstance(op, Recurrent)}
+        if shapes and not isinstance(choice.backend, KeepsStates):
+            raise Skipped("the backend keeps no recurrent state")
+        shared = {op.index for op in sample.ops.values() if isinstance(op, Attend) and op.shared}
+        windows: list[int | None] = []
+        self._groups: dict[tuple[int | None, bool], dict[int, int]] = {}
+        """By window and whether they are shared: each attention's layer."""
+        for index, window in enumerate(sample.windows):
+            windows += [] if index in shared else [window]
+            layer = max(at for at, each in enumerate(windows) if each == window)
+            self._groups.setdefault((window, index in shared), {})[index] = layer
+        self.cache_options: dict[str, Any] = {
+            **{name: getattr(sample.spec, name) for name in ("kv_heads", "head_dim", "value_dim")},
+            "layers": len(windows),
+            "windows": windows,
+            "states": [shapes[index] for index in range(len(shapes))],
+        }
+        """What `step` needs of its manager."""
+        self._rope, self._stepped = sample.rope, False
         self._specs = [replace(sample.spec, kv=kv, window=window) for window in sample.windows]
         for spec in self._specs:
             choice.require(spec)
@@ -35,13 +58,19 @@ class CompiledSample:
         self, manager: RuntimeManager, parts: Sequence[tuple[KVCache, int]], host: Mapping[str, Array]
     ) -> dict[str, Array]:
         """Add that many tokens to each cache. It is always the same manager."""
+        if not self._stepped:
+            manager.keep_states_on_backend()
+            self._stepped = True
         with manager.uneven_step([(cache, count, count) for cache, count in parts]) as step:
             rotation, attendings = self._rope.at(step.positions), []
-            for window, spec in {each.window: each for each in self._specs}.items():
-                places = {at: step.place(at) for at, each in enumerate(self._specs) if each.window == window}
-                pool, _, plan = places[min(places)]
-                layers = {at: number for at, (_, number, _) in places.items()}
-                attendings.append(Attending(pool, plan, spec.with_rotation(rotation), layers))
-            results = self._executable.run(0, host, attendings)
+            for (_, shared), layers in self._groups.items():
+                pool, _, plan = step.place(min(layers.values()))
+                spec = self._specs[min(layers)].with_rotation(rotation)
+                numbers = {index: step.place(layer)[1] for index, layer in layers.items()}
+                attendings.append(Attending(pool, plan.without_appends if shared else plan, spec, numbers))
+            if recurring := step.recurring:
+                results = cast(RecurrentExecutable, self._executable).run(0, host, attendings, recurring)
+            else:
+                results = self._executable.run(0, host, attendings)
             step.ran_natively()
         return results
