@@ -1,5 +1,6 @@
 """Small programs with random weights of uneven sizes, built in NumPy alone."""
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from edgeattn.program.ops import (
     FUNCTIONS,
     Activation,
     Attend,
+    Convolve,
+    DeltaRule,
     Elementwise,
     Gather,
     Input,
@@ -20,6 +23,7 @@ from edgeattn.program.ops import (
     Op,
     Output,
     Program,
+    Recurrent,
     Routine,
 )
 from edgeattn.program.weights import Blocks, Constants, Files, Matrix, TensorRef
@@ -41,6 +45,15 @@ class Sample:
     def program(self, outputs: Iterable[str] = ("head",)) -> Program:
         named = {name: Output(name, "float32", None) for name in outputs}
         return Program((Routine(self.ops, named, TensorRef("", 0, "uint8", (0,))),))
+
+    @property
+    def recurrent(self) -> dict[str, Recurrent]:
+        """In the order of their states."""
+        return {name: op for name, op in self.ops.items() if isinstance(op, Recurrent)}
+
+    @property
+    def state_sizes(self) -> list[int]:
+        return [math.prod(op.state_shape) for op in self.recurrent.values()]
 
     @property
     def files(self) -> Files:
@@ -67,6 +80,15 @@ class Sample:
 
     def vector(self, size: int) -> TensorRef:
         return self.constants.add(self.normal(size))
+
+    def convolve(self, x: str, taps: int, columns: int, state: int, *, plain: bool = False) -> Convolve:
+        weights = self.constants.add(taps**-0.5 * self.normal(taps, columns))
+        return Convolve(x, weights, state, *(() if plain else (self.vector(columns), Activation("silu"))))
+
+    def delta_rule(self, x: str, gates: str, sizes: tuple[int, int, int, int], state: int) -> DeltaRule:
+        """`sizes` are the key heads, value heads, key_dim and value_dim. Heads forget at unequal rates."""
+        rates = self.constants.add(-np.geomspace(0.01, 16, sizes[1], dtype=np.float32))
+        return DeltaRule(x, gates, *sizes, rates, self.vector(sizes[1]), 1e-6, sizes[2] ** -0.5, state)
 
     def normal(self, *shape: int) -> Array:
         return self.random.standard_normal(shape, np.float32)
@@ -109,6 +131,31 @@ class EveryOp(Sample):
     def host(self, rows: int) -> dict[str, Array]:
         indices = self.random.integers(-48, 48, rows)
         return {"x": self.normal(3, 70), "indices": indices, "rows": np.arange(rows)}
+
+
+class RecurrentOps(Sample):
+    """Convolutions and delta rules, each on inputs of its own, in sizes around those of vectors and tasks."""
+
+    CONVOLUTIONS = ((4, 70), (2, 1), (3, 531), (16, 32))
+    DELTA_RULES = ((2, 4, 10, 37), (1, 1, 1, 1), (1, 3, 128, 128), (1, 1, 256, 5), (1, 1, 3, 256))
+
+    def __init__(self, seed: int = 0) -> None:
+        super().__init__(32, seed=seed)
+        for state, (taps, columns) in enumerate(self.CONVOLUTIONS):
+            x = self._input(f"x{state}", columns)
+            self.ops[f"convolve{state}"] = self.convolve(x, taps, columns, state, plain=state % 2 == 1)
+        for state, sizes in enumerate(self.DELTA_RULES, len(self.CONVOLUTIONS)):
+            key_heads, value_heads, key_dim, value_dim = sizes
+            x = self._input(f"x{state}", 2 * key_heads * key_dim + value_heads * value_dim)
+            gates = self._input(f"gates{state}", 2 * value_heads)
+            self.ops[f"delta{state}"] = self.delta_rule(x, gates, sizes, state)
+
+    def host(self, rows: int) -> dict[str, Array]:
+        return {name: self.normal(rows, op.width) for name, op in self.ops.items() if isinstance(op, Input)}
+
+    def _input(self, name: str, width: int) -> str:
+        self.ops[name] = Input(name, width)
+        return name
 
 
 class SmallLlama(Sample):

@@ -1,7 +1,7 @@
 # One library holds every instruction set of its architecture. Only the files in isa/ are compiled for
 # more than the baseline, and detect.c decides at run time which of them may be entered.
 add_library(edgeattn_cpu MODULE kernels/attend.c kernels/detect.c kernels/linear.c kernels/matmul.c
-            kernels/program.c kernels/threads.c kernels/isa/portable.c)
+            kernels/program.c kernels/recurrent.c kernels/threads.c kernels/isa/portable.c)
 
 function(add_isa name)
   target_sources(edgeattn_cpu PRIVATE kernels/isa/${name}.c)

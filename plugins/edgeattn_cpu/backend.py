@@ -7,8 +7,9 @@ from contextlib import closing, contextmanager
 from edgeattn.errors import Unsupported
 from edgeattn.op import Array, AttentionSpec, CallerPages
 from edgeattn.plugin import Allocator, Availability, DeviceInfo, PageLayout, Pool, Target
-from edgeattn.plugin.compiling import Executable
+from edgeattn.plugin.compiling import RecurrentExecutable
 from edgeattn.plugin.cores import performance_cores
+from edgeattn.plugin.states import HostStates, StatePool
 from edgeattn.program.ops import Program
 from edgeattn.program.weights import Files
 from edgeattn_cpu import library
@@ -39,6 +40,9 @@ class CpuBackend:
     def pool(self, layout: PageLayout, allocator: Allocator, target: Target) -> Pool:
         return CpuPool(layout, allocator, target.threads)
 
+    def states(self, sizes: Sequence[int], allocator: Allocator, target: Target) -> StatePool:
+        return HostStates(sizes, allocator)
+
     def attend_pages(
         self, spec: AttentionSpec, q: Array, pages: CallerPages, allocator: Allocator, target: Target
     ) -> Array:
@@ -54,7 +58,7 @@ class CpuBackend:
         specs: Sequence[AttentionSpec],
         allocators: tuple[Allocator, Allocator],
         target: Target,
-    ) -> Executable:
+    ) -> RecurrentExecutable:
         return CpuExecutable(program, files, specs, allocators, target.threads, self._timings)
 
     @contextmanager

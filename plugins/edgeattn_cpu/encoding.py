@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from ctypes import Structure, addressof, c_double, c_float, c_int64, c_void_p
 
 from edgeattn.program import ops as program
-from edgeattn.program.ops import FUNCTIONS, Elementwise, Gather, Join, MatMul, Norm
+from edgeattn.program.ops import FUNCTIONS, Attend, Convolve, DeltaRule, Gather, Join, MatMul, Norm
 from edgeattn_cpu.library import fields
 from edgeattn_cpu.weights import PackedWeights
 
-_KINDS = ("gather", "matmul", "norm", "elementwise", "join", "attend")
+_KINDS = ("gather", "matmul", "norm", "elementwise", "join", "attend", "convolve", "delta_rule")
 
 
 class CActivation(Structure):
@@ -26,13 +26,16 @@ class CPart(Structure):
 class COp(Structure):
     _fields_ = (
         ("kind", c_int64),
-        *fields(CTensor, "out x times residual"),
+        *fields(CTensor, "out x times gates residual"),
         ("parts", c_void_p),
         ("part_count", c_int64),
         *fields(c_void_p, "gain bias"),
         ("activation", CActivation),
         ("epsilon", c_double),
-        *fields(c_int64, "size columns centered gated attending layer"),
+        *fields(c_int64, "size columns centered gated attending layer shared state_at"),
+        *fields(c_void_p, "weights decay_scale decay_bias"),
+        *fields(c_int64, "taps key_heads value_heads key_dim value_dim"),
+        ("scale", c_double),
     )
 
 
@@ -43,7 +46,9 @@ class CStep(Structure):
         ("call_seconds", c_double),
         ("ops", c_void_p),
         ("op_count", c_int64),
-        *fields(c_void_p, "buffers counts scratch seconds"),
+        *fields(c_void_p, "buffers counts transitions"),
+        ("transition_count", c_int64),
+        *fields(c_void_p, "scratch seconds"),
         ("done", c_int64),
     )
 
@@ -65,13 +70,13 @@ class Encoded:
     def _encode(self, op: program.Op, out: CTensor, to: COp) -> None:
         tensors, weights = self._tensors, self._weights
         to.kind, to.out = _KINDS.index(op.op), out
-        for field in ("x", "times", "residual"):
+        for field in ("x", "times", "gates", "residual"):
             if name := getattr(op, field, None):
                 setattr(to, field, tensors[name])
         activation = getattr(op, "activation", None) or program.Activation()
         to.activation = (list(FUNCTIONS).index(activation.function), activation.before, activation.after)
-        if isinstance(op, MatMul | Norm | Elementwise):
-            to.gain, to.bias = weights.vector(op.gain), weights.vector(op.bias)
+        for field in ("gain", "bias", "weights", "decay_scale", "decay_bias"):
+            setattr(to, field, weights.vector(getattr(op, field, None)))
 
         parts = []
         match op:
@@ -90,5 +95,13 @@ class Encoded:
                 to.size, to.columns, to.epsilon, to.centered = op.size, op.columns, op.epsilon, op.centered
             case Join():
                 parts = [CPart(None, tensors[source], first, end) for source, first, end in op.parts]
+            case Attend():
+                to.shared = op.shared
+            case Convolve():
+                to.taps = op.weights.shape[0]
+            case DeltaRule():
+                to.key_heads, to.value_heads = op.key_heads, op.value_heads
+                to.key_dim, to.value_dim = op.key_dim, op.value_dim
+                to.epsilon, to.scale = op.epsilon, op.scale
         self._parts.append(array := (CPart * len(parts))(*parts))
         to.parts, to.part_count = addressof(array), len(parts)

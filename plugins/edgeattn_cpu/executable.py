@@ -11,9 +11,10 @@ from edgeattn.errors import BadInput, Error, OutOfMemory, memory_errors
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.plugin import Allocator, StepPlan, native
 from edgeattn.plugin.compiling import Attending
-from edgeattn.program.ops import Attend, Gather, Input, Program, Routine, require_weights, widths
+from edgeattn.plugin.states import HostStates, Recurring
+from edgeattn.program.ops import Attend, Gather, Input, Program, Recurrent, Routine, require_weights, widths
 from edgeattn.program.weights import Files
-from edgeattn_cpu import library
+from edgeattn_cpu import library, transitions
 from edgeattn_cpu.arena import ArenaPlan
 from edgeattn_cpu.encoding import CStep, Encoded
 from edgeattn_cpu.pool import CpuPool
@@ -59,11 +60,15 @@ class CpuExecutable:
             raise
 
     def run(
-        self, routine: int, host: Mapping[str, Array], attendings: Sequence[Attending]
+        self,
+        routine: int,
+        host: Mapping[str, Array],
+        attendings: Sequence[Attending],
+        recurring: Recurring | None = None,
     ) -> dict[str, Array]:
         if not self._routines:
             raise BadInput("the model is closed: load it again")
-        return self._routines[routine].run(host, attendings, self._timings.seconds)
+        return self._routines[routine].run(host, attendings, recurring, self._timings.seconds)
 
     def close(self) -> None:
         self._routines = []
@@ -86,6 +91,7 @@ class _Bound(NamedTuple):
     spec: AttentionSpec
     """It keeps alive what `binding` points to."""
     binding: library.CBinding
+    shared: bool
     counts: set[int]
     """Of its ops' rows."""
 
@@ -127,9 +133,21 @@ class _EncodedRoutine:
         self._bound_for: object = None
         """All about the attendings that the Attend ops and `_bound` were filled in from."""
         self._bound: list[_Bound] = []
+        self._recurrent = [
+            (name, op, to)
+            for name, to in zip(encoded.names, encoded.ops, strict=True)
+            if isinstance(op := routine.ops[name], Recurrent)
+        ]
+        self._recurrent_counts = {to.out.count for _, _, to in self._recurrent}
+        self._states: HostStates | None = None
+        """The pool for which the recurrent ops know where their states lie."""
 
     def run(
-        self, host: Mapping[str, Array], attendings: Sequence[Attending], seconds: dict[str, float] | None
+        self,
+        host: Mapping[str, Array],
+        attendings: Sequence[Attending],
+        recurring: Recurring | None,
+        seconds: dict[str, float] | None,
     ) -> dict[str, Array]:
         arrays = [_given(op, host) for op in self._plan.given.values()]
         counts = list(map(len, arrays))
@@ -140,6 +158,8 @@ class _EncodedRoutine:
             kept.append(indices := _checked_indices(arrays[count], rows))
             self._buffers[count] = indices.buffer_info()[0]
         calls = self._enter(attendings, counts)
+        if self._recurrent:
+            kept.append(self._enter_states(recurring, counts))
         if self._placed != (counts, self._arena.address, self._arena.nbytes):
             self._place(counts)
         try:
@@ -156,7 +176,7 @@ class _EncodedRoutine:
         self._placed, arena = None, self._arena
         *offsets, end = self._plan.offsets(counts)
         self._counts[:] = array("q", counts)
-        needed = end + self._library.cpu_linear_scratch_bytes(addressof(self._step))
+        needed = end + self._library.cpu_step_scratch_bytes(addressof(self._step))
         if arena.nbytes > 4 * needed + _SPARE_BYTES:
             arena.release()
         arena.reserve(needed)
@@ -172,31 +192,49 @@ class _EncodedRoutine:
             self._bind(attendings)
             self._bound_for = [(pool, dict(layers), settings) for pool, layers, settings in key]
         calls = b""
-        plans: dict[CpuPool, StepPlan] = {}
-        for each, (pool, _, binding, attended) in zip(attendings, self._bound, strict=True):
-            if (plan := plans.setdefault(pool, each.plan)) is not each.plan:
+        plans: dict[tuple[CpuPool, bool], StepPlan] = {}
+        for each, (pool, _, binding, shared, attended) in zip(attendings, self._bound, strict=True):
+            plan = plans.setdefault((pool, shared), each.plan)
+            if plan is not each.plan:
                 raise BadInput("a pool has two plans in one step: give all of its attentions the same")
             for count in attended:
                 if counts[count] != plan.queries:
                     raise BadInput(
                         f"the inputs do not fit the model: {counts[count]} rows meet {plan.queries} tokens"
                     )
-            pool.enter_checked(plan, each.spec, binding)
+            pool.enter_checked(plan, each.spec, binding, shared)
             calls += bytes(binding) + native.pack_call(each.spec, _UNSET, _UNSET, _UNSET, _UNSET)
         return calls
 
+    def _enter_states(self, recurring: Recurring | None, counts: list[int]) -> "array[int]":
+        """The step points into what this returns."""
+        if recurring is None or not isinstance(pool := recurring.pool, HostStates):
+            raise BadInput("the model's program has recurrent state, and its cache none: prepare it again")
+        if pool is not self._states:
+            self._states = None
+            for name, op, to in self._recurrent:
+                to.state_at = transitions.state_at(pool, name, op)
+            self._states = pool
+        packed = transitions.encoded(recurring, {counts[each] for each in self._recurrent_counts})
+        self._step.transitions = packed.buffer_info()[0]
+        self._step.transition_count = len(recurring.transitions)
+        return packed
+
     def _bind(self, attendings: Sequence[Attending]) -> None:
         self._bound = []
+        sharing = {op.index for op in self._routine.ops.values() if isinstance(op, Attend) and op.shared}
         for each in attendings:
             assert isinstance(each.pool, CpuPool)
             each.pool.scratches.add(self._arena)
-            self._bound.append(_Bound(each.pool, each.spec, each.pool.binding(0, each.spec), set()))
+            shared = not sharing.isdisjoint(each.layers)
+            binding = each.pool.binding(0, each.spec, shared)
+            self._bound.append(_Bound(each.pool, each.spec, binding, shared, set()))
         places = {index: at for at, each in enumerate(attendings) for index in each.layers}
         for name, encoded in zip(self._encoded.names, self._encoded.ops, strict=True):
             if isinstance(op := self._routine.ops[name], Attend):
                 at = places.get(op.index)
                 layer = -1 if at is None else attendings[at].layers[op.index]
-                if at is None or not _serves(self._bound[at], layer, self._specs[op.index]):
+                if at is None or not _serves(self._bound[at], op, layer, self._specs[op.index]):
                     raise BadInput(f"the model's attention {name!r} does not fit its cache: prepare it again")
                 encoded.attending, encoded.layer = at, layer
                 self._bound[at].counts.add(encoded.out.count)
@@ -219,10 +257,11 @@ def _settings(x: AttentionSpec) -> tuple[object, ...]:
     return x.heads, x.kv_heads, x.head_dim, x.value_dim, options, id(x.smoothing)
 
 
-def _serves(bound: _Bound, layer: int, spec: AttentionSpec) -> bool:
+def _serves(bound: _Bound, op: Attend, layer: int, spec: AttentionSpec) -> bool:
     layout = bound.pool.layout
     sizes = {(x.kv_heads, x.head_dim, x.value_dim) for x in (spec, bound.spec, layout)}
-    return 0 <= layer < layout.layers and len(sizes) == 1 and spec.heads == bound.spec.heads
+    alike = len(sizes) == 1 and (spec.heads, op.shared) == (bound.spec.heads, bound.shared)
+    return alike and 0 <= layer < layout.layers
 
 
 def _given(op: Input | Gather, host: Mapping[str, Array]) -> Array:

@@ -67,7 +67,7 @@ def load() -> ctypes.CDLL:
     library.cpu_isa_at.argtypes, library.cpu_isa_at.restype = (c_int,), POINTER(Isa)
     library.cpu_scratch_bytes.argtypes, library.cpu_scratch_bytes.restype = (c_void_p,), c_int64
     library.cpu_attend.argtypes, library.cpu_attend.restype = (c_void_p, c_void_p), c_char_p
-    library.cpu_linear_scratch_bytes.argtypes, library.cpu_linear_scratch_bytes.restype = (c_void_p,), c_int64
+    library.cpu_step_scratch_bytes.argtypes, library.cpu_step_scratch_bytes.restype = (c_void_p,), c_int64
     library.cpu_run.argtypes, library.cpu_run.restype = (c_void_p, c_void_p), c_char_p
     library.cpu_forget_threads.restype = None
     forks.in_every_child(library.cpu_forget_threads)

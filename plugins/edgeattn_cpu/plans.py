@@ -9,10 +9,11 @@ from edgeattn.plugin import StepPlan
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 
 
-def require_fit(plan: StepPlan, spec: AttentionSpec, page_size: int, pool_pages: int) -> None:
-    """Every token is a query, and is appended."""
+def require_fit(plan: StepPlan, spec: AttentionSpec, page_size: int, pool_pages: int, shared: bool) -> None:
+    """Every token is a query, and is appended unless the attention is `shared`."""
     for queries, appended, length, start, pages in plan.sequences:
-        if not 0 <= queries == appended <= length - start <= len(pages) * page_size:
+        fits = 0 <= queries <= length - start <= len(pages) * page_size
+        if not fits or appended != (0 if shared else queries):
             raise BadInput(f"a step of {appended} tokens does not fit a sequence of {length} and its pages")
         numbers = pages.tolist()
         inside = not numbers or (min(numbers) >= 0 and max(numbers) < pool_pages)

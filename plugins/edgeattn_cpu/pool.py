@@ -19,6 +19,30 @@ from edgeattn_cpu.slab import SlabFormat
 _ANY_THREADS = 2**20  # more than a step can use
 
 
+class _View:
+    """The pool under one plan, as the kernels see it."""
+
+    def __init__(self, state: library.CPool) -> None:
+        self.state = state
+        self.plan: StepPlan | None = None
+        self._sequences = array("B")
+
+    def show(self, plan: StepPlan, page_addresses: int) -> None:
+        self.plan, state = None, self.state
+        if (count := len(plan.sequences)) != state.sequence_count:
+            state.sequence_count = 0
+            self._sequences = array("B", bytes(count * library.SEQUENCE.size))
+            state.pages, state.sequences = page_addresses, self._sequences.buffer_info()[0]
+            state.sequence_count = count
+        at = 0
+        for queries, appended, length, start, pages in plan.sequences:
+            library.SEQUENCE.pack_into(
+                self._sequences, at, queries, appended, length, start, native.address(pages)
+            )
+            at += library.SEQUENCE.size
+        self.plan = plan
+
+
 class CpuPool:
     applies_smoothing = True
 
@@ -40,8 +64,8 @@ class CpuPool:
         """A binding for each way in which bound layers differ in the scratch that they need."""
         self._most_heads = 0
         """Of any binding so far."""
-        self._entered: StepPlan | None = None
-        self._sequences = array("B")
+        self._views = (_View(self._state), _View(library.CPool.from_buffer_copy(self._state)))
+        """The second is for a program's shared attentions, whose plan is in force beside the others'."""
         self._last: tuple[AttentionSpec, library.CBinding] | None = None
         self._sized_for: StepPlan | None = None
         """The plan under which the scratch suffices for `_last`."""
@@ -106,12 +130,14 @@ class CpuPool:
     def enter(self, plan: StepPlan) -> None:
         self._enter(plan, self._bound.values())
 
-    def enter_checked(self, plan: StepPlan, spec: AttentionSpec, binding: library.CBinding) -> None:
+    def enter_checked(
+        self, plan: StepPlan, spec: AttentionSpec, binding: library.CBinding, shared: bool
+    ) -> None:
         """For a program's step, whose sizes come from a file. `binding` is of `spec`."""
-        require_fit(plan, spec, self.layout.page_size, len(self._addresses))
-        self._enter(plan, (binding,))
+        require_fit(plan, spec, self.layout.page_size, len(self._addresses), shared)
+        self._enter(plan, (binding,), shared)
 
-    def binding(self, layer: int, spec: AttentionSpec) -> library.CBinding:
+    def binding(self, layer: int, spec: AttentionSpec, shared: bool = False) -> library.CBinding:
         self._most_heads = max(self._most_heads, spec.heads)
         alibi, sinks = (None if x is None else native.address(x) for x in (spec.alibi, spec.sinks))
         smoothing = (0, 0, 0)
@@ -120,7 +146,7 @@ class CpuPool:
             each = kv_heads * dim
             smoothing = (native.address(x), each * layers * (sequences > 1), each * (layers > 1))
         return library.CBinding(
-            addressof(self._state),
+            addressof(self._views[shared].state),
             *(layer, spec.heads, spec.causal, spec.window or 0),
             *(spec.scale, spec.softcap or 0, spec.output_scale, alibi, sinks, *smoothing),
         )
@@ -134,38 +160,28 @@ class CpuPool:
         attention = self._library.cpu_scratch_bytes(addressof(binding)) if self._most_heads else 0
         return {self._scratch: attention, **{arena: arena.nbytes for arena in self.scratches}}
 
-    def _enter(self, plan: StepPlan, bindings: Iterable[library.CBinding]) -> None:
+    def _enter(self, plan: StepPlan, bindings: Iterable[library.CBinding], shared: bool = False) -> None:
         """Show the kernels the plan, and give them the scratch that these bindings need under it."""
-        state = self._state
-        if self._entered is not plan:
-            self._entered = self._sized_for = None
-            if (count := len(plan.sequences)) != state.sequence_count:
-                self._leave()
-                self._sequences = array("B", bytes(count * library.SEQUENCE.size))
-                state.pages, state.sequences = (
-                    self._addresses.buffer_info()[0],
-                    self._sequences.buffer_info()[0],
-                )
-                state.sequence_count = count
-            at = 0
-            for queries, appended, length, start, pages in plan.sequences:
-                library.SEQUENCE.pack_into(
-                    self._sequences, at, queries, appended, length, start, native.address(pages)
-                )
-                at += library.SEQUENCE.size
-            self._entered = plan
+        view = self._views[shared]
+        if view.plan is not plan:
+            self._sized_for = None
+            view.show(plan, self._addresses.buffer_info()[0])
         for binding in bindings:
-            if (needed := self._library.cpu_scratch_bytes(addressof(binding))) > state.scratch_bytes:
+            if (needed := self._library.cpu_scratch_bytes(addressof(binding))) > view.state.scratch_bytes:
                 self._free_scratch()
                 self._scratch.reserve(needed)
-                state.scratch, state.scratch_bytes = self._scratch.address, needed
+                for each in self._views:
+                    each.state.scratch, each.state.scratch_bytes = self._scratch.address, needed
 
     def _leave(self) -> None:
-        self._state.sequence_count = 0
-        self._entered = self._sized_for = None
+        self._sized_for = None
+        for view in self._views:
+            view.plan, view.state.sequence_count = None, 0
 
     def _free_scratch(self) -> None:
-        self._state.scratch_bytes, self._sized_for = 0, None
+        self._sized_for = None
+        for view in self._views:
+            view.state.scratch_bytes = 0
         self._scratch.release()
 
     def _layers_of(self, page: int, first: int, count: int) -> Array:

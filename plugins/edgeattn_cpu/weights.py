@@ -80,5 +80,5 @@ class PackedWeights:
             list(pool.map(lambda job: job[0](job[1]), jobs))
 
     def _copy(self, files: Files, stored: TensorRef, into: Array) -> None:
-        into.view(np.float32)[:] = files.read(stored)
+        into.view(np.float32)[:] = files.read(stored).ravel()
         self._vectors[stored] = native.address(into)

@@ -364,12 +364,13 @@ EA_EXPORT const char *cpu_attend(const void *argument, const ea_call *call) {
         queries += s->queries, appended += s->appended;
     if (queries != call->queries || appended != call->appended)
         return "the tensors do not have the step's tokens";
-    if (call->rotation.cos && (queries != appended || 2 * call->rotation.pairs > pool->head_dim))
+    if (call->rotation.cos &&
+        ((appended && appended != queries) || 2 * call->rotation.pairs > pool->head_dim))
         return "the rotation does not fit the queries and keys";
     job j = {.binding = binding, .call = call, .cut = plan(binding)};
     if (scratch_bytes(&j.cut) > pool->scratch_bytes) return "the pool has not entered this step";
 
-    if (!j.cut.tasks_append)
+    if (appended && !j.cut.tasks_append)
         run(&j, append_worker, min64(pool->threads, 1 + appended * pool->kv_heads / THREAD_TOKENS));
     for (int64_t index = 0; j.cut.splits > 1 && index < j.cut.row_tasks; index++)
         atomic_init(&split_of(&j, index)->unfinished, j.cut.splits);

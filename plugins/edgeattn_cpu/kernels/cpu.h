@@ -70,7 +70,7 @@ typedef struct {
     int64_t layer, heads, causal, window;
     double scale, softcap, output_scale;
     const float *alibi, *sinks;
-    const float *smoothing; // (sequences, layers, kv_heads, head_dim), or NULL
+    const float *smoothing;                      // (sequences, layers, kv_heads, head_dim), or NULL
     int64_t smoothing_sequence, smoothing_layer; // its strides in floats; 0 broadcasts
 } cpu_binding;
 
@@ -81,6 +81,7 @@ struct cpu_isa {
     const struct attention_kernels *attention;     // task.h
     const struct matmul_kernels *matmul;           // matmul.h
     const struct elementwise_kernels *elementwise; // program.h
+    const struct recurrent_kernels *recurrent;     // program.h
 };
 
 #define LOG2_E 1.4426950408889634

@@ -171,13 +171,10 @@ void predict_linear(const void *matmul, int64_t thread, upcoming_reads *reads) {
     }
 }
 
-// For the counts that the step now has.
-EA_EXPORT int64_t cpu_linear_scratch_bytes(const cpu_step *step) {
+int64_t linear_scratch_bytes(const cpu_step *step, const cpu_op *op) {
+    const int64_t rows = row_count(step, op), tasks = row_tasks(step, rows, op->x.width);
     int64_t most = 0;
-    for (const cpu_op *op = step->ops; op < step->ops + step->op_count; op++)
-        for (int64_t i = 0; op->kind == MATMUL && i < op->part_count; i++) {
-            const int64_t rows = row_count(step, op), tasks = row_tasks(step, rows, op->x.width);
-            most = max64(most, normalised_at(op, op->parts[i].matrix, rows, tasks));
-        }
+    for (int64_t i = 0; i < op->part_count; i++)
+        most = max64(most, normalised_at(op, op->parts[i].matrix, rows, tasks));
     return most;
 }

@@ -78,10 +78,12 @@ static const char *run_attention(const cpu_step *step, const cpu_op *op, cpu_att
                   head = pool->head_dim * (int64_t)sizeof(float);
     const char *q = (const char *)row_of(step, op->x, 0, 0), *k = q + a.binding.heads * head;
     a.binding.layer = op->layer;
-    a.call.queries = a.call.appended = row_count(step, op);
+    a.call.queries = row_count(step, op), a.call.appended = op->shared ? 0 : a.call.queries;
     a.call.q = (ea_rows){q, token, head};
-    a.call.k = (ea_rows){k, token, head};
-    a.call.v = (ea_rows){k + pool->kv_heads * head, token, pool->value_dim * (int64_t)sizeof(float)};
+    if (!op->shared) {
+        a.call.k = (ea_rows){k, token, head};
+        a.call.v = (ea_rows){k + pool->kv_heads * head, token, pool->value_dim * (int64_t)sizeof(float)};
+    }
     a.call.out = row_of(step, op->out, 0, 0);
     a.call.parallel = run_attention_workers, a.call.parallel_context = &next;
     return cpu_attend(&a.binding, &a.call);
@@ -93,12 +95,26 @@ static const char *run_op(const cpu_step *step, const cpu_op *op, const cpu_atte
     while (later.op < end && (later.op->kind != MATMUL || !row_count(step, later.op))) later.op++;
     const forecast next = {later.op < end ? predict_linear : NULL, &later};
 
-    if (op->kind == ATTEND) return run_attention(step, op, attendings[op->attending], next);
-    if (op->kind == MATMUL)
-        run_linear(step, op, next);
-    else
+    switch (op->kind) {
+    case ATTEND: return run_attention(step, op, attendings[op->attending], next);
+    case MATMUL: run_linear(step, op, next); break;
+    case CONVOLVE: run_convolve(step, op, next); break;
+    case DELTA_RULE: run_delta_rule(step, op, next); break;
+    default:
         run_tasks(step->threads, rows_task, &self, row_tasks(step, row_count(step, op), op->out.width), next);
+    }
     return NULL;
+}
+
+// For the counts that the step now has.
+EA_EXPORT int64_t cpu_step_scratch_bytes(const cpu_step *step) {
+    int64_t most = 0;
+    for (const cpu_op *op = step->ops; op < step->ops + step->op_count; op++) {
+        if (op->kind == MATMUL) most = max64(most, linear_scratch_bytes(step, op));
+        if (op->kind == DELTA_RULE)
+            most = max64(most, row_count(step, op) * op->value_heads * (int64_t)sizeof(delta_gates));
+    }
+    return most;
 }
 
 // Goes on from `step->done`, to the end unless that takes long. Returns NULL, or a static message.

@@ -3,7 +3,9 @@
 //
 //   program.c       runs the ops in order
 //   linear.c        a MatMul: the norm before its matmul, and the epilogue after
+//   recurrent.c     a Convolve and a DeltaRule
 //   elementwise.h   norms and activations, written once and compiled once per instruction set
+//   recurrent.h     likewise, the convolution and the delta rule
 //
 // Nothing here allocates or checks: executable.py has done both.
 #ifndef EDGEATTN_PROGRAM_H
@@ -12,8 +14,9 @@
 #include "matmul.h"
 #include "threads.h"
 
-typedef enum { GATHER, MATMUL, NORM, ELEMENTWISE, JOIN, ATTEND } op_kind;
+typedef enum { GATHER, MATMUL, NORM, ELEMENTWISE, JOIN, ATTEND, CONVOLVE, DELTA_RULE } op_kind;
 typedef enum { IDENTITY, RELU, SIGMOID, TANH, SILU, GELU, GELU_TANH } function_name;
+enum { MAX_TAPS = 16, MAX_STATE_DIM = 256 };
 
 // after * function(before * x)
 typedef struct {
@@ -36,8 +39,8 @@ typedef struct {
 
 typedef struct {
     int64_t kind;
-    cpu_tensor out, x, times,
-        residual; // a Gather's x holds its indices, as int64. `out` may lie where `residual` does
+    // A Gather's x holds its indices, as int64. `out` may lie where `residual` does.
+    cpu_tensor out, x, times, gates, residual;
     const cpu_part *parts;
     int64_t part_count;
     const float *gain, *bias; // NULL for none
@@ -45,8 +48,19 @@ typedef struct {
     double epsilon;
     int64_t size, columns, centered; // of the norm. A MatMul's size is 0 if it has none
     int64_t gated;
-    int64_t attending, layer;
+    int64_t attending, layer, shared;
+    int64_t state_at; // in a slot, in floats
+    const float *weights, *decay_scale, *decay_bias;
+    int64_t taps, key_heads, value_heads, key_dim, value_dim;
+    double scale;
 } cpu_op;
+
+// One sequence's part in a step's recurrent ops.
+typedef struct {
+    int64_t first_row, tokens;
+    const float *source; // the slot with its states, or NULL for zeros
+    float *target;
+} cpu_transition;
 
 // Attentions that differ only in their layer. The op fills in that, and the call's rows.
 typedef struct {
@@ -62,7 +76,9 @@ typedef struct {
     int64_t op_count;
     float *const *buffers;
     const int64_t *counts;
-    char *scratch;   // `cpu_linear_scratch_bytes`, for the MatMul that needs most
+    const cpu_transition *transitions;
+    int64_t transition_count;
+    char *scratch;   // `cpu_step_scratch_bytes`, for the op that needs most
     double *seconds; // for each op, or NULL
     int64_t done;    // the ops that have run
 } cpu_step;
@@ -92,6 +108,36 @@ typedef struct {
 struct elementwise_kernels {
     moments (*measure)(const float *x, int64_t count, bool centered, float epsilon);
     void (*apply)(const elementwise_call *);
+};
+
+// out = the sum over the taps of weights[tap] * rows[tap]
+typedef struct {
+    int64_t taps, columns;
+    const float *rows[MAX_TAPS];
+    strided weights;
+    float *out;
+} convolve_call;
+
+// What a token does to one head. The kernel reads queries and keys as they are, so their norms are in here.
+typedef struct {
+    float decay;
+    float recall, write; // the decay and beta, each over the key's length
+    float read;          // the scale, over the query's length
+} delta_gates;
+
+// One head of one sequence. Strides lead from token to token.
+typedef struct {
+    int64_t tokens, key_dim, value_dim;
+    const float *q, *k, *v;
+    const delta_gates *gates;
+    const float *source; // (key_dim, value_dim), or NULL for zeros
+    float *target, *out;
+    int64_t x_stride, gates_stride, out_stride;
+} delta_call;
+
+struct recurrent_kernels {
+    void (*convolve)(const convolve_call *);
+    void (*delta_rule)(const delta_call *);
 };
 
 static inline float *row_of(const cpu_step *step, cpu_tensor x, int64_t row, int64_t column) {
@@ -128,5 +174,8 @@ typedef struct {
 
 void run_linear(const cpu_step *, const cpu_op *, forecast next);
 void predict_linear(const void *matmul, int64_t thread, upcoming_reads *); // `matmul` is a step_op
+int64_t linear_scratch_bytes(const cpu_step *, const cpu_op *);
+void run_convolve(const cpu_step *, const cpu_op *, forecast next);
+void run_delta_rule(const cpu_step *, const cpu_op *, forecast next);
 
 #endif
