@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from edgeattn.errors import Unsupported
-from edgeattn.graph import source, tidy, tokens
+from edgeattn.graph import source, text_inputs, tidy, tokens
 from edgeattn.graph.context import weight_nbytes
 from edgeattn.graph.embedding import gather_first
 from edgeattn.graph.facts import PAST
@@ -17,6 +17,7 @@ from edgeattn.graph.ports import TOKENS
 from edgeattn.graph.positions import feed_positions
 from edgeattn.graph.rewrite import Rewrite
 from edgeattn.graph.sizes import symbol
+from edgeattn.graph.states import find_states
 from edgeattn.program import manifest as names
 from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import Generation, Unfused
@@ -38,6 +39,7 @@ def fuse(path: Path) -> Fused:
         raise Unsupported(f"{path} needs the input {encoded[0]!r}, {_NO_DECODER}")
     if facts[ids].shape != (1, symbol(TOKENS)):
         raise Unsupported(f"{path} fixes the shape of {ids.name} at {ids.shape}: export it with dynamic axes")
+    text_inputs.settle(rewrite.builder, rewrite.ports)
     rewrite.analyse()
     logits = next((each for each in graph.outputs if each.name == "logits"), graph.outputs[0])
     shape = facts[logits].shape or ()
@@ -45,11 +47,18 @@ def fuse(path: Path) -> Fused:
         raise Unsupported(f"{path} does not give logits for each token, {_NO_DECODER}")
     rewrite.fuse()
 
-    unfused = _unfused_layers(rewrite)
+    taken = {name for each in rewrite.attentions for name in each.past or ()}
+    states = find_states(facts, taken)
+    unfused = _unfused_layers(rewrite, taken | {each.past for each in states})
+    if states and not (unfused or rewrite.left or rewrite.attentions):
+        raise Unsupported(
+            f"{path} has recurrent layers and no attention, and a decoder needs at least one attention: "
+            "use edgeattn.InferenceSession"
+        )
     if not unfused and (rewrite.left or not rewrite.attentions):
         why = f"{rewrite.left[0].node!r} ({rewrite.left[0].reason})" if rewrite.left else "any attention"
         raise Unsupported(f"{path} can keep no cache for {why}, {_NO_DECODER}")
-    presents = {name for each in unfused for name in each.present}
+    presents = {name for each in unfused for name in each.present} | {each.present for each in states}
     graph.outputs[:] = [logits, *(each for each in graph.outputs if each.name in presents)]
     lengths = feed_length(rewrite.builder)
     cacheless = PAST not in facts.origins
@@ -59,9 +68,10 @@ def fuse(path: Path) -> Fused:
     tokens.gather_rows(rewrite.builder, logits)
     _forget_shapes(graph)
 
-    fused = rewrite.finish(lowers=True)
+    fused = rewrite.finish(lowers=True, states=states)
     inputs = {str(each.name) for each in graph.inputs if not each.is_initializer()}
-    for name in sorted(inputs - _PER_TOKEN - _PER_SEQUENCE - {n for each in unfused for n in each.past}):
+    pasts = {name for each in unfused for name in each.past} | {each.past for each in states}
+    for name in sorted(inputs - _PER_TOKEN - _PER_SEQUENCE - pasts):
         if not name.startswith(names.SHAPE_OF):
             raise Unsupported(f"{path} needs the input {name!r}, {_NO_DECODER}")
     mixes = apart and inputs <= _PER_TOKEN and all(each.mask == "none" for each in rewrite.attentions)
@@ -70,7 +80,13 @@ def fuse(path: Path) -> Fused:
     # Activations that are quantized by the range of the whole row would tie each sequence to its neighbours.
     mixes &= not any(node.op_type.startswith("DynamicQuantize") for node in graph)
     generation = Generation(
-        str(graph.outputs[0].name), shape[2], mixes, unfused, weight_nbytes(facts), lengths.switch
+        str(graph.outputs[0].name),
+        shape[2],
+        mixes,
+        unfused,
+        weight_nbytes(facts),
+        lengths.switch,
+        states=states,
     )
     context = min(filter(None, (fused.manifest.context_length, lengths.limit)), default=None)
     manifest = replace(fused.manifest, generation=generation, context_length=context)
@@ -100,14 +116,18 @@ def _take_cache_branch(graph: ir.Graph) -> None:
     tidy.remove_dead(graph)
 
 
-def _unfused_layers(rewrite: Rewrite) -> tuple[Unfused, ...]:
-    """The pasts that no fused node took, each with the present of the same name."""
-    facts, taken = rewrite.facts, {name for each in rewrite.attentions for name in each.past or ()}
+def _unfused_layers(rewrite: Rewrite, taken: set[str]) -> tuple[Unfused, ...]:
+    """The pasts that are not `taken`, each with the present of the same name."""
+    facts = rewrite.facts
     pasts = [
         each for name, each in rewrite.ports.inputs.items() if name.startswith("past") and name not in taken
     ]
     outputs = {str(each.name).partition(".")[2]: str(each.name) for each in rewrite.graph.outputs}
     layers = []
+    by_layer: dict[str, list[ir.Value]] = {}
+    for each in pasts:  # some exporters list all keys first
+        by_layer.setdefault(str(each.name).rpartition(".")[0], []).append(each)
+    pasts = [each for layer in by_layer.values() for each in layer]
     for key, value in zip(pasts[::2], pasts[1::2], strict=False):
         past = (str(key.name), str(value.name))
         present = [outputs.get(name.partition(".")[2]) for name in past]

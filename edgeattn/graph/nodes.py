@@ -21,6 +21,8 @@ BROADCASTING |= COMPARISONS
 RESHAPES = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
 NORMS = {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
 SKIP_NORMS = {"ms.SkipLayerNormalization", "ms.SkipSimplifiedLayerNormalization"}
+CONVOLUTIONS = {"CausalConvWithState", "ms.CausalConvWithState"}
+LINEAR_ATTENTIONS = {"LinearAttention", "ms.LinearAttention"}
 
 
 class NoMatch(Exception):

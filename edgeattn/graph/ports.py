@@ -72,13 +72,14 @@ class Ports:
         if isinstance(declared, int) and declared >= 0:
             return declared
         name = (_is_checked(value) and getattr(declared, "value", None)) or f"{value.name}[{axis}]"
-        if one_row and axis == (rank == 5):
+        batch = rank == 5 or (value.name, rank) == (POSITION_IDS, 3)  # behind keys and values, or three rows
+        if one_row and axis == batch:
             return 1
         if self._is_past(value) and axis == rank - 2:
             name = PAST if one_row or value in self._growing else f"{name} of {PAST}"
         elif value.name == ATTENTION_MASK and axis == 1 and any(map(self._is_past, self.inputs.values())):
             name = f"{value.name}[{axis}]"
-        elif one_row and axis == 1 and (value is self.ids or value.name == POSITION_IDS):
+        elif one_row and axis == batch + 1 and (value is self.ids or value.name == POSITION_IDS):
             name = TOKENS
         size = self.facts.new_size(value, axis, name)
         first, first_axis = self.facts.origins[name]

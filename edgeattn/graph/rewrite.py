@@ -1,6 +1,6 @@
 """Fuse a model: learn its facts, tidy it, then offer each node to the form that knows its op."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -20,7 +20,7 @@ from edgeattn.graph.schemas import unknown_part
 from edgeattn.graph.site import Notes, Scope, Site
 from edgeattn.graph.source import SourceGraph
 from edgeattn.program.fused import Fused
-from edgeattn.program.manifest import DOMAIN, Attention, Cache, Left, Manifest
+from edgeattn.program.manifest import DOMAIN, Attention, Cache, Left, Manifest, Recurrence
 
 _OLDEST_OPSET = 11
 
@@ -53,7 +53,7 @@ class Rewrite:
     def fuse(self) -> None:
         self._fuse(self.builder, {each: str(each.name) for each in self.graph.outputs})
 
-    def finish(self, *, lowers: bool) -> Fused:
+    def finish(self, *, lowers: bool, states: Sequence[Recurrence] = ()) -> Fused:
         tidy.remove_dead(self.graph)
         pasts = {name for each in self.attentions for name in each.past or ()}
         splice.drop_inputs(self.builder, pasts)
@@ -77,7 +77,9 @@ class Rewrite:
         graph = self.source.serialize()
         if not lowers:
             return Fused(graph, manifest)
-        lowered = self._obstacle() or lower(self.facts, self.attentions, caches, generating=self._generating)
+        lowered = self._obstacle() or lower(
+            self.facts, self.attentions, caches, states, generating=self._generating
+        )
         if isinstance(lowered, str):
             return Fused(graph, replace(manifest, obstacle=lowered))
         return Fused(graph, replace(manifest, obstacle=None), lowered)

@@ -21,6 +21,8 @@ SCHEMAS = {
         "is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode right_window_size "
         "scale softcap softmax_precision",
     ),
+    "CausalConvWithState": Schema(4, 2, "activation"),
+    "LinearAttention": Schema(6, 2, "chunk_size kv_num_heads q_num_heads scale update_rule"),
     "RotaryEmbedding": Schema(4, 1, "interleaved num_heads rotary_embedding_dim"),
     "Softmax": Schema(1, 1, "axis"),
     "ms.Attention": Schema(
@@ -29,12 +31,24 @@ SCHEMAS = {
         "do_rotary mask_filter_value num_heads past_present_share_buffer qkv_hidden_sizes "
         "rotary_embedding_dim scale unidirectional",
     ),
+    "ms.CausalConvWithState": Schema(
+        4,
+        3,
+        "activation channels_last dilation input_channel_offset input_channels ndim "
+        "state_channels_last state_length state_update_capacity state_window",
+    ),
+    "ms.GatedRMSNorm": Schema(3, 1, "activation epsilon"),
     "ms.GroupQueryAttention": Schema(
         17,
         4,
         "causal do_rotary k_norm_epsilon k_quant_type kv_cache_bit_width kv_num_heads local_window_size "
         "num_heads q_norm_epsilon qk_norm_epsilon qk_output rotary_interleaved scale sliding_window_cache "
         "smooth_softmax softcap v_quant_type",
+    ),
+    "ms.LinearAttention": Schema(6, 2, "chunk_size kv_num_heads q_num_heads scale state_window update_rule"),
+    "ms.LinearAttentionGate": Schema(4, 2, ""),
+    "ms.MRotaryEmbedding": Schema(
+        4, 1, "interleaved is_packed_batching mrope_layout mrope_section num_heads rotary_embedding_dim scale"
     ),
     "ms.MultiHeadAttention": Schema(10, 4, "mask_filter_value num_heads scale unidirectional"),
     "ms.QAttention": Schema(

@@ -8,6 +8,8 @@ import onnx_ir as ir
 from edgeattn.graph.facts import Facts, Shape, is_named, is_positive
 from edgeattn.graph.nodes import (
     BROADCASTING,
+    CONVOLUTIONS,
+    LINEAR_ATTENTIONS,
     NORMS,
     SKIP_NORMS,
     UNARY,
@@ -105,6 +107,7 @@ def permutation(node: ir.Node, rank: int) -> list[int]:
 
 @rule(*UNARY, *NORMS, "CumSum", "Dropout", "RotaryEmbedding", "ScatterND", "Softmax", "Trilu")
 @rule("ms.RotaryEmbedding", "ms.DequantizeLinear", "ms.QuantizeLinear", "ms.MoE", "ms.QMoE", "ms.Trilu")
+@rule(*CONVOLUTIONS, "LpNormalization", "ms.GatedRMSNorm", "ms.MRotaryEmbedding")
 def _same(facts: Facts, node: ir.Node) -> list[Shape]:
     return [facts.shape(node.inputs[0])]
 
@@ -112,6 +115,18 @@ def _same(facts: Facts, node: ir.Node) -> list[Shape]:
 @rule(*SKIP_NORMS)
 def _skip_norm(facts: Facts, node: ir.Node) -> list[Shape | None]:
     return [facts.shape(node.inputs[0]), None, None, facts.shape(node.inputs[0])]
+
+
+@rule("ms.LinearAttentionGate")
+def _gates(facts: Facts, node: ir.Node) -> list[Shape]:
+    return [facts.shape(node.inputs[0])] * 2
+
+
+@rule(*LINEAR_ATTENTIONS)
+def _linear_attention(facts: Facts, node: ir.Node) -> list[Sizes]:
+    *lead, width = facts.shape(node.inputs[2], 3)
+    heads = attribute(node, "kv_num_heads")
+    return [[*lead, divide(width * max(heads, attribute(node, "q_num_heads")), heads)]]
 
 
 @rule(*BROADCASTING)

@@ -8,14 +8,24 @@ from edgeattn.graph import tidy
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Fact, Facts
 from edgeattn.graph.inference import learn
-from edgeattn.graph.nodes import BROADCASTING, NORMS, SKIP_NORMS, UNARY, attribute, kind
+from edgeattn.graph.nodes import (
+    BROADCASTING,
+    CONVOLUTIONS,
+    LINEAR_ATTENTIONS,
+    NORMS,
+    SKIP_NORMS,
+    UNARY,
+    attribute,
+    kind,
+)
 from edgeattn.graph.ports import TOKENS
 from edgeattn.graph.sizes import Poly, symbol, symbols_of
 from edgeattn.program.manifest import ROWS
 
 _MATMULS = {"MatMul", "Gemm", "MatMulInteger", "ms.MatMulNBits", "ms.FusedMatMul"}
 _MATMULS |= {"ms.DynamicQuantizeMatMul", "ms.MatMulIntegerToFloat"}
-_ALONG_AN_AXIS = {*NORMS, *SKIP_NORMS, "Concat", "Split", "ReduceMean", "Slice"}
+_ALONG_AN_AXIS = {*NORMS, *SKIP_NORMS, "Concat", "Split", "ReduceMean", "Slice", "ms.GatedRMSNorm"}
+_ALONG_TOKENS = {*CONVOLUTIONS, *LINEAR_ATTENTIONS, "Conv", "CumSum", "Trilu"}
 
 
 def gather_rows(builder: Builder, logits: ir.Value) -> None:
@@ -62,7 +72,7 @@ def tokens_meet(facts: Facts, node: ir.Node) -> bool:
 
     if kind(node) in ("Shape", "Expand", "ConstantOfShape"):
         return False
-    return kind(node) in ("CumSum", "Conv", "Trilu") or per_token(node.inputs) != per_token(node.outputs)
+    return kind(node) in _ALONG_TOKENS or per_token(node.inputs) != per_token(node.outputs)
 
 
 def _axis(fact: Fact) -> int | None:

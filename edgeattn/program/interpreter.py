@@ -1,12 +1,15 @@
 """What a program's ops mean, in float64. Devices are tested against this."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from edgeattn.op.spec import Array
+from edgeattn.op import Array, Rotation, reference
+from edgeattn.program.manifest import Attention
 from edgeattn.program.ops import (
     FUNCTIONS,
+    Attend,
     Convolve,
     DeltaRule,
     Elementwise,
@@ -20,9 +23,12 @@ from edgeattn.program.ops import (
 from edgeattn.program.weights import Files, TensorRef
 
 
-def interpret(ops: Mapping[str, Op], files: Files, host: Mapping[str, Array]) -> dict[str, Array]:
-    """Every op's result, if the rows are one whole sequence. Attention has a reference of its own."""
+def interpret(
+    ops: Mapping[str, Op], files: Files, host: Mapping[str, Array], attentions: Sequence[Attention] = ()
+) -> dict[str, Array]:
+    """Every op's result, if the rows are one whole sequence."""
     rows: dict[str, Array] = {}
+    layers: dict[int, tuple[Array, Array]] = {}
 
     def vector(stored: TensorRef | None, default: float) -> Array | float:
         return default if stored is None else files.read(stored)
@@ -59,10 +65,36 @@ def interpret(ops: Mapping[str, Op], files: Files, host: Mapping[str, Array]) ->
                 y = op.activation(y) if op.activation else y
             case DeltaRule():
                 y = _delta_rule(op, rows[op.x], rows[op.gates], files)
-            case _:
-                raise NotImplementedError(op.op)
+            case Attend():
+                y = _attend(op, attentions[op.index], rows[op.x], host, layers)
         rows[name] = y + rows[residual] if (residual := getattr(op, "residual", None)) else y
     return rows
+
+
+def _attend(
+    op: Attend,
+    attention: Attention,
+    x: Array,
+    host: Mapping[str, Array],
+    layers: dict[int, tuple[Array, Array]],
+) -> Array:
+    def heads(x: Array, count: int, *, turns: bool) -> Array:
+        x = x.reshape(len(x), count, -1)
+        if turns and op.angles:
+            cos, sin = (host[name].reshape(len(x), -1) for name in op.angles)
+            x = Rotation(cos, sin, attention.interleaved).apply(x)
+        return x.swapaxes(0, 1)[None]
+
+    ends = np.cumsum([attention.heads, attention.kv_heads]) * attention.head_dim
+    q, k, v = np.split(x, ends, axis=1)
+    if not op.shared:
+        layers[attention.layer] = (
+            heads(k, attention.kv_heads, turns=True),
+            heads(v, attention.kv_heads, turns=False),
+        )
+    spec = replace(attention.spec("float32"), mask=host[op.mask] if op.mask else None)
+    y = reference.attention(heads(q, attention.heads, turns=True), *layers[attention.layer], spec)
+    return np.asarray(y[0].swapaxes(0, 1).reshape(len(x), -1))
 
 
 def _delta_rule(op: DeltaRule, x: Array, gates: Array, files: Files) -> Array:

@@ -32,6 +32,7 @@ SHAPE_OF = "edgeattn.shape_of."  # and the name of a past that the graph no long
 
 # The inputs that exporters agree on.
 INPUT_IDS, ATTENTION_MASK, POSITION_IDS = "input_ids", "attention_mask", "position_ids"
+LOGITS_TO_KEEP = ("num_logits_to_keep", "logits_to_keep")
 
 
 @dataclass(frozen=True)

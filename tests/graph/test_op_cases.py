@@ -35,6 +35,8 @@ def test_the_grid_of_cases_gives_onnxruntimes_outputs(generator, backend, count)
 def test_all_that_onnxruntime_defines_of_an_op_is_known(op):
     domain, name = ("com.microsoft", op[3:]) if op.startswith("ms.") else ("", op)
     versions = [each for each in get_all_operator_schema() if (each.domain, each.name) == (domain, name)]
+    if not versions:
+        pytest.skip("this onnxruntime is older than the op")
     latest, ours = max(versions, key=lambda each: each.since_version), SCHEMAS[op]
     assert set(latest.attributes) <= set(ours.attributes.split())
     assert len(latest.inputs) <= ours.inputs

@@ -4,7 +4,7 @@ From the outputs backward, each node becomes the plainest op that computes it (`
 folded together (`folding`). The graph is left as it was.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -13,28 +13,44 @@ from edgeattn.errors import BadInput
 from edgeattn.graph import tidy
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Facts
-from edgeattn.graph.lowering import pooling
+from edgeattn.graph.lowering import pooling, recurrent
 from edgeattn.graph.lowering.folding import fold
 from edgeattn.graph.lowering.host import HostGraph
 from edgeattn.graph.lowering.rules import RULES
 from edgeattn.graph.lowering.walk import Walk
-from edgeattn.graph.nodes import FLOATS, RESHAPES, WRONG_GRAPH, NoMatch, attribute, made_by, required
+from edgeattn.graph.nodes import (
+    CONVOLUTIONS,
+    FLOATS,
+    LINEAR_ATTENTIONS,
+    RESHAPES,
+    WRONG_GRAPH,
+    NoMatch,
+    attribute,
+    kind,
+    made_by,
+    required,
+)
 from edgeattn.program.fused import Lowered
-from edgeattn.program.manifest import OP, Attention, Cache
-from edgeattn.program.ops import Gather, Output, Program, Routine, operands, widths
+from edgeattn.program.manifest import OP, Attention, Cache, Recurrence
+from edgeattn.program.ops import Convolve, DeltaRule, Gather, Op, Output, Program, Routine, operands, widths
 from edgeattn.program.weights import Constants, TensorRef
 
 _OUTPUT_TYPES = {ir.DataType.FLOAT: "float32", ir.DataType.FLOAT16: "float16"}
 
 
 def lower(
-    facts: Facts, attentions: Sequence[Attention], caches: Sequence[Cache], *, generating: bool
+    facts: Facts,
+    attentions: Sequence[Attention],
+    caches: Sequence[Cache],
+    states: Sequence[Recurrence],
+    *,
+    generating: bool,
 ) -> Lowered | str:
     graph, origins, constants = facts.source.model.graph, dict(facts.origins), Constants()
     try:
         routines = []
         for when, branch, outputs in _branches(graph):
-            walk = Walk(Builder(facts, branch), HostGraph(facts), constants, attentions, RULES)
+            walk = Walk(Builder(facts, branch), HostGraph(facts), constants, attentions, states, RULES)
             routines.append(_routine(walk, outputs, caches, when, generating))
         return Lowered.of(Program(tuple(routines)), bytes(constants.data))
     except NoMatch as obstacle:
@@ -70,8 +86,11 @@ def _routine(
     """A Decoder knows its own sizes, so with `generating` the host does not compute them."""
     facts, builder, host = walk.facts, walk.builder, walk.host
     fused = [node for node in builder.graph if node.op_type == OP]
-    for node in fused:  # in their order, so that the recursion goes no deeper than a layer
-        walk.rows(node.outputs[0])
+    for node in list(builder.graph):  # in their order, so that the recursion goes no deeper than a layer
+        if recurrent.is_channels_first(node):
+            recurrent.transposed(walk, node.outputs[0])
+        elif node.op_type == OP or kind(node) in (*CONVOLUTIONS, *LINEAR_ATTENTIONS):
+            walk.rows(node.outputs[0])
     steps = {(walk.attentions[attribute(x, "index")].cache, facts.shape(x.outputs[0])[:2]) for x in fused}
     if len(steps) != 1:
         raise NoMatch(
@@ -79,6 +98,8 @@ def _routine(
         )
     cache, sizes = steps.pop()
 
+    _require_states(walk.ops.values(), walk.states)
+    values = {name: x for name, x in values.items() if all(name != each.present for each in walk.states)}
     values, tail = (values, None) if generating else pooling.cut_off(walk, values, sizes[0])
     outputs = {}
     for name, value in values.items():
@@ -88,6 +109,7 @@ def _routine(
             host.output(value, name)
 
     ops = fold(walk.ops, walk.widths, walk.constants, [each.source for each in outputs.values()])
+    _require_states(ops.values(), walk.states)
     moves_rows = any(isinstance(op, Gather) and operands(op) for op in ops.values())
     if caches[cache].lengths and moves_rows:  # padding is taken out before such a program runs
         raise NoMatch("it moves rows between tokens, and its cache leaves out padding")
@@ -99,6 +121,14 @@ def _routine(
     routine = Routine(ops, outputs, stored(host), named, when, stored(tail) if tail else None)
     widths(routine, [each.spec("float32") for each in walk.attentions])  # a device would refuse it as damaged
     return routine
+
+
+def _require_states(ops: Iterable[Op], states: Sequence[Recurrence]) -> None:
+    """Each must be kept by one op."""
+    kept = [(op.state, op.state_shape) for op in ops if isinstance(op, Convolve | DeltaRule)]
+    for index, state in enumerate(states):
+        if [shape for at, shape in kept if at == index] != [state.shape]:
+            raise NoMatch(f"there is no kernel for the way in which it updates {state.past!r}")
 
 
 def _output(walk: Walk, name: str, value: ir.Value, generating: bool) -> Output:

@@ -5,13 +5,13 @@ An op takes over the work of one that only it reads. What nothing reads afterwar
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from edgeattn.program.ops import Elementwise, Join, MatMul, Norm, Op, operands
-from edgeattn.program.weights import Constants, TensorRef
+from edgeattn.program.weights import Constants, Matrix, TensorRef
 
 # What each op does last, in order. A stage can be filled in while it and all later ones are empty.
 _STAGES: dict[type, tuple[str, ...]] = {
@@ -76,15 +76,19 @@ def _bias(done: _Pass, op: Op) -> Op | None:
 
 def _narrow(done: _Pass, op: Op) -> Op | None:
     """Some columns of a matmul are a matmul with fewer outputs, if no column would be computed twice."""
-    if (part := _only_part(op)) is None:
+    if not isinstance(op, Join) or len(sources := set(operands(op))) > 1:
         return None
-    name, first, end = part
-    whole = done.ops[name]
-    taken = sorted(_only_part(reader) or (name, 0, done.widths[name]) for reader in done.readers[name])
-    if not isinstance(whole, MatMul) or any(a[2] > b[1] for a, b in itertools.pairwise(taken)):
+    name, own = sources.pop(), [(first, end) for _, first, end in op.parts]
+    if not isinstance(whole := done.ops[name], MatMul):
         return None
-    bias = whole.bias and done.constants.add(done.constants.get(whole.bias)[first:end])
-    return replace(whole, matrices=(whole.matrices[0].part(first, end),), bias=bias)
+    readers = {id(each): each for each in done.readers[name]}.values()
+    taken = sorted(span for reader in readers for span in _spans(reader, name, done.widths[name]))
+    if any(a[1] > b[0] for a, b in itertools.pairwise(taken)):
+        return None
+    bias = whole.bias
+    if bias:
+        bias = done.constants.add(np.concatenate([done.constants.get(bias)[slice(*span)] for span in own]))
+    return replace(whole, matrices=tuple(x for span in own for x in _outputs(whole, *span)), bias=bias)
 
 
 def _finish(done: _Pass, op: Op) -> Op | None:
@@ -125,8 +129,10 @@ def _pack(done: _Pass, op: Op) -> Op | None:
 
 
 def _normalise(done: _Pass, op: Op) -> Op | None:
-    """A matmul reads every element of its input anyway, so it takes over an RMS norm."""
-    if not isinstance(op, MatMul) or not isinstance(norm := done.own(op.x), Norm):
+    """A matmul reads every element of its input anyway, so matmuls take over an RMS norm of their own."""
+    if not isinstance(op, MatMul) or not isinstance(norm := done.ops[op.x], Norm):
+        return None
+    if not all(isinstance(each, MatMul) and each.residual != op.x for each in done.readers[op.x]):
         return None
     if norm.centered or norm.bias or norm.residual or norm.size != done.widths[op.x]:
         return None
@@ -158,5 +164,15 @@ def _filled(op: Op | None, stages: Sequence[str]) -> list[str]:
     return [stage for stage in stages if getattr(op, stage)]
 
 
-def _only_part(op: Op | None) -> tuple[str, int, int] | None:
-    return op.parts[0] if isinstance(op, Join) and len(op.parts) == 1 else None
+def _spans(reader: Op | None, name: str, width: int) -> list[tuple[int, int]]:
+    """The columns of the op `name` that `reader` takes."""
+    if isinstance(reader, Join) and set(operands(reader)) == {name}:
+        return [(first, end) for _, first, end in reader.parts]
+    return [(0, width)]
+
+
+def _outputs(matmul: MatMul, first: int, end: int) -> Iterator[Matrix]:
+    for matrix in matmul.matrices:
+        if first < matrix.outputs and end > 0:
+            yield matrix.part(max(first, 0), min(end, matrix.outputs))
+        first, end = first - matrix.outputs, end - matrix.outputs

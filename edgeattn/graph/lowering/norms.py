@@ -2,14 +2,20 @@
 
 x -> [Sub(x, ReduceMean(x))] -> Pow(2) | Mul(itself) -> ReduceMean -> Add(epsilon) -> Sqrt -> spread
 Div(x, spread) | Mul(x, Div(1, spread) | Reciprocal(spread))
+
+With ReduceSum for the second ReduceMean, it scales x to length one.
 """
 
+import numpy as np
 import onnx_ir as ir
 
 from edgeattn.graph.facts import Facts
 from edgeattn.graph.lowering.walk import REALS, Walk
 from edgeattn.graph.nodes import NoMatch, attribute, kind, made_by, optional
-from edgeattn.program.ops import Elementwise, Norm
+from edgeattn.graph.schemas import unknown_part
+from edgeattn.program.ops import Activation, Elementwise, Norm
+
+_KEEPS_ZEROS = 1e-30  # an epsilon that only keeps a row of zeros from being divided by zero
 
 
 def whole(walk: Walk, node: ir.Node, value: ir.Value) -> str:
@@ -34,18 +40,40 @@ def with_skip(walk: Walk, node: ir.Node, value: ir.Value) -> str:
     return total if value.index() else emit(walk, node, total, gain, shift)
 
 
+def gated(walk: Walk, node: ir.Node, value: ir.Value) -> str:
+    """GatedRMSNorm: the norm of each head, times an activation of the gate."""
+    if part := unknown_part(node):
+        raise NoMatch(f"edgeattn does not know its {part}")
+    x, gain, gate = walk.rows(node.inputs[0]), node.inputs[1], walk.rows(node.inputs[2])
+    width, function = walk.widths[x], attribute(node, "activation", "silu").replace("swish", "silu")
+    norm = Norm(
+        x, walk.columns(gain), width, attribute(node, "epsilon", 1e-5), False, walk.vector(gain, width)
+    )
+    return walk.emit(Elementwise(walk.emit(norm), times=walk.emit(Elementwise(gate, Activation(function)))))
+
+
+def to_length_one(walk: Walk, node: ir.Node, value: ir.Value) -> str:
+    """LpNormalization."""
+    if attribute(node, "p", 2) != 2 or (attribute(node, "axis", -1) + 1) % len(walk.facts.shape(value)):
+        raise NoMatch("only the Euclidean length of the last axis has a kernel")
+    return _divided_by_length(walk, node.inputs[0], _KEEPS_ZEROS)
+
+
 def spelled(walk: Walk, node: ir.Node) -> str | None:
     """For a Mul or a Div: the norm that it ends, if it does."""
     facts = walk.facts
     for x, other in (node.inputs, node.inputs[::-1])[: 1 + (kind(node) == "Mul")]:
-        root = _step(facts, other if kind(node) == "Div" else _inverted(facts, other), "Sqrt")
-        added = root and _step(facts, root.inputs[0], "Add")
+        root = step(facts, other if kind(node) == "Div" else _inverted(facts, other), "Sqrt")
+        added = root and step(facts, root.inputs[0], "Add")
         for variance, small in (added.inputs, added.inputs[::-1]) if added else ():
-            squared, epsilon = _squared(facts, _averaged(facts, variance)), facts.number(small)
-            if squared is None or epsilon is None:
+            if (epsilon := facts.number(small)) is None:
+                continue
+            if (summed := _squared(facts, _reduced(facts, variance, "ReduceSum"))) is uncast(facts, x):
+                return _divided_by_length(walk, summed, epsilon)
+            if (squared := _squared(facts, _reduced(facts, variance))) is None:
                 continue
             whose = _centered(facts, squared)
-            if squared is _uncast(facts, x) or (whose is not None and whose is _centered(facts, x)):
+            if squared is uncast(facts, x) or (whose is not None and whose is _centered(facts, x)):
                 name = walk.rows(squared if whose is None else whose)
                 return walk.emit(Norm(name, walk.columns(x), walk.widths[name], epsilon, whose is not None))
     return None
@@ -61,37 +89,43 @@ def emit(walk: Walk, node: ir.Node, x: str, gain: ir.Value | None, bias: ir.Valu
     )
 
 
-def _uncast(facts: Facts, value: ir.Value | None) -> ir.Value | None:
+def _divided_by_length(walk: Walk, value: ir.Value | None, epsilon: float) -> str:
+    x, size = walk.rows(value), walk.columns(value)
+    gain = walk.constants.add(np.full(walk.widths[x], size**-0.5, np.float32))
+    return walk.emit(Norm(x, size, walk.widths[x], epsilon / size, False, gain))
+
+
+def uncast(facts: Facts, value: ir.Value | None) -> ir.Value | None:
     while (node := made_by(value, "Cast")) and {facts[value].dtype, facts[node.inputs[0]].dtype} <= {*REALS}:
         value = node.inputs[0]
     return value
 
 
-def _step(facts: Facts, value: ir.Value | None, *kinds: str) -> ir.Node | None:
-    return made_by(_uncast(facts, value), *kinds)
+def step(facts: Facts, value: ir.Value | None, *kinds: str) -> ir.Node | None:
+    return made_by(uncast(facts, value), *kinds)
 
 
 def _inverted(facts: Facts, value: ir.Value | None) -> ir.Value | None:
-    node = _step(facts, value, "Div", "Reciprocal")
+    node = step(facts, value, "Div", "Reciprocal")
     return node.inputs[-1] if node and (kind(node) != "Div" or facts.number(node.inputs[0]) == 1) else None
 
 
-def _averaged(facts: Facts, value: ir.Value | None) -> ir.Value | None:
-    node = _step(facts, value, "ReduceMean")
+def _reduced(facts: Facts, value: ir.Value | None, how: str = "ReduceMean") -> ir.Value | None:
+    node = step(facts, value, how)
     if node is None or not attribute(node, "keepdims", 1):
         return None
     last = facts.ints(node, 1, "axes") in ([-1], [len(facts.shape(node.inputs[0])) - 1])
-    return _uncast(facts, node.inputs[0]) if last else None
+    return uncast(facts, node.inputs[0]) if last else None
 
 
 def _squared(facts: Facts, value: ir.Value | None) -> ir.Value | None:
-    if (node := _step(facts, value, "Pow", "Mul")) is None:
+    if (node := step(facts, value, "Pow", "Mul")) is None:
         return None
-    a, b = (_uncast(facts, each) for each in node.inputs)
+    a, b = (uncast(facts, each) for each in node.inputs)
     return a if (a is b if kind(node) == "Mul" else facts.number(b) == 2) else None
 
 
 def _centered(facts: Facts, value: ir.Value | None) -> ir.Value | None:
-    node = _step(facts, value, "Sub")
-    x = node and _uncast(facts, node.inputs[0])
-    return x if node and x is _averaged(facts, node.inputs[1]) else None
+    node = step(facts, value, "Sub")
+    x = node and uncast(facts, node.inputs[0])
+    return x if node and x is _reduced(facts, node.inputs[1]) else None

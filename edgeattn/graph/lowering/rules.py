@@ -1,14 +1,24 @@
 """The ops for each kind of node."""
 
-import itertools
-
 import numpy as np
 import onnx_ir as ir
 
-from edgeattn.graph.lowering import activations, heads, matmuls, norms, patches
+from edgeattn.graph.lowering import activations, columns, heads, matmuls, norms, patches, recurrent
 from edgeattn.graph.lowering.walk import Rule, Walk
-from edgeattn.graph.nodes import NORMS, RESHAPES, SKIP_NORMS, NoMatch, attribute, kind, optional, required
+from edgeattn.graph.nodes import (
+    CONVOLUTIONS,
+    LINEAR_ATTENTIONS,
+    NORMS,
+    RESHAPES,
+    SKIP_NORMS,
+    NoMatch,
+    attribute,
+    kind,
+    optional,
+    required,
+)
 from edgeattn.graph.shapes import permutation
+from edgeattn.graph.sizes import product
 from edgeattn.program.manifest import DOMAIN, OP
 from edgeattn.program.ops import Activation, Attend, Elementwise, Gather, Join
 
@@ -81,6 +91,8 @@ def _transpose(walk: Walk, node: ir.Node, value: ir.Value) -> str:
         return name
     if order == sorted(order):  # as with one head of keys
         return _same(walk, node, value)
+    if permutation(node, len(shape)) == [0, 2, 1] and not isinstance(shape[2], int):
+        return recurrent.transposed(walk, node.inputs[0])
     return heads.unmoved(walk, node) or _move(walk, node, value)
 
 
@@ -95,14 +107,19 @@ def _move(walk: Walk, node: ir.Node, value: ir.Value) -> str:
         axes = [axis for axis, old in enumerate(permutation(node, rank)) if axis != old]
     else:
         axes = [attribute(node, "axis", 0)]
-    if rank - 1 in (axis % rank for axis in axes):
-        if len(axes) > 1 or op in ("Gather", "Transpose"):
+    shape, axes = facts.shape(data[0]), [axis % rank for axis in axes]
+    if len(axes) == 1 and op != "Concat" and columns.are_cut(walk, data[0], axis := axes[0]):
+        size, inner = int(shape[axis]), int(product(shape[axis + 1 :]))  # type: ignore[arg-type]
+        return columns.taken(walk, node, value, walk.rows(data[0]), axis, size, inner)
+    if rank - 1 in axes:
+        if op != "Concat":
             raise NoMatch("it reorders the last axis")
-        return walk.emit(Join(_columns(walk, node, value)))
+        return walk.emit(Join(tuple((walk.whole_rows(each), 0, walk.columns(each)) for each in data)))
     if op == "Split":
         raise NoMatch("it splits the tokens")
-    if op == "Gather" and set(facts.shape(data[0])[:-2]) <= {1} and axes[0] % rank == rank - 2:
-        return walk.emit(Gather((walk.whole_rows(data[0]),), walk.host.output(required(node, 1))))
+    one_row = op == "Gather" and set(shape[: axes[0]]) <= {1} and not walk.tensors.is_constant(data[0])
+    if one_row and walk.widths[x := walk.rows(data[0])] == product(shape[axes[0] + 1 :]):
+        return walk.emit(Gather((x,), walk.host.output(required(node, 1))))
     attributes = {name: each.value for name, each in node.attributes.items()}
 
     def move(numbers: list[ir.Value]) -> ir.Value:
@@ -111,19 +128,6 @@ def _move(walk: Walk, node: ir.Node, value: ir.Value) -> str:
         return twin
 
     return walk.moved(data, move)
-
-
-def _columns(walk: Walk, node: ir.Node, value: ir.Value) -> tuple[tuple[str, int, int], ...]:
-    if kind(node) == "Concat":
-        return tuple((walk.whole_rows(each), 0, walk.columns(each)) for each in node.inputs)
-    x = walk.whole_rows(node.inputs[0])
-    if kind(node) == "Split":
-        first = sum(map(walk.columns, itertools.takewhile(lambda each: each is not value, node.outputs)))
-    elif (walk.facts.ints(node, 4, "steps") or [1]) == [1]:
-        first = slice((walk.facts.ints(node, 1, "starts") or [0])[0], None).indices(walk.widths[x])[0]
-    else:
-        raise NoMatch("it takes columns in steps")
-    return ((x, first, first + walk.columns(value)),)
 
 
 RULES: dict[str, Rule] = {
@@ -141,6 +145,10 @@ RULES: dict[str, Rule] = {
     "Transpose": _transpose,
     **dict.fromkeys(NORMS, norms.whole),
     **dict.fromkeys(SKIP_NORMS, norms.with_skip),
+    "ms.GatedRMSNorm": norms.gated,
+    "LpNormalization": norms.to_length_one,
+    **dict.fromkeys(CONVOLUTIONS, recurrent.convolution),
+    **dict.fromkeys(LINEAR_ATTENTIONS, recurrent.delta_rule),
     "Expand": lambda walk, node, value: walk.broadcast(node.inputs[0], walk.facts.shape(value)),
     f"{DOMAIN}.{OP}": _attention,
 }

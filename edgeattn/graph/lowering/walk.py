@@ -18,7 +18,7 @@ from edgeattn.graph.lowering.host import HostGraph
 from edgeattn.graph.lowering.tensors import Tensors
 from edgeattn.graph.nodes import FLOATS, WRONG_GRAPH, NoMatch, kind, label, optional, subgraphs
 from edgeattn.graph.sizes import Size, product
-from edgeattn.program.manifest import DOMAIN, Attention
+from edgeattn.program.manifest import DOMAIN, Attention, Recurrence
 from edgeattn.program.ops import Gather, Input, Op, width_of
 from edgeattn.program.weights import Constants, Matrix, TensorRef
 
@@ -43,10 +43,11 @@ class Walk:
         host: HostGraph,
         constants: Constants,
         attentions: Sequence[Attention],
+        states: Sequence[Recurrence],
         rules: Mapping[str, Rule],
     ) -> None:
         self.builder, self.facts, self.host = builder, builder.facts, host
-        self.constants, self.attentions = constants, attentions
+        self.constants, self.attentions, self.states = constants, attentions, states
         self.ops: dict[str, Op] = {}
         self.widths: dict[str, int] = {}
         graphs = dict.fromkeys([self.facts.source.model.graph, builder.graph])
@@ -87,6 +88,17 @@ class Walk:
             yield
         finally:
             self._names = known
+
+    @contextmanager
+    def blaming(self, node: ir.Node) -> Iterator[None]:
+        """For what goes wrong inside, unless an earlier node is already named."""
+        try:
+            yield
+        except _Named:
+            raise
+        except WRONG_GRAPH as error:
+            why = error if isinstance(error, NoMatch) else "its inputs and attributes do not fit together"
+            raise _Named(f"{node.op_type} {label(node)!r} is in the way: {why}") from error
 
     def whole_rows(self, value: ir.Value | None) -> str:
         """`rows`, for a node that needs the last axis to be all of a row."""
@@ -152,18 +164,13 @@ class Walk:
             return self.moved([value], lambda numbers: numbers[0])
         if node is None or not self.on_device(value):
             return self.emit(Input(self.host.output(value), self.columns(value)))
-        try:
+        with self.blaming(node):
             if kind(node) not in self._rules:
                 raise NoMatch("there is no kernel for it")
             name = self._rules[kind(node)](self, node, value)
             if self.facts[value].dtype not in REALS:
                 raise NoMatch("its result is not of floats")
             return name
-        except _Named:
-            raise
-        except WRONG_GRAPH as error:
-            why = error if isinstance(error, NoMatch) else "its inputs and attributes do not fit together"
-            raise _Named(f"{node.op_type} {label(node)!r} is in the way: {why}") from error
 
     def _runs_on_device(self, node: ir.Node) -> bool:
         if node.domain == DOMAIN or subgraphs(node) or any(each in self._on_device for each in node.inputs):
