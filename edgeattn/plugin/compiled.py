@@ -4,6 +4,7 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar, cast
@@ -18,6 +19,7 @@ from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import Attention
 from edgeattn.program.ops import Attend, Program, Recurrent, Routine
 from edgeattn.program.padding import require_right_padding
+from edgeattn.program.tables import DiskTables
 from edgeattn.program.weights import Files
 
 T = TypeVar("T")
@@ -113,15 +115,18 @@ class CompiledProgram:
         if self._recurs and not isinstance(choice.backend, KeepsStates):
             raise Unsupported(f"backend {choice.name} keeps no recurrent state")
         self.groups = [_groups(each, attentions, specs) for each in program.routines]
-        self._executable = choice.backend.compile(program, files, specs, allocators, choice.target)
+        with ExitStack() as stack:
+            self._tables = tables = stack.enter_context(closing(DiskTables(program, files)))
+            self._executable = choice.backend.compile(tables.program, files, specs, allocators, choice.target)
+            stack.callback(self._executable.close)
+            self.close = weakref.finalize(self, stack.pop_all().close)
+        self.close.atexit = False
         self.weight_nbytes: int | None = getattr(self._executable, "weight_nbytes", None)
         """What a step reads of the weights, if the backend holds them otherwise than the files do."""
-        self.close = weakref.finalize(self, self._executable.close)
-        self.close.atexit = False
 
     def run(self, routine: int, inputs: Mapping[str, Array], step: Stepping) -> dict[str, Array]:
         """The routine's outputs, as float32 (rows, columns)."""
-        attendings = []
+        inputs, attendings = self._tables.with_rows(routine, inputs), []
         for group in self.groups[routine]:
             pool, _, plan = step.place(group.attention.layer)
             if not group.numbers:

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,12 +46,12 @@ class Files(NamedTuple):
 
     def size(self, file: str) -> int:
         """In bytes. `file` is as in TensorRef."""
-        with self._errors(file):
+        with self.errors(file):
             return (self.folder / file).stat().st_size if file else len(self.constants)
 
     def read(self, stored: TensorRef) -> Array:
         """From a file it is a copy, which no later change to the file can touch."""
-        with self._errors(stored.file):
+        with self.errors(stored.file):
             if not stored.file:
                 _require_within(stored, len(self.constants))
                 view: Array = np.ndarray(stored.shape, stored.dtype, self.constants, stored.offset)
@@ -68,11 +68,12 @@ class Files(NamedTuple):
         """For reading a few columns: only what is looked at becomes resident, as long as the array lives."""
         if not stored.file:
             return self.read(stored)
-        with self._errors(stored.file):
+        with self.errors(stored.file):
             return np.memmap(self.folder / stored.file, stored.dtype, "r", stored.offset, stored.shape)
 
     @contextmanager
-    def _errors(self, file: str) -> Iterator[None]:
+    def errors(self, file: str) -> Iterator[None]:
+        """Around reading it."""
         try:
             if file and file not in self.names:
                 raise ValueError("it is not one of the model's files")
@@ -166,17 +167,20 @@ class Matrix:
         )
 
     def load(self, files: Files) -> Rows:
-        own = (self.first, self.end)
         if self.transposed:
             return Rows(files.map(self.values).T[self.first : self.end])
-        values = files.read(self.values.rows(*own))
+        return self.rows_from(lambda stored: files.read(stored.rows(self.first, self.end)))
+
+    def rows_from(self, read: Callable[[TensorRef], Array]) -> Rows:
+        """`read` gives the same rows of each of its tensors."""
+        values = read(self.values)
         if (blocks := self.blocks) is None:
             return Rows(values)
-        scales = files.read(blocks.scales.rows(*own)).astype(np.float32, copy=False)
+        scales = read(blocks.scales).astype(np.float32, copy=False)
         if isinstance(blocks.zeros, int):
             zeros: Array = np.full(scales.shape, blocks.zeros, np.uint8)
         else:
-            zeros = _unpacked(files.read(blocks.zeros.rows(*own)), blocks.bits)[:, : scales.shape[1]]
+            zeros = _unpacked(read(blocks.zeros), blocks.bits)[:, : scales.shape[1]]
         if blocks.signed:  # flipping the sign bit adds the same to a code and to its zero
             values = values ^ (0x88 if blocks.bits == 4 else 0x80)
             zeros = zeros ^ (1 << blocks.bits - 1)
@@ -184,13 +188,18 @@ class Matrix:
 
     def dense(self, files: Files) -> Array:
         """float64 (outputs, inputs)."""
-        values, scales, zeros = self.load(files)
+        return self.dequantized(self.load(files), np.float64)
+
+    def dequantized(self, rows: Rows, dtype: type[np.floating]) -> Array:
+        """(rows, inputs)."""
+        values, scales, zeros = rows
         if scales is None or zeros is None:
-            return values.astype(np.float64)
-        bits, size = self.format
-        block = np.arange(self.inputs) // size
-        codes = _unpacked(values, bits)[:, : self.inputs].astype(np.float64)
-        return np.asarray((codes - zeros[:, block]) * scales[:, block])
+            return values.astype(dtype)
+        size = min(self.format.block, self.inputs)
+        weights = _unpacked(values, self.format.bits)[:, : self.inputs].astype(dtype)
+        weights -= zeros.repeat(size, axis=1)[:, : self.inputs]
+        weights *= scales.repeat(size, axis=1)[:, : self.inputs]
+        return weights
 
 
 class Constants:
@@ -226,4 +235,7 @@ def _require_within(stored: TensorRef, size: int) -> None:
 
 
 def _unpacked(codes: Array, bits: int) -> Array:
-    return codes if bits == 8 else np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), -1)
+    if bits == 8:
+        return codes
+    wide = codes.astype("<u2", order="C")
+    return np.asarray((wide | wide << 4) & 0x0F0F, "<u2").view(np.uint8)

@@ -12,7 +12,8 @@ from edgeattn.op import Array, AttentionSpec
 from edgeattn.plugin import Allocator, StepPlan, native
 from edgeattn.plugin.compiling import Attending
 from edgeattn.plugin.states import HostStates, Recurring
-from edgeattn.program.ops import Attend, Gather, Input, Program, Recurrent, Routine, require_weights, widths
+from edgeattn.program.given import checked_indices, given_to
+from edgeattn.program.ops import Attend, Gather, Program, Recurrent, Routine, require_weights, widths
 from edgeattn.program.weights import Files
 from edgeattn_cpu import library, transitions
 from edgeattn_cpu.arena import ArenaPlan
@@ -149,13 +150,13 @@ class _EncodedRoutine:
         recurring: Recurring | None,
         seconds: dict[str, float] | None,
     ) -> dict[str, Array]:
-        arrays = [_given(op, host) for op in self._plan.given.values()]
+        arrays = [given_to(op, host) for op in self._plan.given.values()]
         counts = list(map(len, arrays))
         kept = []
         for count, rows, sources in self._tables:
             for source in sources:
                 rows += counts[source]
-            kept.append(indices := _checked_indices(arrays[count], rows))
+            kept.append(indices := array("q", checked_indices(arrays[count], rows)))
             self._buffers[count] = indices.buffer_info()[0]
         calls = self._enter(attendings, counts)
         if self._recurrent:
@@ -262,25 +263,3 @@ def _serves(bound: _Bound, op: Attend, layer: int, spec: AttentionSpec) -> bool:
     sizes = {(x.kv_heads, x.head_dim, x.value_dim) for x in (spec, bound.spec, layout)}
     alike = len(sizes) == 1 and (spec.heads, op.shared) == (bound.spec.heads, bound.shared)
     return alike and 0 <= layer < layout.layers
-
-
-def _given(op: Input | Gather, host: Mapping[str, Array]) -> Array:
-    """float32 (rows, width) for an Input, and integers (rows,) for a Gather."""
-    name = op.name if isinstance(op, Input) else op.indices
-    if (x := host.get(name)) is None:
-        raise BadInput(f"the model's program reads {name!r}, which nothing gives: prepare the model again")
-    if isinstance(op, Gather) and x.dtype.kind in "iu":
-        return x.ravel()
-    if isinstance(op, Input) and x.dtype.kind in "fiub" and not x.size % op.width:
-        return np.require(x, np.float32, ("C", "A")).reshape(-1, op.width)
-    wanted = f"rows of {op.width} numbers" if isinstance(op, Input) else "indices"
-    raise BadInput(f"the inputs do not fit the model: {name!r} is {x.dtype} {x.shape}, and not {wanted}")
-
-
-def _checked_indices(given: Array, rows: int) -> "array[int]":
-    """As int64, in memory of our own. As in ONNX, a negative one counts from the end."""
-    indices = given.tolist()
-    for index in indices:
-        if not -rows <= index < rows:
-            raise BadInput(f"the index {index} is outside a table of the model that has {rows} rows")
-    return array("q", [index % rows for index in indices])
