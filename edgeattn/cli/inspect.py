@@ -16,8 +16,7 @@ def command(model: str, weights: str | None, as_json: bool) -> None:
 
     MODEL is an .onnx file, a folder or a hub name.
     """
-    from edgeattn.graph import fuse_model
-    from edgeattn.graph.inspection import describe, inspect
+    from edgeattn.graph.inspection import describe, inspect, manifest_of
     from edgeattn.plugin.memory import format_bytes
     from edgeattn.text.folder import TextFiles
     from edgeattn_models.loading.find import find
@@ -25,11 +24,11 @@ def command(model: str, weights: str | None, as_json: bool) -> None:
 
     model_files = find(model, weights, progress=True)
     with ProgressBar() as bar, model_files.snapshot.unchanged():
-        if isinstance(model_files, SourceModel):  # it need not be a decoder
-            fused = fuse_model(model_files.onnx(bar)[0], lowers=True)
+        if isinstance(model_files, SourceModel):
+            manifest = manifest_of(model_files.onnx(bar)[0])
         else:
-            fused = model_files.read(bar).fused
-        found = inspect(fused.manifest, TextFiles(model_files.folder).config)
+            manifest = model_files.read(bar).fused.manifest
+        found = inspect(manifest, TextFiles(model_files.folder).config)
     if as_json:
         say_json(asdict(found))
         return
@@ -40,6 +39,8 @@ def command(model: str, weights: str | None, as_json: bool) -> None:
     say(f"{len(found.fused)} of {len(found.fused) + len(found.left)} attentions fused")
     if sizes := found.cache_bytes_per_token:
         say(f"cache per token: {', '.join(f'{format_bytes(size)} in {kv}' for kv, size in sizes.items())}")
+    if found.state_bytes:
+        say(f"recurrent state per sequence: {format_bytes(found.state_bytes)}")
     if found.context_length is not None:
         say(f"context: {found.context_length} tokens")
     say(

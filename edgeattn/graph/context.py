@@ -10,6 +10,7 @@ from edgeattn.program.manifest import INPUT_IDS, POSITION_IDS, POSITIONS
 
 # Where each op has its table and the positions.
 _LOOKUPS = {"Gather": (0, 1), "RotaryEmbedding": (1, 3), "ms.RotaryEmbedding": (2, 1)}
+_LOOKUPS["ms.MRotaryEmbedding"] = (2, 1)
 
 
 def context_length(facts: Facts, ports: Ports) -> int | None:

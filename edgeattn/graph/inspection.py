@@ -2,9 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from edgeattn.errors import BadInput, Unsupported
+from edgeattn.graph import fuse_model
 from edgeattn.op import KV_TYPES
 from edgeattn.plugin import PageLayout
 from edgeattn.program.manifest import Attention, Left, Manifest
@@ -20,6 +24,21 @@ class Inspection:
     warnings: tuple[str, ...]
     obstacle: str | None
     """What keeps a GPU from running the whole model."""
+    state_bytes: int = 0
+    """What each sequence keeps for the recurrent layers, whatever its length."""
+
+
+def manifest_of(path: Path) -> Manifest:
+    """As the stand-in session fuses the model, unless `load` makes more of it."""
+    manifest = fuse_model(path, lowers=True).manifest
+    if manifest.obstacle is not None:
+        from edgeattn.graph import decoder, source
+
+        with suppress(BadInput, Unsupported), source.refusing(path):  # it need not be a decoder
+            other = decoder.fuse(path).manifest
+            if other.obstacle is None or (other.generation and other.generation.states):
+                return other
+    return manifest
 
 
 def inspect(manifest: Manifest, config: Mapping[str, Any]) -> Inspection:
@@ -29,9 +48,10 @@ def inspect(manifest: Manifest, config: Mapping[str, Any]) -> Inspection:
         kv: sum(_bytes_per_token(each, kv) for each in growing) for kv in KV_TYPES if growing
     }
     warnings = contradictions(manifest, config)
-    return Inspection(
-        manifest.attentions, manifest.left, nbytes, manifest.context_length, warnings, manifest.obstacle
-    )
+    states = manifest.generation.states if manifest.generation else ()
+    state_bytes = sum(4 * math.prod(each.shape) for each in states)
+    context, obstacle = manifest.context_length, manifest.obstacle
+    return Inspection(manifest.attentions, manifest.left, nbytes, context, warnings, obstacle, state_bytes)
 
 
 def contradictions(manifest: Manifest, config: Mapping[str, Any]) -> tuple[str, ...]:
@@ -54,6 +74,7 @@ def describe(attention: Attention) -> str:
         attention.rope_dim and f"RoPE on {attention.rope_dim}{' interleaved' * attention.interleaved}",
         {"padding": "padding", "tensor": "mask tensor"}.get(attention.mask),
         (attention.past or attention.present) and "cached",
+        attention.shared and "shares an earlier layer's keys",
     ]
     return ", ".join(part for part in parts if isinstance(part, str))
 
@@ -62,7 +83,8 @@ def _growing(manifest: Manifest) -> list[Attention]:
     return [
         each
         for each in manifest.attentions
-        if manifest.generation or manifest.caches[each.cache].kind in ("growing", "packed")
+        if not each.shared
+        and (manifest.generation or manifest.caches[each.cache].kind in ("growing", "packed"))
     ]
 
 

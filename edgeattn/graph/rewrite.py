@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from edgeattn.errors import BadInput
-from edgeattn.graph import rope, splice, tidy
+from edgeattn.graph import rope, sharing, splice, tidy
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.context import context_length, vocabulary
 from edgeattn.graph.facts import Fact, Facts, is_named
@@ -45,6 +45,7 @@ class Rewrite:
         self.notes = Notes()
         self._generating = generating
         self._groups: dict[Hashable, _Group] = {}
+        self._sources: dict[Hashable, Attention] = {}
 
     def analyse(self) -> None:
         self._analyse(self.builder)
@@ -100,6 +101,7 @@ class Rewrite:
             if self.facts.opset >= _OLDEST_OPSET:
                 with suppress(*WRONG_GRAPH):
                     tidy.simplify(builder, node)
+                    sharing.bring_source_keys(builder, node)
 
     def _inside(self, node: ir.Node) -> Iterator[Builder]:
         for graph in subgraphs(node):
@@ -146,6 +148,12 @@ class Rewrite:
             found = replace(found, rope_switches=rope.switches(self.facts, site.angles[0]))
         found.spec("float32")
         splice.splice(builder, site, len(self.attentions))
+        keys = sharing.keys_of(site)
+        if (source := self._sources.get(keys)) and sharing.can_share(found, source):
+            self.attentions.append(
+                replace(found, shared=True, past=None, cache=source.cache, layer=source.layer)
+            )
+            return
 
         # Scratch is planned anew when sizes change, so sizes that are not known to agree may share it.
         sizes = [None if cache.kind == "scratch" and not is_named(size) else size for size in site.sizes]
@@ -157,6 +165,7 @@ class Rewrite:
             self._generating or key, _Group(len(self._groups), cache, builder.graph)
         )
         self.attentions.append(replace(found, cache=group.index, layer=group.layers))
+        self._sources.setdefault(keys, self.attentions[-1])
         group.layers += self._generating or cache.kind != "scratch"
 
 

@@ -1,5 +1,6 @@
 """Made-up feeds for a model that is known only by its inputs."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +9,10 @@ import numpy as np
 from edgeattn.errors import Unsupported
 from edgeattn.op import Array
 from edgeattn.ort.feeds import numpy_type
-from edgeattn.program.manifest import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, Manifest, Port
+from edgeattn.program.manifest import ATTENTION_MASK, INPUT_IDS, LOGITS_TO_KEEP, POSITION_IDS, Manifest, Port
 
 _LOW_IDS = 100  # every vocabulary has so many
+_STATE = re.compile("^(past|present)(_key_values?|_kv)?")  # what follows is the same in both names
 
 
 class Probe:
@@ -20,6 +22,7 @@ class Probe:
         self._session, self._manifest = session, manifest
         self._ids = np.empty((1, 0), np.int64)
         self._feeds = made_up_feeds(manifest, config, tokens)
+        self._lists_tokens = {port.name for port in manifest.inputs if _lists_tokens(port)}
         self.has_past = any(name.startswith("past") for name in self._feeds)
 
     def step(self, ids: Array | None) -> dict[str, Array]:
@@ -28,10 +31,10 @@ class Probe:
             self._advance(ids)
         names = [port.name for port in self._manifest.outputs]
         outputs = dict(zip(names, self._session.run(None, self._feeds), strict=True))
-        pasts = {name.partition(".")[2]: name for name in self._feeds if name.startswith("past")}
+        pasts = {_STATE.sub("", name): name for name in self._feeds if name.startswith("past")}
         for name in names:
             if name.startswith("present") and len(present := outputs.pop(name)):
-                self._feeds.update({pasts[key]: present for key in [name.partition(".")[2]] if key in pasts})
+                self._feeds.update({pasts[key]: present for key in [_STATE.sub("", name)] if key in pasts})
         return outputs
 
     def _advance(self, ids: Array) -> None:
@@ -45,6 +48,9 @@ class Probe:
             "cache_position": positions,
             "use_cache_branch": np.array([seen > 0]),
         }
+        if (rows := self._feeds.get(POSITION_IDS)) is not None and rows.ndim == 3:  # time, height and width
+            known[POSITION_IDS] = np.tile(positions, (len(rows), 1, 1))
+        known |= {x: np.arange(len(positions)) for x in self._lists_tokens}
         self._feeds.update(
             {name: x.astype(self._feeds[name].dtype) for name, x in known.items() if name in self._feeds}
         )
@@ -69,9 +75,15 @@ def _made_up(port: Port, manifest: Manifest, config: Mapping[str, Any], tokens: 
         return np.full(shape, dtype.kind in "iu" or port.name == ATTENTION_MASK, dtype)
     if port.name.endswith(INPUT_IDS):
         return rng.integers(manifest.vocabulary or _LOW_IDS, size=shape).astype(dtype)  # type: ignore[no-any-return]
-    if port.name == POSITION_IDS:
+    if port.name in (POSITION_IDS, "cache_position") or _lists_tokens(port):
         return np.broadcast_to(np.arange(shape[-1], dtype=dtype), shape).copy()
-    return np.zeros(shape, dtype) if dtype.kind in "iub" else rng.standard_normal(shape).astype(dtype)
+    is_zero = dtype.kind in "iub" or (port.name.startswith("past") and "encoder" not in port.name)
+    return np.zeros(shape, dtype) if is_zero else rng.standard_normal(shape).astype(dtype)
+
+
+def _lists_tokens(port: Port) -> bool:
+    """The other way to say which logits to keep is a count, where 0 means all."""
+    return port.name in LOGITS_TO_KEEP and port.shape not in ((), (1,))
 
 
 def _usual_sizes(port: Port, manifest: Manifest, config: Mapping[str, Any], tokens: int) -> dict[int, int]:
@@ -82,6 +94,8 @@ def _usual_sizes(port: Port, manifest: Manifest, config: Mapping[str, Any], toke
             if port.name in (each.past or ()):
                 sizes.update({1: each.kv_heads, 3: each.head_dim})
                 sizes[2] = each.window if each.evicts else sizes[2]
+    elif port.name == POSITION_IDS and len(port.shape or ()) == 3:
+        sizes = {0: 3, 1: 1}
     elif port.name == "pixel_values":
         side = config.get("image_size", 224)
         sizes.update({1: config.get("num_channels", 3), 2: side, 3: side})

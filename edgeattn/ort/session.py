@@ -302,6 +302,7 @@ def _caches(
     caches: list[ScratchPages | Kept] = []
     factors = stored_factors(manifest, specs)
     learns = manifest.smoothing is None and any(each.kv == "int8" for each in specs)
+    learns &= not any(each.shared for each in manifest.attentions)  # a layer can learn only once in a step
     managers: dict[tuple[object, ...], RuntimeManager] = {}
     for number, (cache, planned) in enumerate(zip(manifest.caches, bridge.planned, strict=True)):
         members = {index: each for index, each in enumerate(manifest.attentions) if each.cache == number}
@@ -312,19 +313,18 @@ def _caches(
                 bridge.bind(index, scratch.pool, 0)
             continue
         # The two branches of a merged decoder share managers, so that one takes the other's handles.
-        key = (cache.store, len(members), spec.kv_heads, spec.head_dim, spec.value_dim, spec.kv)
+        layers = {each.layer: index for index, each in members.items() if not each.shared}
+        key = (cache.store, len(layers), spec.kv_heads, spec.head_dim, spec.value_dim, spec.kv)
         if key not in managers:
             managers[key] = RuntimeManager(
-                layers=len(members),
+                layers=len(layers),
                 kv_heads=spec.kv_heads,
                 head_dim=spec.head_dim,
                 value_dim=spec.value_dim,
                 kv=spec.kv,
                 backend=choice.name,
                 threads=choice.target.threads,
-                factors=None
-                if learns
-                else [factors[index] for index in sorted(members, key=lambda at: members[at].layer)],
+                factors=None if learns else [factors[layers[layer]] for layer in sorted(layers)],
             )
         caches.append(Kept(cache, list(members.values()), spec, managers[key], planned, learns))
         for index, each in members.items():

@@ -25,10 +25,14 @@ Span: TypeAlias = tuple[int, int, bool]
 
 @dataclass(frozen=True)
 class Indices:
-    """int64: each token's id, each token's position, or the rows whose logits are wanted, plus `offset`."""
+    """int64: each token's id, each token's position, or the rows whose logits are wanted.
+
+    It is divided by `divisor` and rounded down, and `offset` is added.
+    """
 
     source: Literal["ids", "positions", "rows"]
     offset: int = 0
+    divisor: int = 1
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class Feeder:
 
     def __init__(self, feeds: Feeds, files: Files) -> None:
         check_feeds(feeds, files)
-        self._indices = [(name, each.source, each.offset) for name, each in feeds.indices.items()]
+        self._indices = [(name, x.source, x.offset, x.divisor) for name, x in feeds.indices.items()]
         self._needs_positions = any(each.source == "positions" for each in feeds.indices.values())
         self._names = tuple(feeds.angles)
         sides = [[side[name] for name in self._names] for side in (feeds.angles, feeds.angles | feeds.beyond)]
@@ -103,8 +107,8 @@ class Feeder:
         sources = {"ids": ids, "rows": rows}
         if self._needs_positions:
             sources["positions"] = np.concatenate([np.arange(at, at + size) for at, size, _ in spans])
-        for name, source, offset in self._indices:
-            fed[name] = sources[source] + offset if offset else sources[source]
+        for name, source, offset, divisor in self._indices:
+            fed[name] = sources[source] // divisor + offset if offset or divisor > 1 else sources[source]
         return fed
 
     def _pieces(self, first: int, count: int, beyond: bool) -> Iterator[list[Array]]:
@@ -140,7 +144,7 @@ def check_feeds(feeds: Feeds, files: Files) -> None:
     tables = [each.cells for each in _tables(feeds)]
     pairs = {name: _pairs(each) for name, each in feeds.angles.items()}
     right = len(feeds.indices) + len(pairs) <= _MOST_FEEDS and not feeds.indices.keys() & pairs.keys()
-    right &= all(abs(each.offset) <= _LARGEST for each in feeds.indices.values())
+    right &= all(abs(x.offset) <= _LARGEST and 0 < x.divisor <= _LARGEST for x in feeds.indices.values())
     right &= all(0 < count <= MAX_DIM // 2 for count in pairs.values())
     right &= all(_pairs(each) == pairs.get(name) for name, each in feeds.beyond.items())
     if not right or sum(x.nbytes for x in tables) > 2 * sum(map(files.size, {x.file for x in tables})):

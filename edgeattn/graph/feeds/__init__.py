@@ -92,7 +92,7 @@ def _row(value: Value) -> list[Any]:
 def _indices(value: Value) -> Indices:
     match _row(value):
         case [terms.Index() as index] if (index.source == "rows") == (value.count == "rows"):
-            return Indices(index.source, index.offset)
+            return Indices(index.source, index.offset, index.divisor)
     raise ValueError("it is no input plus an offset")
 
 

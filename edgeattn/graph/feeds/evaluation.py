@@ -270,6 +270,7 @@ def _gather(node: Node, x: Value, indices: Value) -> Value:
 def _look_up(table: Value, indices: Value, axis: int) -> Value:
     def cell(index: Any, column: int) -> terms.Cell | None:
         by_position = isinstance(index, terms.Index) and index.source == "positions" and index.offset >= 0
+        by_position = by_position and index.divisor == 1
         return terms.Cell(table.elements, table.stored, index.offset, column) if by_position else None
 
     _require_small(indices.elements.size, width := table.elements.shape[1])

@@ -17,11 +17,12 @@ _WIDE_FLOATS = ("float32", "float64")
 
 @dataclass(frozen=True)
 class Index:
-    """An integer input plus `offset`. The input is from 0 to `most`."""
+    """An integer input // `divisor` + `offset`. The input is from 0 to `most`."""
 
     source: Literal["ids", "positions", "rows"]
     most: float = math.inf
     offset: int = 0
+    divisor: int = 1
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def cast(x: Any, dtype: str) -> Any:
     match x:
         case Index() if dtype in _INTEGERS:
             return x
-        case Index(source="positions", offset=0) if dtype in _WIDE_FLOATS:
+        case Index(source="positions", offset=0, divisor=1) if dtype in _WIDE_FLOATS:
             return Angle(1.0, rounds=dtype == "float32")
         case Length() if dtype in _INTEGERS + _WIDE_FLOATS:
             return x
@@ -94,6 +95,8 @@ def multiply(a: Any, b: Any, dtype: str) -> Any:
 
 
 def divide(a: Any, b: Any, dtype: str) -> Any:
+    if isinstance(a, Index) and not a.offset and isinstance(b, int) and b > 0:
+        return replace(a, divisor=a.divisor * b)
     return multiply(a, 1 / b, dtype) if isinstance(b, float) and _is_power_of_two(b) else None
 
 
@@ -125,7 +128,7 @@ def _bounds(x: Any) -> tuple[float, float]:
     match x:
         case int() | float():
             return x, x
-        case Index():
+        case Index(divisor=1):
             return x.offset, x.most + x.offset
         case Length():
             return x.least, x.most

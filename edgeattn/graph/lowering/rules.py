@@ -70,13 +70,16 @@ def _attention(walk: Walk, node: ir.Node, value: ir.Value) -> str:
         raise NoMatch("it attends to other tokens than its queries'")
     sizes = [attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim]
     sizes.append(attention.kv_heads * attention.value_dim)
-    parts = [walk.rows(each) for each in ((q,) if attention.packed else (q, k, v))]
-    if [walk.widths[each] for each in parts] != ([sum(sizes)] if attention.packed else sizes):
+    sizes = [sum(sizes)] if attention.packed else sizes[:1] if attention.shared else sizes
+    parts = [walk.rows(each) for each in (q, k, v)[: len(sizes)]]
+    if [walk.widths[each] for each in parts] != sizes:
         raise NoMatch("its heads do not lie side by side")
-    x = parts[0] if attention.packed else walk.emit(Join(tuple((x, 0, walk.widths[x]) for x in parts)))
+    x = parts[0] if len(parts) == 1 else walk.emit(Join(tuple((x, 0, walk.widths[x]) for x in parts)))
     named = [None if each is None else walk.host.output(each) for each in (mask or bias, cos, sin)]
     angles = (named[1], named[2]) if named[1] and named[2] else None
-    return walk.emit(Attend(x, index, named[0], angles), attention.heads * attention.value_dim)
+    return walk.emit(
+        Attend(x, index, named[0], angles, attention.shared), attention.heads * attention.value_dim
+    )
 
 
 def _gather(walk: Walk, node: ir.Node, value: ir.Value) -> str:
