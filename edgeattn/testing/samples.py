@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ from edgeattn.program.weights import Blocks, Constants, Files, Matrix, TensorRef
 
 
 class Sample:
-    """Weights in one format, and the ops that read them. Its attentions differ only in their window."""
+    """Weights in one format, and the ops that read them. It has an attention for each of `windows`."""
 
     spec = AttentionSpec(4, 2, 10, 5, 0.3, causal=True)
     windows: tuple[int | None, ...] = (None,)
@@ -45,6 +46,10 @@ class Sample:
     def program(self, outputs: Iterable[str] = ("head",)) -> Program:
         named = {name: Output(name, "float32", None) for name in outputs}
         return Program((Routine(self.ops, named, TensorRef("", 0, "uint8", (0,))),))
+
+    @property
+    def specs(self) -> list[AttentionSpec]:
+        return [replace(self.spec, window=window) for window in self.windows]
 
     @property
     def recurrent(self) -> dict[str, Recurrent]:
@@ -158,34 +163,88 @@ class RecurrentOps(Sample):
         return name
 
 
-class SmallLlama(Sample):
-    """Three layers, one with a window, and a tied head. The host gives "ids", and the "rows" of logits."""
+class SmallDecoder(Sample):
+    """Layers between an embedding and its tied head. The host gives "ids", and the "rows" of logits."""
 
     spec = AttentionSpec(4, 2, 32, 32, 32**-0.5, causal=True)
-    windows = (None, 37, None)
     rope = Rope.from_theta(32)
-    vocab_size = 101
+    vocab_size, hidden = 101, 72
 
     def __init__(self, bits: int, *, zeros: bool = True, quantizes: bool = False, seed: int = 0) -> None:
         super().__init__(bits, zeros=zeros, quantizes=quantizes, seed=seed)
-        hidden, wide, spec, matrix = 72, 100, self.spec, self.matrix
-        table = matrix(self.vocab_size, hidden)
+        table = self.matrix(self.vocab_size, self.hidden)
+        self.ops = {"embedding": Gather((table,), "ids")}
+        self.ops["last"] = Gather((self.layers("embedding"),), "rows")
+        self.ops["head"] = self.normed("last", table)
 
-        def normed(x: str, *matrices: Matrix, gate: Activation | None = None) -> MatMul:
-            return MatMul(x, matrices, 1e-5, self.vector(hidden), None, gate, bool(gate), None, quantizes)
-
-        def added(x: str, inputs: int, residual: str) -> MatMul:
-            return MatMul(x, (matrix(hidden, inputs),), residual=residual, quantizes_activations=quantizes)
-
-        x = "embedding"
-        self.ops = {x: Gather((table,), "ids")}
+    def layers(self, x: str) -> str:
+        """Add their ops, and return the last one's name."""
         for layer in range(len(self.windows)):
-            qkv, attend, out, gate, down = (f"{op}{layer}" for op in ("qkv", "attend", "out", "gate", "down"))
-            heads = (spec.heads, spec.kv_heads, spec.kv_heads)
-            self.ops[qkv] = normed(x, *(matrix(count * spec.head_dim, hidden) for count in heads))
-            self.ops[attend] = Attend(qkv, layer)
-            self.ops[out] = added(attend, spec.heads * spec.value_dim, x)
-            self.ops[gate] = normed(out, matrix(wide, hidden), matrix(wide, hidden), gate=Activation("silu"))
-            self.ops[down], x = added(gate, wide, out), down
-        self.ops["last"] = Gather((x,), "rows")
-        self.ops["head"] = normed("last", table)
+            x = self.feed_forward(self.attention(x, layer), layer)
+        return x
+
+    def attention(self, x: str, index: int, *, shared: bool = False) -> str:
+        spec, (qkv, attend, out) = self.specs[index], (f"{op}{index}" for op in ("qkv", "attend", "out"))
+        heads = (spec.heads,) if shared else (spec.heads, spec.kv_heads, spec.kv_heads)
+        self.ops[qkv] = self.normed(x, *(self.matrix(count * spec.head_dim, self.hidden) for count in heads))
+        self.ops[attend] = Attend(qkv, index, shared=shared)
+        self.ops[out] = self.added(attend, spec.heads * spec.value_dim, x)
+        return out
+
+    def feed_forward(self, x: str, layer: int, wide: int = 100) -> str:
+        halves = self.matrix(wide, self.hidden), self.matrix(wide, self.hidden)
+        self.ops[f"gate{layer}"] = self.normed(x, *halves, gate=Activation("silu"))
+        self.ops[f"down{layer}"] = self.added(f"gate{layer}", wide, x)
+        return f"down{layer}"
+
+    def normed(self, x: str, *matrices: Matrix, gate: Activation | None = None) -> MatMul:
+        return MatMul(
+            x, matrices, 1e-5, self.vector(self.hidden), None, gate, bool(gate), None, self.quantizes
+        )
+
+    def added(self, x: str, inputs: int, residual: str) -> MatMul:
+        matrix = self.matrix(self.hidden, inputs)
+        return MatMul(x, (matrix,), residual=residual, quantizes_activations=self.quantizes)
+
+
+class SmallLlama(SmallDecoder):
+    """Three layers, one with a window."""
+
+    windows = (None, 37, None)
+
+
+class SmallHybrid(SmallDecoder):
+    """A delta net as in Qwen3.5, an attention, and a convolution as in LFM2."""
+
+    def layers(self, x: str) -> str:
+        ops, hidden, qkv, values = self.ops, self.hidden, 2 * 2 * 24 + 4 * 20, 4 * 20
+        ops["projected"] = self.normed(x, self.matrix(qkv, hidden))
+        ops["convolved"] = self.convolve("projected", 4, qkv, 0)
+        ops["gates"] = self.normed(x, self.matrix(4, hidden), self.matrix(4, hidden))
+        ops["delta"] = self.delta_rule("convolved", "gates", (2, 4, 24, 20), 1)
+        ops["delta out"] = self.added("delta", values, x)
+        x = self.attention("delta out", 0)
+        ops["short"] = self.convolve(x, 3, hidden, 2, plain=True)
+        ops["short out"] = self.added("short", hidden, x)
+        return self.feed_forward("short out", 0)
+
+
+class SmallSharing(SmallDecoder):
+    """As in Gemma 4: heads are larger where there is no window, and the last two layers have no keys."""
+
+    windows = (37, 37, None, 37, None)
+    rope = Rope.from_theta(16)
+
+    def __init__(self, local_dim: int, global_dim: int, seed: int = 0) -> None:
+        self._dims = [local_dim if window else global_dim for window in self.windows]
+        super().__init__(32, seed=seed)
+
+    @property
+    def specs(self) -> list[AttentionSpec]:
+        pairs = zip(self._dims, self.windows, strict=True)
+        return [AttentionSpec(3, 1, dim, dim, dim**-0.5, causal=True, window=window) for dim, window in pairs]
+
+    def layers(self, x: str) -> str:
+        for index in range(len(self.windows)):
+            x = self.attention(x, index, shared=index >= 3)
+        return self.feed_forward(x, 0)

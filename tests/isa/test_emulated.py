@@ -40,6 +40,7 @@ SAMPLE = [
     "programs/every_op-int4+quantized/",
     "programs/every_op-int8+zeros/",
     "programs/decoder-int4+quantized/int8",
+    "programs/recurrent_ops/",
 ]
 
 

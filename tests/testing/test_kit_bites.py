@@ -10,7 +10,8 @@ import pytest
 from edgeattn import testing
 from edgeattn.op.reference import LIMITS
 from edgeattn.plugin.simple import HostPool
-from edgeattn.program.ops import MatMul, Norm
+from edgeattn.plugin.states import NO_SLOT
+from edgeattn.program.ops import DeltaRule, MatMul, Norm
 from edgeattn.testing import compare
 from planted import miscompiling, planted
 
@@ -160,15 +161,21 @@ class Wrapped:
 
 
 class IgnoresRope(Wrapped):
-    def run(self, routine, host, attendings):
+    def run(self, routine, host, attendings, *recurring):
         unturned = [replace(each, spec=each.spec.with_rotation(None)) for each in attendings]
-        return self.executable.run(routine, host, unturned)
+        return self.executable.run(routine, host, unturned, *recurring)
 
 
 class HasOneLayer(Wrapped):
     def run(self, routine, host, attendings):
         first = [replace(each, layers=dict.fromkeys(each.layers, 0)) for each in attendings]
         return self.executable.run(routine, host, first)
+
+
+class ForgetsStates(Wrapped):
+    def run(self, routine, host, attendings, recurring):
+        anew = tuple(each._replace(source=NO_SLOT) for each in recurring.transitions)
+        return self.executable.run(routine, host, attendings, replace(recurring, transitions=anew))
 
 
 class KeepsItsWeights:
@@ -185,9 +192,25 @@ MISCOMPILED = {
         "every_op-int8+zeros/",
         "op 'gate'",
     ),
-    "memory reused too soon": ({"rewrite": loses_residuals_that_are_no_outputs}, "", "the only output"),
-    "no rope": ({"wrap": IgnoresRope}, "", "op 'attend"),
-    "one layer": ({"wrap": HasOneLayer}, "decoder", "layer 0"),
+    "memory reused too soon": (
+        {"rewrite": loses_residuals_that_are_no_outputs},
+        "decoder",
+        "the only output",
+    ),
+    "memory reused too soon, in any op": (
+        {"rewrite": loses_residuals_that_are_no_outputs},
+        "every_op",
+        "the only output",
+    ),
+    "no rope": ({"wrap": IgnoresRope}, "decoder", "op 'attend"),
+    "no rope beside shared keys": ({"wrap": IgnoresRope}, "shared_keys", "op 'attend"),
+    "no state": ({"wrap": ForgetsStates}, "hybrid", "op 'convolved'"),
+    "wrong decay": (
+        {"rewrite": changing_ops(DeltaRule, lambda op: {"decay_bias": op.decay_scale})},
+        "recurrent",
+        "op 'delta",
+    ),
+    "one layer": ({"wrap": HasOneLayer}, "decoder-", "layer 0"),
     "leaks": ({"wrap": KeepsItsWeights}, "every_op", "leaked"),
 }
 

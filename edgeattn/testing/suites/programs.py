@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from edgeattn.op import Array
-from edgeattn.program.ops import Attend, Gather, Input, MatMul, Op
+from edgeattn.program.ops import Attend, Gather, Input, MatMul, Op, Recurrent
 from edgeattn.testing import compare, expected
 from edgeattn.testing.case import case
 from edgeattn.testing.compare import require
@@ -36,7 +36,7 @@ def _format(rig: Rig, name: str) -> dict[str, Any]:
     return {"bits": bits, "zeros": "zeros" in options, "quantizes": "quantized" in options, "seed": seed}
 
 
-def _compile(rig: Rig, sample: Sample, outputs: Iterable[str]) -> CompiledSample:
+def compile_sample(rig: Rig, sample: Sample, outputs: Iterable[str]) -> CompiledSample:
     return rig.closing.enter_context(
         closing(CompiledSample(sample, outputs, rig.choice, rig.kv, rig.allocator))
     )
@@ -46,12 +46,12 @@ def _limit(op: Op) -> float:
     return QUANTIZED_LIMIT if isinstance(op, MatMul) and op.quantizes_activations else LIMIT
 
 
-def _check_ops(sample: Sample, host: Mapping[str, Array], results: Mapping[str, Array]) -> None:
-    """All but the attentions."""
+def check_ops(sample: Sample, host: Mapping[str, Array], results: Mapping[str, Array]) -> None:
+    """All but those that depend on earlier steps."""
     files = sample.files
     for name, op in sample.ops.items():
         require(results[name].dtype == np.float32, f"op {name!r} gave {results[name].dtype}, not float32")
-        if not isinstance(op, Attend):
+        if not isinstance(op, Attend | Recurrent):
             right = expected.op_result(op, results, files, host)
             compare.close(results[name], right, _limit(op), axes=AXES, what=f"op {name!r}")
 
@@ -74,7 +74,10 @@ class Twins:
             )
             for _ in range(2)
         )
-        self._every, self._head = _compile(rig, sample, sample.ops), _compile(rig, sample, ["head"])
+        self._every, self._head = (
+            compile_sample(rig, sample, sample.ops),
+            compile_sample(rig, sample, ["head"]),
+        )
         self._sequences = [(self._mirror.new(), self._other.manager.new()) for _ in range(sequences)]
 
     def step(self, counts: Sequence[int], host: Mapping[str, Array]) -> None:
@@ -82,7 +85,7 @@ class Twins:
         host = {name: self._rig.guarded(x) for name, x in host.items()}
         parts = list(zip(self._sequences, counts, strict=False))
         results = self._every.step(self._mirror.manager, [(own.cache, n) for (own, _), n in parts], host)
-        _check_ops(self._sample, host, results)
+        check_ops(self._sample, host, results)
         self._check_attentions(counts, results)
         head = self._head.step(self._other.manager, [(cache, n) for (_, cache), n in parts], host)["head"]
         limit = max(self._rig.limit, *map(_limit, self._sample.ops.values()))
@@ -124,11 +127,11 @@ def matmuls(rig: Rig, weights: str) -> None:
         sample.ops[f"x{at}"] = Input(f"x{at}", inputs)
         sample.ops[f"matmul{at}"] = MatMul(f"x{at}", (matrix,), quantizes_activations=sample.quantizes)
         sample.ops[f"lookup{at}"] = Gather((matrix,), "indices")
-    compiled = _compile(rig, sample, sample.ops)
+    compiled = compile_sample(rig, sample, sample.ops)
     for rows in (1, 2, 5, 67):
         host = {f"x{at}": rig.normal(rows, inputs) for at, (_, inputs, _) in enumerate(sizes)}
         host["indices"] = rig.rng.integers(-7, 7, rows)
-        _check_ops(sample, host, compiled.run({name: rig.guarded(x) for name, x in host.items()}))
+        check_ops(sample, host, compiled.run({name: rig.guarded(x) for name, x in host.items()}))
 
 
 @case("programs", FORMATS[:4])
