@@ -11,6 +11,7 @@ from edgeattn.cache import CacheManager, KVCache, RuntimeManager
 from edgeattn.op import Array, checks
 from edgeattn.plugin.choice import choose
 from edgeattn.program.fused import Fused
+from edgeattn.program.ops import MatMul, Op
 from edgeattn.testing.allocators import FailingAllocator
 from edgeattn.testing.compiled import CompiledSample
 from edgeattn.testing.samples import SmallLlama
@@ -20,6 +21,23 @@ if TYPE_CHECKING:
 
 _WINDOWS = (None, 100, None)
 _HEADS, _KV_HEADS, _DIM = 4, 2, 32
+
+
+class _SmallHybrid(SmallLlama):
+    """With a convolution and a delta rule after the embedding."""
+
+    def __init__(self, bits: int, *, quantizes: bool) -> None:
+        super().__init__(bits, quantizes=quantizes)
+        table, heads, dim = self.ops.pop("embedding"), 2, 12
+        hidden = 3 * heads * dim  # as wide as the embedding
+        first: dict[str, Op] = {
+            "table": table,
+            "convolved": self.convolve("table", 4, hidden, 0),
+            "gates": MatMul("table", (self.matrix(2 * heads, hidden),)),
+            "delta": self.delta_rule("convolved", "gates", (heads, heads, dim, dim), 1),
+            "embedding": MatMul("delta", (self.matrix(hidden, heads * dim),), residual="table"),
+        }
+        self.ops = first | self.ops
 
 
 class Life:
@@ -35,7 +53,7 @@ class Life:
         self._options["allocator"] = self.allocator
         self._model, self._file = model, file
         self._decoder: Decoder | None = None
-        self._layers = len(_WINDOWS)
+        self._layers, self._states = len(_WINDOWS), 0
 
     def open(self) -> None:
         if self._model is None:
@@ -45,7 +63,9 @@ class Life:
             from edgeattn.decode.decoder import Decoder
 
             self._decoder = Decoder(self._model, prefill_size=80, **self._options)
-            self.manager, self._layers = self._decoder.manager, len(self._decoder.manifest.attentions)
+            self.manager, manifest = self._decoder.manager, self._model.manifest
+            self._layers = sum(not each.shared for each in manifest.attentions)
+            self._states = len(manifest.generation.states) if manifest.generation else 0
         self.caches = {name: self.manager.new() for name in "ab"}
 
     def close(self) -> None:
@@ -67,7 +87,9 @@ class Life:
             return [step.attend(layer, *(x[layer] for x in qkv)) for layer in range(self._layers)]
 
     def read(self, name: str) -> list[Array]:
-        return [x for layer in range(self._layers) for x in self.caches[name].read(layer)]
+        cache = self.caches[name]
+        states = [cache.read_state(index) for index in range(self._states)]
+        return states + [x for layer in range(self._layers) for x in cache.read(layer)]
 
     def fork(self, name: str, source: str) -> None:
         self.caches[name] = self.caches[source].fork()
@@ -86,17 +108,17 @@ class ProgramLife(Life):
     """The steps are those of a made-up decoder, which the backend runs whole."""
 
     manager: RuntimeManager
+    _sample: type[SmallLlama] = SmallLlama
 
     def open(self) -> None:
-        sample, options = SmallLlama(4, quantizes=True), self._options
-        spec, windows = sample.spec, sample.windows
-        sizes: dict[str, Any] = {"layers": len(windows), "kv_heads": spec.kv_heads, "head_dim": spec.head_dim}
+        sample, options = self._sample(4, quantizes=True), self._options
         choice, kv = choose(options["backend"], options["threads"], []), checks.kv_type(options["kv"])
         with ExitStack() as stack:
-            self.manager = stack.enter_context(RuntimeManager(**sizes, windows=windows, **options))
-            self._compiled = CompiledSample(sample, ["head"], choice, kv, self.allocator)
-            stack.enter_context(closing(self._compiled))
-            self.caches, self._layers = {name: self.manager.new() for name in "ab"}, len(windows)
+            self._compiled = compiled = CompiledSample(sample, ["head"], choice, kv, self.allocator)
+            stack.enter_context(closing(compiled))
+            self.manager = stack.enter_context(RuntimeManager(**compiled.cache_options, **options))
+            self.caches = {name: self.manager.new() for name in "ab"}
+            self._layers, self._states = len(sample.windows), len(sample.recurrent)
             self._closing = stack.pop_all()
 
     def close(self) -> None:
@@ -110,11 +132,17 @@ class ProgramLife(Life):
         return [self._compiled.step(self.manager, parts, host)["head"]]
 
 
+class RecurrentLife(ProgramLife):
+    """That decoder has recurrent layers too, whose states the backend keeps."""
+
+    _sample = _SmallHybrid
+
+
 class Operation(NamedTuple):
     name: str
     run: Callable[[Life], list[Array] | None]
     optional: bool = False
-    """A model with a narrow window may have dropped the tokens that this needs."""
+    """A model with a narrow window, or with recurrent state, may be unable to go back as this needs."""
 
 
 # Pages hold 64 tokens. No page is free until the window drops one, so all before that must allocate.
@@ -147,4 +175,17 @@ PROGRAM_OPERATIONS = (
     Operation("program's prefill", lambda life: life.step(a=8)),
     Operation("program's decode", lambda life: life.step(a=1)),
     Operation("program's batch", lambda life: life.step(a=1, b=65)),
+)
+
+# A step takes a new slot for each sequence, and frees the old one unless a fork holds it.
+RECURRENT_OPERATIONS = (
+    Operation("compile a recurrent program", lambda life: life.open()),
+    Operation("first states", lambda life: life.step(a=5)),
+    Operation("next states", lambda life: life.step(a=1)),
+    Operation("fork states", lambda life: life.fork("c", "a")),
+    Operation("states in a batch", lambda life: life.step(a=1, b=3, c=2)),
+    Operation("save states", lambda life: life.save("c")),
+    Operation("trim states", lambda life: life.manager.trim()),
+    Operation("load states", lambda life: life.load("d")),
+    Operation("step from loaded states", lambda life: life.step(d=1)),
 )

@@ -13,9 +13,18 @@ from edgeattn.errors import BadInput, OutOfMemory, Unsupported
 from edgeattn.op import Array
 from edgeattn.plugin.choice import choose
 from edgeattn.plugin.compiling import Compiles
+from edgeattn.plugin.states import KeepsStates
 from edgeattn.program.fused import Fused
 from edgeattn.testing.compare import Failure, require
-from edgeattn.testing.life import OPERATIONS, PROGRAM_OPERATIONS, Life, Operation, ProgramLife
+from edgeattn.testing.life import (
+    OPERATIONS,
+    PROGRAM_OPERATIONS,
+    RECURRENT_OPERATIONS,
+    Life,
+    Operation,
+    ProgramLife,
+    RecurrentLife,
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ def stress(
 ) -> Iterator[Fault]:
     """Each fault, as it is injected. `model` is a prepared folder, in place of made-up layers.
 
-    Without one, a backend that compiles programs also runs a made-up decoder.
+    Without one, a backend that compiles programs also runs a made-up decoder, and a recurrent one if it can.
 
     To survive one, the error is OutOfMemory, every sequence is bit for bit what it was, a retry and the next
     operation give what they give with no fault, and closing the manager frees everything.
@@ -53,9 +62,11 @@ def stress(
         fused = Fused.read(model) if isinstance(model, Path) else model
         arguments = (backend, kv, threads, fused, Path(folder) / "cache")
         yield from _sweep(partial(Life, *arguments), OPERATIONS)
-        if fused is None and isinstance(choose(backend, threads, []).backend, Compiles):
+        if fused is None and isinstance(chosen := choose(backend, threads, []).backend, Compiles):
             with suppress(Unsupported):  # such a backend would get only the attention
                 yield from _sweep(partial(ProgramLife, *arguments), PROGRAM_OPERATIONS)
+                if isinstance(chosen, KeepsStates):
+                    yield from _sweep(partial(RecurrentLife, *arguments), RECURRENT_OPERATIONS)
 
 
 def _sweep(begin: Callable[[], Life], operations: Sequence[Operation]) -> Iterator[Fault]:

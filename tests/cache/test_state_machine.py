@@ -15,16 +15,26 @@ WINDOWS, HEADS, DIM, LONGEST, MOST_CACHES = (None, 24), 2, 8, 120, 5
 TOLERANCE = {"float32": 1e-5, "float16": 5e-3, "int8": 0.08}
 # A token is a row of this table: (token, layer, key or value, head, channel).
 VOCABULARY = np.random.default_rng(0).standard_normal((500, len(WINDOWS), 2, HEADS, DIM), np.float32)
+STATES = ((2, 3), (5,))
+
+
+def after(state, tokens):
+    """A recurrence that tells the order of its tokens, in numbers that float32 holds exactly."""
+    for token in tokens:
+        state = (state * 31 + token + np.arange(state.size).reshape(state.shape)) % 10007
+    return state
 
 
 class Machine:
-    def __init__(self, backend, kv, seed, path):
+    def __init__(self, backend, kv, seed, path, states):
+        self.states = states
         self.random, self.kv, self.path, self.allocator = random.Random(seed), kv, path, FailingAllocator()
         self.manager = edgeattn.CacheManager(
             layers=len(WINDOWS),
             kv_heads=HEADS,
             head_dim=DIM,
             windows=WINDOWS,
+            states=states,
             kv=kv,
             backend=backend,
             threads=1,
@@ -45,12 +55,15 @@ class Machine:
         except edgeattn.OutOfMemory:
             assert self.allocator.faults > faults
         except edgeattn.Error as error:
-            assert "have dropped" in str(error) and operation in (self.truncate, self.keep)
-            assert len(self.tokens[cache]) >= WINDOWS[1]
+            assert ("cannot forget" if self.states else "have dropped") in str(error)
+            assert operation in (self.truncate, self.keep)
+            assert self.states or len(self.tokens[cache]) >= WINDOWS[1]
         assert [len(each) for each in self.tokens] == [len(each) for each in self.tokens.values()]
         self.check(self.random.choice(list(self.tokens)))
 
     def check(self, cache):
+        for index, shape in enumerate(self.states):
+            np.testing.assert_array_equal(cache.read_state(index), after(np.zeros(shape), self.tokens[cache]))
         for layer, window in enumerate(WINDOWS):
             held = np.stack(cache.read(layer), axis=1)
             assert min(len(cache), window - 1 if window else LONGEST * 2) <= len(held) <= len(cache)
@@ -70,6 +83,8 @@ class Machine:
                     seen = (self.tokens[cache] + new[cache])[-(window or LONGEST * 2) :]
                     mean = VOCABULARY[seen, layer, 1].mean(axis=0)
                     np.testing.assert_allclose(out[counts[cache] - 1], mean, atol=TOLERANCE[self.kv], rtol=0)
+            for index in range(len(self.states)):
+                step.write_state(index, list(map(after, step.read_state(index), new.values())))
             if abandon:
                 raise KeyboardInterrupt
         for each, tokens in new.items():
@@ -111,9 +126,9 @@ class Machine:
             self.tokens[self.manager.load(self.path)] = self.saved
 
 
-def run(backend, kv, operations, seed, tmp_path, monkeypatch):
+def run(backend, kv, operations, seed, tmp_path, monkeypatch, states=()):
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    machine = Machine(need_backend(backend), kv, seed, tmp_path / "cache.npz")
+    machine = Machine(need_backend(backend), kv, seed, tmp_path / "cache.npz", states)
     for _ in range(operations):
         machine.advance()
     for cache in machine.tokens:
@@ -129,8 +144,12 @@ def test_nothing_is_lost_or_leaked(backend, kv, tmp_path, monkeypatch):
     run(backend, kv, 1000 if backend == "cpu" else 200, 1, tmp_path, monkeypatch)
 
 
+def test_no_recurrent_state_is_lost_or_leaked(tmp_path, monkeypatch):
+    run("cpu", "float16", 600, 2, tmp_path, monkeypatch, STATES)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("backend", ["reference", "cpu", "opencl", "vulkan"])
 def test_nothing_is_lost_or_leaked_in_100_000_operations(backend, seed, tmp_path, monkeypatch):
-    run(backend, list(TOLERANCE)[seed % 3], 10_000, 100 + seed, tmp_path, monkeypatch)
+    run(backend, list(TOLERANCE)[seed % 3], 10_000, 100 + seed, tmp_path, monkeypatch, STATES * (seed % 2))

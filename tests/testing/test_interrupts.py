@@ -17,10 +17,12 @@ TOKENS = np.random.default_rng(0).standard_normal((3, LAYERS, 64, 2, 8), np.floa
 class Scene:
     """Two sequences that share a page, in a layer with a window and one without. A third left a hole."""
 
-    def __init__(self, backend):
-        self.allocator = GuardedAllocator()
+    def __init__(self, backend, states):
+        self.allocator, self.states = GuardedAllocator(), range(states)
         sizes = {"layers": LAYERS, "kv_heads": 2, "head_dim": 8, "chunk": 16, "windows": [None, 20]}
-        self.manager = edgeattn.CacheManager(**sizes, backend=backend, threads=1, allocator=self.allocator)
+        self.manager = edgeattn.CacheManager(
+            **sizes, states=[(3,)] * states, backend=backend, threads=1, allocator=self.allocator
+        )
         gone, first = self.manager.new(), self.manager.new()
         self.step([(gone, 1), (first, 18)])
         gone.close()
@@ -29,11 +31,17 @@ class Scene:
     def step(self, parts):
         total = sum(count for _, count in parts)
         with self.manager.step(parts) as step:
+            for index in self.states:
+                step.write_state(index, step.read_state(index) + total)
             return [step.attend(layer, *TOKENS[:, layer, -total:]).tobytes() for layer in range(LAYERS)]
 
     def contents(self):
         return [
-            (len(cache), [x.tobytes() for layer in range(LAYERS) for x in cache.read(layer)])
+            (
+                len(cache),
+                [x.tobytes() for layer in range(LAYERS) for x in cache.read(layer)],
+                [cache.read_state(index).tolist() for index in self.states],
+            )
             for cache in self.caches
         ]
 
@@ -72,7 +80,9 @@ def raising_at(line, error):
         sys.settrace(before)
 
 
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    ("change", "states"), [("step", 1), ("truncate", 0), ("keep", 0), ("fork", 1), ("trim", 1)]
+)
 @pytest.mark.parametrize(
     ("backend", "error"),
     [
@@ -81,17 +91,17 @@ def raising_at(line, error):
         pytest.param("reference", KeyboardInterrupt, marks=pytest.mark.slow),
     ],
 )
-def test_an_exception_at_any_line(backend, error, change):
+def test_an_exception_at_any_line(backend, error, change, states):
     outcomes = []
     for changed in (False, True):
-        scene = Scene(backend)
+        scene = Scene(backend, states)
         if changed:
             CHANGES[change](scene)
         outcomes.append((scene.contents(), scene.go_on()))
 
     problems = {}
     for line in itertools.count():
-        scene, caught = Scene(backend), None
+        scene, caught = Scene(backend, states), None
         try:
             with raising_at(line, error) as where:
                 CHANGES[change](scene)

@@ -24,6 +24,7 @@ MUST_ALLOCATE = {
     "step after trim",
 }
 PROGRAM_MUST_ALLOCATE = {"compile a program", "program's prefill", "program's batch"}
+PROGRAM_MUST_ALLOCATE |= {"first states", "states in a batch"}
 
 
 def survived(*arguments):
