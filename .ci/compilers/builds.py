@@ -1,0 +1,70 @@
+"""Every build that a default or the tuner can choose on a device, from the product's own selection code.
+
+A kernel with no function here is compiled as `every_variant` gives it. One that has sizes joins `SOURCES`.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple, get_args
+
+from edgeattn.gpu import tiling
+from edgeattn.gpu.device import Description, Feature, Variant
+from edgeattn.gpu.model import tiling as model_tiling
+from edgeattn.gpu.selection import every_variant
+from edgeattn.op import KV_TYPES
+
+# The query heads to a key head, and a head's size: SmolLM2, Llama 3.2 1B, Llama 3.1 8B and Gemma 3 1B.
+HEADS = ((3, 64), (4, 64), (4, 128), (4, 256))
+
+
+class Build(NamedTuple):
+    label: str
+    variant: Variant
+    default: bool = True
+    """Otherwise only the tuner, or a failure of the default, leads to it."""
+    held: bool = True
+    """To the limits. Otherwise it is only reported."""
+    most_per_multiply_add: float | None = None
+
+
+def attention(device: Description) -> Iterator[Build]:
+    for kv in KV_TYPES:
+        for group, size in HEADS:
+            shape, name, held = tiling.Shape(kv, 64, group, size, size), f"{kv} {group}x{size}", size <= 128
+            for role in tiling.ROLES:
+                for features in (device.features, ()):
+                    for place, each in enumerate(tiling.tilings(shape, role, device, features)):
+                        default = not place and features == device.features
+                        yield Build(f"flash {role} {name}", each.variant(shape), default, held)
+            for kernel in ("rearrange", "merge", *tiling.STAGES):
+                variant = tiling.variant(kernel, shape, tiling.plain_threads(device))
+                yield Build(f"{kernel} {name}", variant, kernel not in tiling.STAGES, held)
+
+
+def matmuls(device: Description) -> Iterator[Build]:
+    dots = {"integer_dot", "mixed_dot"} & set(device.features)
+    for bits in model_tiling.BITS:
+        for role, most in {"decode": 1.5, "prefill": 0.75}.items():
+            for place, tile in enumerate(model_tiling.tiles(role, device)):
+                limit = most if bits == 4 and dots and not place else None
+                yield Build(f"matmul {role} {bits}-bit", tile.variant(bits), not place, True, limit)
+
+
+SOURCES = (attention, matmuls)
+
+
+def builds(device: Description) -> list[Build]:
+    """Each variant once, as a default if it ever is one."""
+    found = [build for source in SOURCES for build in source(device)]
+    sized = {build.variant.name for build in found}
+    found += [
+        Build(each.name, each) for each in every_variant() if each.name not in sized and _runs(each, device)
+    ]
+    chosen: dict[Variant, Build] = {}
+    for build in sorted(found, key=lambda each: (not each.held, not each.default)):
+        chosen.setdefault(build.variant, build)
+    return [build for build in dict.fromkeys(found) if chosen[build.variant] == build]
+
+
+def _runs(variant: Variant, device: Description) -> bool:
+    lacking = set(get_args(Feature)) - set(device.features)
+    return not any(name.lower() in lacking and on for name, on in variant.switches)
