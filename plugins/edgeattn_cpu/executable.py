@@ -13,7 +13,7 @@ from edgeattn.plugin import Allocator, StepPlan, native
 from edgeattn.plugin.compiling import Attending
 from edgeattn.plugin.states import HostStates, Recurring
 from edgeattn.program.given import checked_indices, given_to
-from edgeattn.program.ops import Attend, Gather, Program, Recurrent, Routine, require_weights, widths
+from edgeattn.program.ops import Attend, Gather, Op, Program, Recurrent, Routine, require_weights, widths
 from edgeattn.program.weights import Files
 from edgeattn_cpu import library, transitions
 from edgeattn_cpu.arena import ArenaPlan
@@ -112,7 +112,7 @@ class _EncodedRoutine:
         self._encoded = encoded = Encoded(routine, plan.tensors, weights)
         self._buffers = array("Q", [0] * (plan.first_region + plan.regions))
         self._counts = array("q", [0] * len(plan.given))
-        step.ops, step.op_count = addressof(encoded.ops), len(encoded.ops)
+        step.ops = addressof(encoded.ops)
         step.buffers, step.counts = self._buffers.buffer_info()[0], self._counts.buffer_info()[0]
 
         tensors = plan.tensors
@@ -139,6 +139,10 @@ class _EncodedRoutine:
             for name, to in zip(encoded.names, encoded.ops, strict=True)
             if isinstance(op := routine.ops[name], Recurrent)
         ]
+        self._keeping_ops = max(
+            (at + 1 for at, name in enumerate(encoded.names) if _keeps(routine.ops[name])), default=0
+        )
+        """A step that wants no output rows ends after these. That skips most of a Gemma 4."""
         self._recurrent_counts = {to.out.count for _, _, to in self._recurrent}
         self._states: HostStates | None = None
         """The pool for which the recurrent ops know where their states lie."""
@@ -177,6 +181,8 @@ class _EncodedRoutine:
         self._placed, arena = None, self._arena
         *offsets, end = self._plan.offsets(counts)
         self._counts[:] = array("q", counts)
+        wants_rows = any(counts[count] for count, _ in self._outputs)
+        self._step.op_count = len(self._encoded.ops) if wants_rows else self._keeping_ops
         needed = end + self._library.cpu_step_scratch_bytes(addressof(self._step))
         if arena.nbytes > 4 * needed + _SPARE_BYTES:
             arena.release()
@@ -250,6 +256,11 @@ class _EncodedRoutine:
             for name, each in zip(self._encoded.names, measured.tolist(), strict=True):
                 kind = self._routine.ops[name].op
                 seconds[kind] = seconds.get(kind, 0) + each
+
+
+def _keeps(op: Op) -> bool:
+    """Whether it leaves something for later steps."""
+    return isinstance(op, Recurrent) or (isinstance(op, Attend) and not op.shared)
 
 
 def _settings(x: AttentionSpec) -> tuple[object, ...]:

@@ -95,6 +95,15 @@ def test_a_step_without_logits_runs_no_head():
         assert {kind for kind, each in seconds.items() if each} == ({"gather", "matmul"} if rows else set())
 
 
+def test_a_step_without_logits_ends_at_the_last_op_that_keeps_something():
+    sample, backend, allocator = EveryOp(4), CpuBackend(), HostAllocator()
+    executable = backend.compile(sample.program(), sample.files, [SPEC], (allocator,) * 2, Target(0, 1))
+    for rows in (0, 2):
+        with backend.profile(Target(0, 1)) as seconds:
+            executable.run(0, sample.host(9) | {"rows": np.arange(rows)}, [attending(new_pool(), 9)])
+        assert seconds["attend"] and bool(seconds["elementwise"]) == bool(rows)
+
+
 def test_a_long_step_returns_to_python_between_ops(monkeypatch):
     sample, calls, cpu_run = EveryOp(4), [], library.load().cpu_run
     host = sample.host(9)
