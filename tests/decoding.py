@@ -11,16 +11,19 @@ def plain_logits(graph, ids, slices=None):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    inputs = {value.name: value.shape for value in session.get_inputs()}
     past = {
-        value.name: np.zeros((len(ids), value.shape[1], 0, value.shape[3]), np.float32)
-        for value in session.get_inputs()
-        if value.name.startswith("past_key_values")
+        name: np.zeros([len(ids), *(size if isinstance(size, int) else 0 for size in shape[1:])], np.float32)
+        for name, shape in inputs.items()
+        if name.startswith("past")
     }
-    outputs = ["logits", *(name.replace("past_key_values", "present") for name in past)]
+    outputs = ["logits", *(f"present.{name.partition('.')[2]}" for name in past)]
     pieces, seen = [], 0
     for count in slices or [ids.shape[1]]:
         mask = np.ones((len(ids), seen + count), np.int64)
         feeds = {"input_ids": ids[:, seen : seen + count], "attention_mask": mask, **past}
+        if "position_ids" in inputs:
+            feeds["position_ids"] = mask.cumsum(axis=1)[:, seen:] - 1
         logits, *present = session.run(outputs, feeds)
         past, seen = dict(zip(past, present, strict=True)), seen + count
         pieces.append(logits)

@@ -13,7 +13,7 @@ from edgeattn_models.source import Source, locate
 
 __all__ = ["TEXT_FILES", "VERSION", "WEIGHTS", "Source", "convert", "locate", "read_json"]
 
-VERSION = 4
+VERSION = 5
 """Goes up whenever `convert` would write other bytes for the same checkpoint."""
 
 WEIGHTS = ("int8", "int4", "float16", "float32")
@@ -33,10 +33,10 @@ def convert(
     if weights not in WEIGHTS:
         raise BadInput(f"weights is {weights!r}: choose one of {', '.join(WEIGHTS)}")
     with desktop_packages(f"converting {source_folder}"):
+        from edgeattn_models.builder import ModelBuilder
         from edgeattn_models.checkpoint import Checkpoint
         from edgeattn_models.config import read_config
-        from edgeattn_models.decoder import build_decoder
-        from edgeattn_models.parameters import read_parameters
-    config = read_config(source_folder)
-    parameters = read_parameters(config, Checkpoint(source_folder), balance=weights.startswith("int"))
-    return build_decoder(config, parameters, weights).save(target_folder / "model.onnx", progress)
+    transformer = read_config(source_folder)
+    model = ModelBuilder(Checkpoint(source_folder), weights, balances=weights.startswith("int"))
+    transformer.build(model)
+    return model.save(target_folder / "model.onnx", progress)

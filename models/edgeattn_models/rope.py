@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edgeattn.errors import Unsupported
+from edgeattn.errors import BadInput, Unsupported
+from edgeattn_models.context import scaled_context
+from edgeattn_models.rope_parameters import FULL, SLIDING, has_rope_by_layer, rope_parameters
 from edgeattn_models.settings import JsonObject
-from edgeattn_models.tensor import Floats
+from edgeattn_models.tensor import Floats, Tensor
 
-_ORIGINAL = "original_max_position_embeddings"
+_ORIGINAL, _PARTIAL = "original_max_position_embeddings", "partial_rotary_factor"
+_LONGEST_CONTEXT = 1 << 24  # float32 counts positions exactly up to here
 
 
 @dataclass(frozen=True)
@@ -20,36 +23,72 @@ class RopeConfig:
     amplitude: float = 1.0
     switch: "tuple[int, RopeConfig] | None" = None
     """A length, and the RoPE for all tokens of a longer sequence."""
+    distance: int = 0
+    """Channel i of a head is paired with channel i + distance."""
+    context: int = 0
 
-    def table(self, wave: Callable[[Floats], Floats], positions: int, pairs: int) -> Iterator[Floats]:
-        """`wave` (cos or sin) of every angle: (positions, pairs), in pieces. Added pairs stand still."""
-        frequencies = np.pad(np.array(self.frequencies, np.float32), (0, pairs - len(self.frequencies)))
-        for start in range(0, positions, 4096):
-            # Angles are rounded to float32, as they were when the model was trained.
-            angles = np.outer(np.arange(start, min(start + 4096, positions), dtype=np.float32), frequencies)
-            yield wave(angles) * np.float32(self.amplitude)
+    @property
+    def padded_pairs(self) -> int:
+        """onnxruntime turns them eight at a time."""
+        return len(self.frequencies) + -len(self.frequencies) % 8
+
+    def table(self, wave: Callable[[Floats], Floats], positions: int) -> Tensor:
+        """`wave` (cos or sin) of every angle: (positions, padded_pairs). The added pairs stand still."""
+        added = self.padded_pairs - len(self.frequencies)
+        frequencies = np.pad(np.array(self.frequencies, np.float32), (0, added))
+
+        def rows() -> Iterator[Floats]:
+            for start in range(0, positions, 4096):
+                # Angles are rounded to float32, as they were when the model was trained.
+                steps = np.arange(start, min(start + 4096, positions), dtype=np.float32)
+                yield wave(np.outer(steps, frequencies)) * np.float32(self.amplitude)
+
+        return Tensor(wave.__name__, (positions, self.padded_pairs), rows)
 
 
-def read_rope(settings: JsonObject, head_dim: int, length: int) -> RopeConfig:
-    """`settings` are RoPE's parameters, and `length` is the config's max_position_embeddings."""
+def read_rope(config: JsonObject, layer_type: str, head_dim: int, *, partial: bool) -> RopeConfig | None:
+    """None if no channel turns. `partial` tells whether the family can turn a part of each head."""
+    length = config.count("max_position_embeddings", most=_LONGEST_CONTEXT)
+    if (context := scaled_context(config.values, length)) > _LONGEST_CONTEXT:
+        raise BadInput(
+            f"{config.path} scales RoPE to {context} tokens, and the limit is {_LONGEST_CONTEXT}: "
+            "lower its factor"
+        )
+    settings = rope_settings(config, layer_type)
     kind = settings.values["rope_type"]
     if not isinstance(kind, str) or kind not in _KINDS:
         raise Unsupported(
             f"{settings.path} has the rope_type {kind!r:.60}, and edgeattn converts {', '.join(_KINDS)}: "
             "export the model to ONNX and name that file"
         )
-    if kind != "proportional" and settings.number("partial_rotary_factor", 1) != 1:
+    if (share := settings.number(_PARTIAL, 1)) > 1:
+        raise settings.error(_PARTIAL, "at most 1")
+    size = head_dim if kind == "proportional" else int(head_dim * share)
+    if size != head_dim and not partial:
         raise Unsupported(
-            f"{settings.path} has a partial_rotary_factor, so it rotates only part of each head: "
+            f"{settings.path} has a {_PARTIAL}, so it rotates only part of each head: "
             "export the model to ONNX instead"
         )
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size or 1)
     periods = (settings.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
-    return _KINDS[kind][0](settings, np.float32(1) / periods, length)
+    rope = _KINDS[kind][0](settings, np.float32(1) / periods, length)
+    return replace(rope, distance=len(periods), context=context) if rope.frequencies else None
+
+
+def rope_settings(config: JsonObject, layer_type: str = FULL) -> JsonObject:
+    scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
+    values = rope_parameters(config.values, layer_type)
+    if has_rope_by_layer(config.values):
+        parameters.section(layer_type)
+        values["truncate"] = parameters.values.get("truncate")  # transformers looks only there
+    elif {FULL, SLIDING} & values.keys():
+        key = "rope_scaling" if scaling.values else "rope_parameters"
+        raise config.error(key, "one set of parameters, which this architecture uses in every layer")
+    return JsonObject(values, config.path)
 
 
 def applied_parameters(kind: str) -> tuple[str, ...]:
-    return ("rope_type", "rope_theta", "partial_rotary_factor", _ORIGINAL, *_KINDS[kind][1].split())
+    return ("rope_type", "rope_theta", _PARTIAL, _ORIGINAL, *_KINDS[kind][1].split())
 
 
 def _default(settings: JsonObject, frequencies: Floats, length: int) -> RopeConfig:
@@ -61,9 +100,7 @@ def _linear(settings: JsonObject, frequencies: Floats, length: int) -> RopeConfi
 
 
 def _proportional(settings: JsonObject, frequencies: Floats, length: int) -> RopeConfig:
-    if (share := settings.number("partial_rotary_factor", 1)) > 1:
-        raise settings.error("partial_rotary_factor", "at most 1")
-    turning = frequencies[: int(share * len(frequencies))]
+    turning = frequencies[: int(settings.number(_PARTIAL, 1) * len(frequencies))]
     return RopeConfig(_slowed(turning, settings.number("factor", 1), kept=0))
 
 

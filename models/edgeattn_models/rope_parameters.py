@@ -24,11 +24,13 @@ def rope_parameters(config: Mapping[str, Any], layer_type: str = FULL) -> dict[s
         if (original := config.get("original_max_position_embeddings")) is not None:
             own["original_max_position_embeddings"] = original
     found = {key: value for each in (around, own) for key, value in each.items() if value is not None}
+    if config.get("model_type") == "phi3" and found.get("rope_type", found.get("type")) in ("su", "yarn"):
+        found |= {"rope_type": "longrope", "type": "longrope"}  # its earlier names
     return {"rope_type": found.get("type", "default")} | found
 
 
 def has_rope_by_layer(config: Mapping[str, Any]) -> bool:
-    return config.get("model_type") in ("gemma3", "gemma3_text")
+    return config.get("model_type") in ("gemma3", "gemma3_text", "gemma4_text")
 
 
 def _section(config: Mapping[str, Any], key: str) -> dict[str, Any]:

@@ -49,6 +49,9 @@ class JsonObject:
             raise self.error(key, "an object")
         return JsonObject(value, self.path)
 
+    def with_values(self, values: dict[str, Any]) -> "JsonObject":
+        return JsonObject(self.values | values, self.path)
+
     def error(self, key: str, wanted: str) -> BadInput:
         found = f"{key} = {self.values[key]!r:.60}" if key in self.values else f"no {key}"
         return BadInput(f"{self.path} has {found}: set it to {wanted}")

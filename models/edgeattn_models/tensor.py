@@ -1,12 +1,19 @@
 """A tensor that is read only when its rows are asked for, and changes to one that keep it so."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Floats = NDArray[np.float32]
+
+ZERO = -1
+"""Among the picks from a tensor, an entry of zeros."""
+VALUES_PER_READ = 1 << 17  # stays in the processor's cache while it is quantized
 
 
 @dataclass(frozen=True)
@@ -19,8 +26,8 @@ class Tensor:
     def map(self, change: Callable[[Floats], Floats]) -> "Tensor":
         return replace(self, rows=lambda: map(change, self.rows()))
 
-    def scale_columns(self, factors: Callable[[], Floats]) -> "Tensor":
-        return self.map(lambda rows: rows * factors())
+    def times(self, factor: float) -> "Tensor":
+        return self if factor == 1 else self.map(lambda rows: rows * np.float32(factor))
 
     def divide_rows(self, divisors: Callable[[], Floats]) -> "Tensor":
         def rows() -> Iterator[Floats]:
@@ -31,19 +38,83 @@ class Tensor:
 
         return replace(self, rows=rows)
 
-    def widen(self, axis: int, run: int, wider: int) -> "Tensor":
-        """Pad each `run` of entries along `axis` with zeros. This alone holds the whole tensor."""
-        before, runs, after = self.shape[:axis], self.shape[axis] // run, self.shape[axis + 1 :]
-        shape = (*before, runs * wider, *after)
+    def slice_rows(self, start: int, stop: int) -> "Tensor":
+        def rows() -> Iterator[Floats]:
+            at = 0
+            for some in self.rows():
+                if len(part := some[max(start - at, 0) : stop - at]):
+                    yield part
+                if (at := at + len(some)) >= stop:
+                    return
+
+        return Tensor(self.name, (stop - start, *self.shape[1:]), rows)
+
+    def pick_rows(self, run: int, picks: Sequence[int]) -> "Tensor":
+        """Of each `run` rows, such as a head's, take those that `picks` numbers."""
 
         def rows() -> Iterator[Floats]:
-            whole = np.concatenate([*self.rows()]).reshape(*before, runs, run, *after)
-            padding = [(0, wider - run if n == axis + 1 else 0) for n in range(whole.ndim)]
-            yield np.pad(whole, padding).reshape(shape)
+            left = np.zeros((0, *self.shape[1:]), np.float32)
+            for some in self.rows():
+                left = np.concatenate([left, some])
+                if whole := len(left) - len(left) % run:
+                    yield _pick(left[:whole].T, run, picks).T
+                    left = left[whole:]
 
-        return Tensor(self.name, shape, rows)
+        shape = (self.shape[0] // run * len(picks), *self.shape[1:])
+        return self if [*picks] == [*range(run)] else Tensor(self.name, shape, rows)
+
+    def pick_columns(self, run: int, picks: Sequence[int]) -> "Tensor":
+        if [*picks] == [*range(run)]:
+            return self
+        shape = (self.shape[0], self.shape[1] // run * len(picks))
+        return replace(self.map(lambda rows: _pick(rows, run, picks)), shape=shape)
 
 
-def stack(name: str, parts: Sequence[Tensor]) -> Tensor:
-    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    return Tensor(name, shape, lambda: (rows for part in parts for rows in part.rows()))
+@dataclass(frozen=True)
+class Projection:
+    """A linear layer's tensors. The weight is (outputs, inputs)."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+    def outputs(self, change: Callable[[Tensor], Tensor]) -> "Projection":
+        """With the same change to the rows of both."""
+        return Projection(change(self.weight), self.bias and change(self.bias))
+
+    def slice(self, start: int, stop: int) -> "Projection":
+        return self.outputs(lambda tensor: tensor.slice_rows(start, stop))
+
+    def pick(self, run: int, picks: Sequence[int]) -> "Projection":
+        return self.outputs(lambda tensor: tensor.pick_rows(run, picks))
+
+
+def of_array(name: str, values: NDArray[Any]) -> Tensor:
+    return Tensor(name, values.shape, lambda: iter([values.astype(np.float32)]))
+
+
+def stack(name: str, parts: Sequence[Projection]) -> Projection:
+    """One projection with the outputs of all."""
+
+    def joined(tensors: Sequence[Tensor]) -> Tensor:
+        shape = (sum(each.shape[0] for each in tensors), *tensors[0].shape[1:])
+        return Tensor(name, shape, lambda: (rows for each in tensors for rows in each.rows()))
+
+    biases = [part.bias for part in parts if part.bias]
+    return Projection(joined([part.weight for part in parts]), joined(biases) if biases else None)
+
+
+def read_rows(path: Path, offset: int, dtype: DTypeLike, shape: tuple[int, ...]) -> Iterator[Floats]:
+    """Read and not mapped, since what is mapped stays resident. Raises ValueError if the file ends early."""
+    width = math.prod(shape[1:])
+    step = max(1, VALUES_PER_READ // width)
+    with path.open("rb") as stream:
+        stream.seek(offset)
+        for start in range(0, shape[0], step):
+            count = min(step, shape[0] - start)
+            data = stream.read(count * width * np.dtype(dtype).itemsize)
+            yield np.frombuffer(data, dtype).reshape(count, *shape[1:]).astype(np.float32)
+
+
+def _pick(values: Floats, run: int, picks: Sequence[int]) -> Floats:
+    runs = values.reshape(*values.shape[:-1], -1, run)
+    return np.where(np.equal(picks, ZERO), np.float32(0), runs[..., picks]).reshape(*values.shape[:-1], -1)

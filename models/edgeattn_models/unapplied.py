@@ -1,4 +1,4 @@
-"""The fields of a config that are not applied: each is refused, warned of, or known to be harmless."""
+"""The fields of a config that are not applied: each is warned of, or known to be harmless."""
 
 import functools
 import logging
@@ -7,29 +7,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from edgeattn.errors import Unsupported
+from edgeattn_models.refusals import REFUSED
 from edgeattn_models.rope import applied_parameters
 from edgeattn_models.rope_parameters import FULL, SLIDING, has_rope_by_layer, rope_parameters
 
 _log = logging.getLogger("edgeattn")
-
-_QUANTIZED = "describes weights that are already quantized: name the original model"
-_ENCODER = "describes an encoder, which cannot generate text: name a causal model"
-_EXPORT = "which edgeattn does not convert: export the model to ONNX and name that file"
-
-# transformers acts on these in any family. Each has the values that change nothing, besides null.
-_REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
-    "quantization_config": (({},), _QUANTIZED),
-    "quantization": (({},), _QUANTIZED),  # MLX's
-    "is_causal": ((True,), _ENCODER),
-    "use_bidirectional_attention": ((False,), _ENCODER),
-    "per_layer_config": (({}, []), f"gives layers settings of their own, {_EXPORT}"),
-    "kv_sharing_modes": (([],), f"shares keys between layers, {_EXPORT}"),
-    "transformers_weights": (
-        ("model.safetensors", "model.safetensors.index.json"),
-        "names another file of weights: rename that to model.safetensors, and remove the field",
-    ),
-}
 
 # These serve training, other tools, other parts of a multimodal model, or sampling, and change no logit.
 _HARMLESS = """
@@ -37,7 +19,7 @@ _HARMLESS = """
     initializer_range gradient_checkpointing pretraining_tp use_cache cache_implementation attn_implementation
     chunk_size_feed_forward return_dict output_* torchscript use_bfloat16 tf_legacy_loss is_decoder
     id2label label2id num_labels problem_type finetuning_task task_specific_params tokenizer_class prefix
-    name_or_path is_llama_config transformers.js_config unsloth_* vision_config mm_tokens_per_image
+    model_name name_or_path is_llama_config transformers.js_config unsloth_* vision_config mm_tokens_per_image
     max_length min_length max_new_tokens do_sample temperature top_k top_p typical_p *_penalty *_cutoff
     early_stopping num_beam* num_return_sequences *no_repeat_ngram_size bad_words_ids *suppress_tokens
     remove_invalid_values return_dict_in_generate max_sequence_length model_max_length seq_length finetuned
@@ -46,43 +28,42 @@ _HARMLESS = """
 # Fields of other families and tools, with the values that ask for nothing.
 _IDLE: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["add_cross_attention", "is_encoder_decoder", "tie_encoder_decoder"], (False,)),
-    **dict.fromkeys(["bias", "mlp_bias", "rope_interleaved", "use_mrope"], (False,)),
+    **dict.fromkeys(["bias", "enable_moe_block", "mlp_bias", "rope_interleaved", "use_mrope"], (False,)),
     "pruned_heads": ({},),
 }
 
 
-def refuse_unsupported(values: Mapping[str, Any], path: Path) -> None:
-    for key, (idle, why) in _REFUSED.items():
-        if values.get(key) not in (None, *idle):
-            raise Unsupported(f"{path} has {key}, so it {why}")
-
-
 def unapplied(
-    values: Mapping[str, Any], applied: Collection[str], implied: Mapping[str, object] = {}
+    values: Mapping[str, Any],
+    applied: Collection[str],
+    implied: Mapping[str, object] = {},
+    harmless: Collection[str] = (),
 ) -> dict[str, Any]:
     """The fields that may have been meant to change the model. `implied` has values that it obeys anyway."""
     return {
         key: value
         for key, value in values.items()
         if key not in applied
-        and key not in _REFUSED
+        and key not in REFUSED
         and value not in (None, implied.get(key), *_IDLE.get(key, ()))
-        and not any(fnmatchcase(key, each) for each in _HARMLESS)
+        and not any(fnmatchcase(key, each) for each in (*_HARMLESS, *harmless))
         and not (key == "architectures" and _generates(value))
     }
 
 
-def unapplied_in_rope(config: Mapping[str, Any], layer_types: Collection[str]) -> dict[str, Any]:
+def unapplied_in_rope(
+    config: Mapping[str, Any], layer_types: Collection[str], harmless: Collection[str]
+) -> dict[str, Any]:
     by_layer = has_rope_by_layer(config)
     fields: dict[str, Any] = {}
     for layer_type in sorted(set(layer_types)):
         rope = rope_parameters(config, layer_type)
         applied = [key for key in applied_parameters(rope["rope_type"]) if not by_layer or key != "truncate"]
-        fields |= unapplied(rope, applied, {"type": rope["rope_type"], "truncate": True})
+        fields |= unapplied(rope, applied, {"type": rope["rope_type"], "truncate": True}, harmless)
     parameters, dropped = config["rope_parameters"] or {}, {}
     if by_layer:
         dropped = unapplied(parameters, (FULL, SLIDING, "truncate"))
-    elif config["rope_scaling"]:  # which replaces all of rope_parameters, even its rope_theta
+    elif config.get("rope_scaling"):  # which replaces all of rope_parameters, even its rope_theta
         dropped = unapplied(parameters, ("rope_type",), rope_parameters(config))
     return fields | {f"rope_parameters.{key}": value for key, value in dropped.items()}
 

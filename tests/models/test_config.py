@@ -1,6 +1,5 @@
 """Each field of a config means what transformers means by it, or is named in a warning."""
 
-import dataclasses
 import json
 import random
 
@@ -13,11 +12,13 @@ from checkpoints import FAMILIES, TINY, write_checkpoint
 from decoding import plain_logits, torch_logits, torch_model, transformers
 from edgeattn_models.config import read_config
 from edgeattn_models.context import context_length
-from edgeattn_models.families import FAMILIES as DEFAULTS
+from edgeattn_models.families import model_types
+from edgeattn_models.family import Family
 
 IDS = np.random.default_rng(0).integers(3, 256, (1, 48))
 FULL, SLIDING = "full_attention", "sliding_attention"
 ORIGINAL = "original_max_position_embeddings"
+DECODERS = [name for name, each in model_types().items() if isinstance(each, Family) and "moe" not in name]
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5] * 4, "long_factor": [3.0, 9.0] * 4}
 
 
@@ -92,12 +93,12 @@ def test_a_random_config_gives_transformers_logits(seed, tmp_path, converted):
     np.testing.assert_allclose(plain_logits(converted(folder), IDS), expected, atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("family", sorted(DEFAULTS.keys() - {"gemma3"}))
+@pytest.mark.parametrize("family", DECODERS)
 def test_a_silent_config_has_transformers_defaults(family, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
     transformers().AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path / "spelled")
     assert "hidden_size" in json.loads((tmp_path / "spelled" / "config.json").read_text())
-    assert dataclasses.asdict(read_config(tmp_path)) == dataclasses.asdict(read_config(tmp_path / "spelled"))
+    assert read_config(tmp_path) == read_config(tmp_path / "spelled")
 
 
 def test_a_multimodal_gemma_ties_by_its_outer_config_and_caps_no_logits(tmp_path, converted):
@@ -194,7 +195,7 @@ def test_the_spare_fields_of_published_configs_cause_no_warning(family, fields, 
     assert not warnings_for(tmp_path, caplog, family, fields)
 
 
-@pytest.mark.parametrize("family", DEFAULTS)
+@pytest.mark.parametrize("family", [name for name in model_types() if "moe" not in name])
 def test_all_that_transformers_writes_causes_no_warning(family, tmp_path, caplog):
     fields = transformers().AutoConfig.for_model(family).to_dict()
     assert not warnings_for(tmp_path, caplog, family, fields)

@@ -9,14 +9,13 @@ import onnx
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from checkpoints import FAMILIES, write_checkpoint
+from checkpoints import FAMILIES, NEWER, write_checkpoint
 from decoding import plain_logits
 from edgeattn.errors import BadInput, Error, Unsupported
 from edgeattn_models import WEIGHTS, convert
+from edgeattn_models.builder import ModelBuilder
 from edgeattn_models.checkpoint import Checkpoint
 from edgeattn_models.config import read_config
-from edgeattn_models.decoder import build_decoder
-from edgeattn_models.parameters import read_parameters
 
 IDS = np.random.default_rng(0).integers(3, 256, (1, 24))
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -60,7 +59,7 @@ def data(graph):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        *((family, {}) for family in FAMILIES),
+        *((family, {}) for family in FAMILIES | NEWER),
         (
             "llama",
             {"hidden_size": 72, "intermediate_size": 100, "vocab_size": 259, "tie_word_embeddings": True},
@@ -73,18 +72,19 @@ def test_narrow_weights_stay_near_float32(family, settings, weights, limit, tmp_
     exact, quantized = (
         plain_logits(converted(folder, kind), IDS.reshape(-1, 1)) for kind in ("float32", weights)
     )
+    limit *= 2.5 if family in ("lfm2", "qwen3_5_text") else 1  # they multiply three projections together
     assert 0 < np.linalg.norm(quantized - exact) / np.linalg.norm(exact) < limit
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | NEWER)
 def test_balancing_columns_changes_the_weights_and_not_the_logits(family, tmp_path, converted):
     folder = write_checkpoint(tmp_path / "model", family, mlp_bias=True)
-    edit_tensors(
-        folder, {UP: load_file(folder / "model.safetensors")[UP] * np.arange(64, dtype=np.float32) / 16}
-    )
-    config, plain = read_config(folder), converted(folder)
-    parameters = read_parameters(config, Checkpoint(folder), balance=True)
-    balanced = build_decoder(config, parameters, "float32").save(tmp_path / "model.onnx", None)
+    tensors = load_file(folder / "model.safetensors")
+    uneven = np.linspace(0, 2, 64, dtype=np.float32)
+    edit_tensors(folder, {name: x * uneven for name, x in tensors.items() if x.shape[1:] == (64,)})
+    model, plain = ModelBuilder(Checkpoint(folder), "float32", balances=True), converted(folder)
+    read_config(folder).build(model)
+    balanced = model.save(tmp_path / "model.onnx", None)
     assert data(balanced) != data(plain)
     np.testing.assert_allclose(plain_logits(balanced, IDS), plain_logits(plain, IDS), atol=1e-3)
 
@@ -153,7 +153,7 @@ def test_a_config_saved_by_any_editor_is_read(encoding, model, converted):
 @pytest.mark.parametrize(
     ("changes", "error", "words"),
     [
-        ({"model_type": "mamba"}, Unsupported, "'mamba'.*llama"),
+        ({"model_type": "gpt2"}, Unsupported, "'gpt2'.*llama.*export"),
         ({"model_type": None}, BadInput, "no model_type"),
         ({"model_type": ["llama"]}, Unsupported, "architecture"),
         ({"rope_scaling": {"rope_type": "mrope"}}, Unsupported, "mrope"),
