@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from edgeattn.errors import DeviceLost, Error, OutOfMemory, Unsupported
+from edgeattn.errors import BadInput, ContextFull, DeviceLost, Error, OutOfMemory, Unsupported
 
 if TYPE_CHECKING:
     from edgeattn.cache import CacheManager, KVCache
@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from edgeattn.op import Rope
     from edgeattn.ort.session import InferenceSession
     from edgeattn.plugin.registry import backends, register
-    from edgeattn.text.answer import Stream
     from edgeattn.text.conversation import Conversation
     from edgeattn.text.model import Model, load
+    from edgeattn.text.stream import Stream
 
 __all__ = [
+    "BadInput",
     "CacheManager",
+    "ContextFull",
     "Conversation",
     "DeviceLost",
     "Error",
@@ -42,7 +44,7 @@ _HOMES = {
     "KVCache": "edgeattn.cache",
     "Model": "edgeattn.text.model",
     "Rope": "edgeattn.op",
-    "Stream": "edgeattn.text.answer",
+    "Stream": "edgeattn.text.stream",
     "attention": "edgeattn.functional",
     "backends": "edgeattn.plugin.registry",
     "load": "edgeattn.text.model",

@@ -17,6 +17,10 @@ class BadInput(Error, ValueError):
     """An argument or a file is not what the call needs."""
 
 
+class ContextFull(BadInput):
+    """There are more tokens than the model's context holds."""
+
+
 class OutOfMemory(Error, MemoryError):
     """An allocation failed or would pass the budget. Every sequence is as it was."""
 

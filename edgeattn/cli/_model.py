@@ -13,8 +13,9 @@ from edgeattn.cli._output import note, say
 from edgeattn.cli._progress import ProgressBar
 
 if TYPE_CHECKING:
-    from edgeattn.text.answer import Stats, Stream
+    from edgeattn.text.answer import Stats
     from edgeattn.text.model import Model
+    from edgeattn.text.stream import Stream
 
 _LOADING = ("backend", "kv", "weights", "threads", "budget", "on_full", "prefill_size")
 
@@ -26,6 +27,8 @@ options = _options.together(
     click.option("--min-p", type=float, metavar="P", help="Leave out tokens under P times the top chance."),
     click.option("--top-p", type=float, metavar="P", help="Sample from the likeliest that add up to P."),
     click.option("--repetition-penalty", type=float, metavar="R", help="Above 1, repeats get less likely."),
+    click.option("--presence-penalty", type=float, metavar="P", help="Taken off each token once it is used."),
+    click.option("--frequency-penalty", type=float, metavar="P", help="Taken off a token for each use."),
     click.option("--seed", type=int, metavar="N", help="Make sampling repeatable."),
     click.option("--stop", multiple=True, metavar="TEXT", help="End an answer before this. Repeatable."),
     click.option(
@@ -60,12 +63,22 @@ def loaded(name: str, flags: dict[str, Any]) -> Iterator[tuple[Model, dict[str, 
 
 
 def stream(answer: Stream) -> None:
-    """Print an answer as it comes, and end its last line whatever happens."""
+    """Print an answer as it comes, its reasoning on stderr, and end its last line whatever happens."""
+    is_reasoning = False
     try:
-        for piece in answer:
-            say(piece, end="")
+        for delta in answer.deltas():
+            if delta.reasoning:
+                note(delta.reasoning, end="")
+                is_reasoning = True
+            if delta.text:
+                if is_reasoning:
+                    note("\n")
+                    is_reasoning = False
+                say(delta.text, end="")
     finally:
         answer.close()
+        if is_reasoning:
+            note("")
         if answer.text[-1:] not in ("", "\n"):
             say()
     if answer.stats.finish == "context":

@@ -10,8 +10,9 @@ from edgeattn.cli._output import note
 from edgeattn.errors import BadInput, Error
 
 if TYPE_CHECKING:
-    from edgeattn.text.answer import Stats, Stream
+    from edgeattn.text.answer import Stats
     from edgeattn.text.model import Model
+    from edgeattn.text.stream import Stream
 
 _HELP = """\
 /undo        take back the last message and its answer

@@ -52,7 +52,8 @@ def command(
                 "on_device": report.on_device,
                 "cache_nbytes": model.cache_nbytes,
             }
-            say_json({"text": text, "tokens": answer.tokens} | asdict(stats) | rates | where)
+            said = {"text": text, "reasoning": answer.reasoning, "tokens": answer.tokens}
+            say_json(said | asdict(stats) | rates | where)
         note(_model.figures(model, answer.stats))
 
 

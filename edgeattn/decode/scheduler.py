@@ -13,7 +13,7 @@ import time
 import weakref
 from collections.abc import Collection
 from contextlib import suppress
-from threading import get_ident
+from threading import Event, get_ident
 
 from edgeattn import forks
 from edgeattn.cache import KVCache
@@ -87,7 +87,7 @@ class Scheduler:
             self._steps += ran
             return served
 
-    def wait(self, requests: Collection[DecodeRequest]) -> None:
+    def wait(self, requests: Collection[DecodeRequest], interrupt: Event | None = None) -> None:
         """Step until one of these has its `result`, unless another thread's step brings it first.
 
         Threads that took turns would never share a step. So after one, the others get a moment to ask for
@@ -95,6 +95,8 @@ class Scheduler:
 
         A thread that has queued behind a step queues again before it runs one. So whoever else is in the
         queue waits for one step, however many threads have prompts.
+
+        Once `interrupt` is set, it returns after the next step, served or not.
         """
         self._awaited_threads.discard(get_ident())
         while True:
@@ -108,9 +110,11 @@ class Scheduler:
                 pause = self._awaited_until - time.perf_counter() if self._awaited_threads else 0
                 if pause <= 0 and steps == self._steps:
                     self.step()
-                if steps != self._steps:
-                    continue
-            time.sleep(pause if pause > 0 else _LONGEST_PAUSE)
+                stepped = steps != self._steps
+            if not stepped:
+                time.sleep(pause if pause > 0 else _LONGEST_PAUSE)
+            if interrupt is not None and interrupt.is_set():
+                return
 
     def cancel(self, request: DecodeRequest, *, retire: bool = False) -> None:
         """End a request, served or not. With `retire` its sequence ends too, and is kept only for reuse."""

@@ -1,16 +1,21 @@
-"""One answer as it is written: its tokens, the text that may be shown so far, and why it ended."""
+"""One answer as it is written: its tokens, what may be shown so far, and why it ended."""
 
+import copy
 import time
-from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from edgeattn.op import Array
+from edgeattn.text.guide import Guide
 from edgeattn.text.history import joined
+from edgeattn.text.logprobs import Logprob, logprob
 from edgeattn.text.options import Settings
+from edgeattn.text.parsing import AnswerParser, Delta
 from edgeattn.text.sampling import Sampler
 from edgeattn.text.stops import StopStrings
+from edgeattn.text.syntax import Syntax
 from edgeattn.text.tokenizer import Detokenizer
+from edgeattn.text.tools.described import ToolCall
 
 Finish: TypeAlias = Literal["stop", "max_tokens", "context"]
 
@@ -40,27 +45,52 @@ class Stats:
         return self.decode_steps / self.decode_seconds if self.decode_seconds else None
 
 
+class AnswerSoFar(NamedTuple):
+    written: str = ""
+    """All of it in the model's own words, with the markers."""
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def message(self) -> dict[str, Any]:
+        calls = [each.as_json() for each in self.tool_calls]
+        others = {"reasoning_content": self.reasoning, "tool_calls": copy.deepcopy(calls)}
+        return {"role": "assistant", "content": self.text} | {key: x for key, x in others.items() if x}
+
+
 class Answer:
-    def __init__(self, prompt: Array, settings: Settings, detokenizer: Detokenizer, room: int | None) -> None:
+    def __init__(
+        self,
+        prompt: Array,
+        settings: Settings,
+        detokenizer: Detokenizer,
+        room: int | None,
+        syntax: Syntax | None = None,
+        guide: Guide | None = None,
+    ) -> None:
         """`room` is how many tokens the model's context has left."""
         self.tokens = prompt
         """The prompt, and all that was drawn since."""
         self._store = prompt
         """`tokens`, and room for more."""
-        self.text = ""
+        self.so_far = AnswerSoFar()
+        self.logprobs: list[Logprob] = []
         self.stats = Stats(prompt_tokens=len(prompt))
-        self._settings, self._detokenizer, self._room = settings, detokenizer, room
-        self._sample = Sampler(settings, prompt)
+        self._settings, self._detokenizer, self._room, self._guide = settings, detokenizer, room, guide
+        self._sample = Sampler(settings, prompt, guide)
         self._stops = StopStrings(settings.stop) if settings.stop else None
+        self._parser = AnswerParser(syntax) if syntax and (syntax.reasoning or syntax.tools) else None
+        self._markers = {detokenizer.tokenizer.added[x]: x for x in syntax.markers} if syntax else {}
         self._ends = [(0, len(prompt))]
         """Where characters and tokens end together."""
 
-    def add(self, logits: Array) -> str:
-        """Draw the next token. Returns the text that can now be shown."""
-        token, stats = self._sample(logits), self.stats
+    def add(self, logits: Array) -> Delta | None:
+        """Draw the next token. Returns what can now be shown, if anything."""
+        token, stats, alternatives = self._sample(logits), self.stats, self._settings.logprobs
         if token in self._settings.stop_tokens:
             stats.finish = "stop"
-            return self._show(self._ended(self._detokenizer.rest()), token)
+            return self._show(self._ended(self._detokenizer.rest()), token, ())
         count = len(self.tokens)
         if count == len(self._store):
             self._store = joined(self._store, [0] * _ROOM)
@@ -68,15 +98,23 @@ class Answer:
         self.tokens = self._store[: count + 1]
         stats.answer_tokens += 1
         piece = self._ended(self._detokenizer.add(token))
-        if stats.answer_tokens in (self._settings.max_tokens, self._room):
+        if self._parser and (marker := self._markers.get(token)) and piece.endswith(marker):
+            self._parser.mark(self._ends[-1][0] - len(marker), marker)
+        if self._guide and self._guide.is_complete:
+            stats.finish = "stop"
+        elif stats.answer_tokens in (self._settings.max_tokens, self._room):
             stats.finish = "max_tokens" if stats.answer_tokens == self._settings.max_tokens else "context"
+        if stats.finish:
             piece += self._detokenizer.rest().rstrip("\ufffd")
-        return self._show(piece, token)
+        if alternatives is None:
+            return self._show(piece, token, ())
+        self.logprobs.append(logprob(self._detokenizer.tokenizer, alternatives, logits, token))
+        return self._show(piece, token, (self.logprobs[-1],))
 
-    def shown(self, text: str) -> tuple[Array, str]:
-        """For what `text` once was: the prompt and it as tokens, and any end that is only part of a token."""
-        characters, tokens = next(end for end in reversed(self._ends) if end[0] <= len(text))
-        return self.tokens[:tokens], text[characters:]
+    def shown(self, written: str) -> tuple[Array, str]:
+        """For what was once written: the prompt and it as tokens, and an end that is only part of a token."""
+        characters, tokens = next(end for end in reversed(self._ends) if end[0] <= len(written))
+        return self.tokens[:tokens], written[characters:]
 
     def timed(self, since: float, computed: int) -> None:
         """Count the step that began at `since`, in which the model computed that many tokens."""
@@ -92,39 +130,21 @@ class Answer:
             self._ends.append((self._ends[-1][0] + len(piece), len(self.tokens)))
         return piece
 
-    def _show(self, piece: str, token: int) -> str:
+    def _show(self, piece: str, token: int, logprobs: tuple[Logprob, ...]) -> Delta | None:
+        stats = self.stats
         if self._stops is not None:
             special = self._detokenizer.hidden.get(token, "")
-            piece = self._stops.add(piece, special, last=self.stats.finish is not None)
+            piece = self._stops.add(piece, special, last=stats.finish is not None)
             if self._stops.found:
-                self.stats.finish = "stop"
-        self.text += piece
-        return piece
-
-
-class Stream(Iterator[str]):
-    """An answer, piece by piece. The model works only while it is read."""
-
-    def __init__(self, pieces: Generator[str, None, None], answer: Answer) -> None:
-        self._pieces, self._answer = pieces, answer
-
-    def __next__(self) -> str:
-        return next(self._pieces)
-
-    def close(self) -> None:
-        self._pieces.close()
-
-    @property
-    def text(self) -> str:
-        """All of the pieces so far."""
-        return self._answer.text
-
-    @property
-    def tokens(self) -> list[int]:
-        """Those drawn so far, without a stop token."""
-        tokens: list[int] = self._answer.tokens[self.stats.prompt_tokens :].tolist()
-        return tokens
-
-    @property
-    def stats(self) -> Stats:
-        return self._answer.stats
+                stats.finish = "stop"
+        new_text, new_reasoning, new_calls = piece, "", tuple[ToolCall, ...]()
+        if self._parser is not None:
+            new_text, new_reasoning, new_calls, _ = self._parser.add(piece, last=stats.finish is not None)
+            if self._parser.is_complete:
+                stats.finish = "stop"
+        written, text, reasoning, calls = self.so_far
+        self.so_far = AnswerSoFar(
+            written + piece, text + new_text, reasoning + new_reasoning, calls + new_calls
+        )
+        delta = Delta(new_text, new_reasoning, new_calls, logprobs)
+        return delta if any(delta) else None

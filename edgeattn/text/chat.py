@@ -18,13 +18,14 @@ from contextlib import suppress
 from typing import Any
 
 from edgeattn.errors import BadInput
-from edgeattn.text.reading import checked_text
-from edgeattn.text.template import Message, Template
+from edgeattn.text.messages import is_continued, message
+from edgeattn.text.syntax import find_reasoning
+from edgeattn.text.template import NO_VARIABLES, Message, Template, Variables
 from edgeattn.text.tokenizer import Tokenizer
+from edgeattn.text.tools.formats import PLAIN, find_format
+from edgeattn.text.tools.prompting import as_plain_messages, with_short_ids
 
 _HIDDEN, _SECRET, _MARK = (f"q{secrets.token_hex(12)}" for _ in range(3))
-_MEDIA = {"image": "images", "audio": "audio clips", "video": "videos", "file": "files", "document": "files"}
-"""A word in the type or the key under which chat APIs attach something, and what that is."""
 
 
 class Chat:
@@ -37,43 +38,63 @@ class Chat:
             sample = template.render(
                 [message("user", "?"), message("assistant", _MARK), message("user", "?")]
             )
-        # Some models do not mark the tokens between their turns as special.
-        self._controls = {
+        self.reasoning = find_reasoning(template.source, tokenizer.added)
+        self.call_format = find_format(template.source, tokenizer.added)
+        around = {*(self.reasoning or ())[:2]}
+        named = {*around, self.call_format.opening, self.call_format.closing, *self.call_format.inner}
+        named.update(re.findall(r"</?tool\w*>", template.source))
+        # Some models do not mark the tokens around their turns, reasoning and tools as special.
+        self.controls = {
             text: number
             for text, number in tokenizer.added.items()
-            if number in tokenizer.special or (text.strip() and text in sample)
+            if number in tokenizer.special or text in named or (text.strip() and text in sample)
         }
-        self._numbers = set(self._controls.values())
-        self._pattern = _any_of(self._controls)
-        self._beginnings = {text[:end] for text in self._controls for end in range(1, len(text))}
-        self._longest = max(map(len, self._controls), default=0)
+        self._numbers = set(self.controls.values())
+        self._pattern = _any_of(self.controls)
+        self._beginnings = {text[:end] for text in self.controls for end in range(1, len(text))}
+        self._longest = max(map(len, self.controls), default=0)
         closing = self._pattern.match(sample.partition(_MARK)[2].lstrip())
-        self.end_of_turn = self._controls[closing[0]] if closing else None
+        self.end_of_turn = self.controls[closing[0]] if closing else None
         self._secretive: Tokenizer | None = None
         markers: set[str] = set()
         between_turns = sample.partition(_MARK)[2].partition("?")[0]
-        for text in self._cut_at() | self._opened(sample):
+        for text in self._cut_at() | self._opened(sample) | around:
             pair = {text, text.replace("/", "")}  # with </think> goes <think>
             if not any(each in between_turns for each in pair):  # no answer may start a user's turn
                 markers |= pair
-        self.markers = frozenset(markers & self._controls.keys())
+        self.markers = frozenset(markers & self.controls.keys())
         """The control tokens around an answer's reasoning, such as `</think>`."""
 
-    def encode(self, messages: Sequence[Message]) -> list[int]:
-        return self._encode(self._template.render([self._hide_message(each) for each in messages]))
+    def encode(self, messages: Sequence[Message], variables: Variables = NO_VARIABLES) -> list[int]:
+        """Up to where the answer starts, which is at the end of a last message of the assistant's."""
+        if not (messages and is_continued(messages[-1])):
+            return self._encode(self._render(messages, variables))
+        *earlier, last = messages
+        marked = {**last, "content": f"{last['content']}{_MARK}\t"}
+        head, found, tail = self._render([*earlier, marked], variables, opens=False).partition(_MARK)
+        if not found:
+            raise BadInput("the model's chat template leaves out the last message, so it cannot be continued")
+        # A template that trims messages has taught the model nothing that ends in a space.
+        return self._encode(head if tail.startswith("\t") or not last["content"].strip() else head.rstrip())
 
-    def next_turn(self, history: Sequence[Message], new: Message) -> tuple[list[int], bool]:
+    def next_turn(
+        self, history: Sequence[Message], new: Sequence[Message], variables: Variables = NO_VARIABLES
+    ) -> tuple[list[int], bool]:
         """The tokens that follow the last answer of `history`, up to the start of the answer to `new`.
 
         And whether the template leaves all before them as it was. Some drop old reasoning, for instance.
         """
-        *earlier, last = map(self._hide_message, history)
+        *earlier, last = history
         marked = {**last, "content": last["content"] + _MARK}
-        head, found, tail = self._template.render([*earlier, marked, self._hide_message(new)]).partition(
-            _MARK
-        )
-        before = self._template.render(earlier) + last["content"]
+        head, found, tail = self._render([*earlier, marked, *new], variables).partition(_MARK)
+        before = self._render(earlier, variables) if earlier else ""
+        before += self._with_reasoning(self._hide_message(last), self._is_reasoning(before))
         return self._continue(tail), bool(found) and "".join(head.split()) == "".join(before.split())
+
+    def is_reasoning(self, prompt: Sequence[int]) -> bool:
+        """Whether the prompt's last control token opens the reasoning."""
+        last = next((token for token in reversed(prompt) if token in self._numbers), None)
+        return self.reasoning is not None and last == self.controls[self.reasoning.opening]
 
     def fingerprint(self, messages: Sequence[Message]) -> list[str]:
         """What changes whenever the template makes another prompt of these messages, but for today's date."""
@@ -84,9 +105,33 @@ class Chat:
         """Part of an answer."""
         return self._continue(self._hide(text, self.markers))
 
+    def _render(self, messages: Sequence[Message], variables: Variables, *, opens: bool = True) -> str:
+        """With all that the caller wrote hidden. What the template cannot write is put in the content."""
+        source, form = self._template.source, self.call_format
+        hidden, variables = [self._hide_message(each) for each in messages], self._hide(variables)
+        if "reasoning_content" not in source:
+            hidden = [{**each, "content": self._with_reasoning(each)} for each in hidden]
+        if form is PLAIN or "tool_calls" not in source:
+            hidden = as_plain_messages(hidden, variables.pop("tools", []) if form is PLAIN else None, form)
+        elif form.opening == "[TOOL_CALLS]":
+            hidden = with_short_ids(hidden)
+        return self._template.render(hidden, variables, opens=opens)
+
+    def _with_reasoning(self, message: Message, is_open: bool = False) -> str:
+        content: str = message["content"]
+        if self.reasoning is None or not (is_open or "reasoning_content" in message):
+            return content
+        opening, closing, heading = self.reasoning
+        return (
+            f"{(opening + heading) * (not is_open)}{message.get('reasoning_content', '')}{closing}{content}"
+        )
+
+    def _is_reasoning(self, prompt: str) -> bool:
+        return self.is_reasoning([self.controls[each] for each in self._pattern.findall(prompt)[-1:]])
+
     def _cut_at(self) -> set[str]:
         """The control tokens at which the template cuts words out of an old answer, found by trying each."""
-        named = sorted(text for text in self._controls if text in self._template.source)
+        named = sorted(text for text in self.controls if text in self._template.source)
         # Each comes twice, so that any two come in both orders.
         answer = "".join(f"{text} {_MARK}{place} " for place, text in enumerate(["", *named, *named]))
 
@@ -116,7 +161,7 @@ class Chat:
         return tokens[len(lead) :] if tokens[: len(lead)] == lead else self._encode(text)
 
     def _encode(self, text: str) -> list[int]:
-        if not self._controls:
+        if not self.controls:
             return self._tokenizer.encode(text)
         if _HIDDEN not in text:
             tokens = self._tokenizer.encode(text)
@@ -125,7 +170,7 @@ class Chat:
                 return tokens
         text = self._pattern.sub(lambda match: self._secret_name(match[0]), text)
         if self._secretive is None:
-            names = {each: self._secret_name(each) for each in self._controls}
+            names = {each: self._secret_name(each) for each in self.controls}
             self._secretive = self._tokenizer.renamed(names)
         text = re.sub(f"{_HIDDEN}([0-9a-f]*)z", lambda match: bytes.fromhex(match[1]).decode(), text)
         return self._secretive.encode(text)
@@ -154,47 +199,7 @@ class Chat:
         return text + (_hidden(value[start:end]) if start < end else "") + value[end:]
 
     def _secret_name(self, text: str) -> str:
-        return f"{_SECRET}{self._controls[text]}z"
-
-
-def message(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
-
-
-def checked_messages(messages: Any) -> list[Message]:
-    """Messages as the chat APIs write them. Content in parts is joined."""
-    if not isinstance(messages, list | tuple):
-        raise BadInput(f"a prompt is a string or a list of messages, not {type(messages).__name__}")
-    checked: list[Message] = []
-    for number, each in enumerate(messages, 1):
-        role = each.get("role") if isinstance(each, Mapping) else None
-        if not isinstance(role, str) or not re.fullmatch(r"\w+", role.strip()):
-            raise BadInput(f"message {number} has no usable role: write {{'role': 'user', 'content': '...'}}")
-        refuse_media(f"message {number}", each)
-        content = "" if each.get("content") is None and each.get("tool_calls") else each.get("content")
-        if isinstance(content, list) and all(_is_text_part(part) for part in content):
-            content = "".join(part["text"] for part in content)
-        content = checked_text(f"the content of message {number}", content)
-        given = {key: value for key, value in each.items() if value is not None}
-        checked.append(given | {"role": role.strip().lower(), "content": content})
-    return checked
-
-
-def refuse_media(name: str, message: Message) -> None:
-    """APIs attach media as parts of the content, such as {"type": "image_url"}, or beside it, as "images"."""
-    content = message.get("content")
-    labels = [key for key in ("images", "audio", "videos", "files") if message.get(key)]
-    for part in content if isinstance(content, list | tuple) else [content]:
-        if isinstance(part, Mapping):
-            labels += [part["type"]] if "type" in part else [] if _is_text_part(part) else part
-    for label in labels:
-        for word in str(label).lower().split("_"):
-            if media := _MEDIA.get(word.removesuffix("s")):
-                raise BadInput(f"{name} holds {label!r:.50}, and {media} are not supported: send only text")
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+        return f"{_SECRET}{self.controls[text]}z"
 
 
 def _hidden(text: str) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from os import PathLike
@@ -11,16 +12,18 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from edgeattn.decode.blame import blame
 from edgeattn.decode.prefix_cache import CachedSequence
-from edgeattn.decode.scheduler import Scheduler
 from edgeattn.errors import BadInput
 from edgeattn.op import Array, checks
-from edgeattn.text.answer import Answer, Stream
-from edgeattn.text.chat import message, refuse_media
-from edgeattn.text.generating import stream
+from edgeattn.text.answer import Answer, AnswerSoFar
+from edgeattn.text.background import Background
+from edgeattn.text.generating import Job, Steps, steps_of
 from edgeattn.text.history import History, joined
+from edgeattn.text.messages import refuse_media
+from edgeattn.text.parsing import Delta
 from edgeattn.text.prompts import Prompts
 from edgeattn.text.saving import Saver
-from edgeattn.text.template import Message
+from edgeattn.text.stream import Deltas, Stream
+from edgeattn.text.template import Message, Variables
 from edgeattn.text.turns import next_prompt
 
 if TYPE_CHECKING:
@@ -38,9 +41,15 @@ class Conversation:
     """Made by `Model.conversation` or `Model.resume`. A call that fails leaves it as it was."""
 
     def __init__(
-        self, scheduler: Scheduler, prompts: Prompts, saver: Saver, history: History, sequence: CachedSequence
+        self,
+        background: Background,
+        prompts: Prompts,
+        saver: Saver,
+        history: History,
+        sequence: CachedSequence,
     ) -> None:
-        self._scheduler, self._prompts, self._saver = scheduler, prompts, saver
+        self._background, self._scheduler = background, background.scheduler
+        self._prompts, self._saver = prompts, saver
         self._state: _LazyHistory = history
         self._sequence = sequence
         sequence.head = prompts.head(history.messages)
@@ -58,7 +67,7 @@ class Conversation:
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        return [dict(each) for each in self._history.messages]
+        return [copy.deepcopy(dict(each)) for each in self._history.messages]
 
     @property
     def tokens(self) -> list[int]:
@@ -66,19 +75,23 @@ class Conversation:
         tokens: list[int] = self._history.tokens.tolist()
         return tokens
 
-    def send(self, text: str, **options: Unpack[Options]) -> Stream:
-        """The answer to a user's message. If you stop reading, or press Ctrl-C, it stays as far as it got."""
-        asked = message("user", text)
-        refuse_media("the message", asked)
-        self._prompts.check(text)
+    def send(self, text: str | Sequence[Message], **options: Unpack[Options]) -> Stream:
+        """The answer to a user's text, or to messages, such as the results of tools.
+
+        If you stop reading, or press Ctrl-C, it stays as far as it got.
+        """
+        refuse_media("the message", {"content": text})
+        asked = self._prompts.messages(text)
+        if asked[-1]["role"] == "assistant":
+            raise BadInput("the last message to send is the assistant's: `generate` can continue it")
         return self._ask(self._history, asked, options)
 
     def retry(self, **options: Unpack[Options]) -> Stream:
         """Another answer to the last message. If it fails, the old one stays."""
         turns = self._history.turns
-        if not turns or not turns[-1].messages:
+        if not turns or not turns[-1].messages or turns[-1].asked[-1]["role"] == "assistant":
             raise BadInput("there is no answer to retry: send a message first")
-        return self._ask(self._history.undone(), turns[-1].messages[0], options)
+        return self._ask(self._history.undone(), turns[-1].asked, options)
 
     def feed(self, token_ids: Any, *, all_logits: bool = False) -> Array:
         """Add tokens as they are. Gives float32 logits: (vocab,) after the last, or (tokens, vocab)."""
@@ -118,32 +131,43 @@ class Conversation:
     def _history(self) -> History:
         return self._state if isinstance(self._state, History) else self._state()
 
-    def _ask(self, history: History, asked: Message, options: Mapping[str, Any]) -> Stream:
-        answer = self._prompts.answer(next_prompt(self._prompts.files, history, [asked]), options)
-        return Stream(self._reply(self._state, history, asked, answer), answer)
+    def _ask(self, history: History, asked: Sequence[Message], options: Mapping[str, Any]) -> Stream:
+        prompts = self._prompts
+        settings = prompts.settings(options)
+        variables = settings.variables
+        answer = prompts.answer(next_prompt(prompts.files, history, asked, variables), settings)
+        self._sequence.head = prompts.head(history.messages, variables)
+        job = Job(self._reply(self._state, history, asked, variables, answer))
+        return Stream(Deltas(self._background, job), answer)
 
     def _reply(
-        self, before: _LazyHistory, base: History, asked: Message, answer: Answer
-    ) -> Generator[str, None, None]:
+        self,
+        before: _LazyHistory,
+        base: History,
+        asked: Sequence[Message],
+        variables: Variables,
+        answer: Answer,
+    ) -> Steps:
         """Add a turn to `base`, as far as it has been read. An error goes back to `before`."""
         ours = before
 
-        def with_answer(text: str) -> History:
-            tokens, rest = answer.shown(text)
+        def with_answer(so_far: AnswerSoFar) -> History:
+            tokens, rest = answer.shown(so_far.written)
             if rest:
                 tokens = joined(tokens, self._prompts.files.chat.words(rest))
-            return base.then(tokens, [asked, message("assistant", text)])
+            return base.then(tokens, [*asked, so_far.message], variables)
 
         try:
             if self._state is not ours:
                 raise BadInput(_MOVED_ON)
-            with closing(stream(self._scheduler, self._sequence, answer)) as pieces:
-                for piece in pieces:
-                    self._state = ours = partial(with_answer, answer.text)
-                    yield piece
+            with closing(steps_of(self._scheduler, self._sequence, answer)) as steps:
+                for item in steps:
+                    if isinstance(item, Delta):
+                        self._state = ours = partial(with_answer, answer.so_far)
+                    yield item
                     if self._state is not ours:
                         raise BadInput(_MOVED_ON)
-            self._state = ours = with_answer(answer.text)
+            self._state = ours = with_answer(answer.so_far)
         except Exception:
             if self._state is ours:
                 self._state = before

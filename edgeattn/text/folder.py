@@ -14,6 +14,7 @@ from edgeattn.errors import Error, Unsupported
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.text.chat import Chat
 from edgeattn.text.generation_config import GenerationConfig
+from edgeattn.text.guide import guide_vocabulary
 from edgeattn.text.reading import read_text
 from edgeattn.text.template import Template
 from edgeattn.text.tokenizer import Tokenizer, read_definition
@@ -51,6 +52,7 @@ class TextFiles:
         self._tokenizer: Tokenizer | Callable[[], bytes]
         self._tokenizer = _now(lambda: read_definition(folder / "tokenizer.json"))
         self._chat: Chat | None = None
+        self._guide_vocabulary: object = None
 
     @property
     def context_length(self) -> int | None:
@@ -98,6 +100,15 @@ class TextFiles:
                 )
             self._chat = Chat(tokenizer, Template(source, self._named_tokens()))
         return self._chat
+
+    @property
+    def guide_vocabulary(self) -> object:
+        with _building:
+            if self._guide_vocabulary is None:
+                controls = self.chat.controls if self.has_template else set(self.tokenizer.special.values())
+                stops = self.stop_tokens(raw=not self.has_template)
+                self._guide_vocabulary = guide_vocabulary(self.tokenizer, controls, stops)
+            return self._guide_vocabulary
 
     def stop_tokens(self, *, raw: bool) -> set[int]:
         found = [

@@ -7,16 +7,24 @@ import numpy as np
 
 from edgeattn.decode.prefix_cache import NO_TOKENS, common_prefix
 from edgeattn.op import Array
-from edgeattn.text.template import Message
+from edgeattn.text.template import NO_VARIABLES, Message, Variables
 
 
 class Turn(NamedTuple):
     messages: tuple[Message, ...]
-    """A user's and its answer. None for tokens that were fed."""
+    """What was sent, and its answer. None for tokens that were fed."""
     start: int
     """How many tokens it left as they were."""
     replaced: tuple[int, ...]
     """Those that stood after them, where the template rewrote earlier turns."""
+    variables: Variables = NO_VARIABLES
+    """What the template got."""
+
+    @property
+    def asked(self) -> tuple[Message, ...]:
+        """Its messages without the answer."""
+        answered = len(self.messages) > 1 and self.messages[-1]["role"] == "assistant"
+        return self.messages[:-1] if answered else self.messages
 
 
 class History(NamedTuple):
@@ -29,10 +37,10 @@ class History(NamedTuple):
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
         return [*system, *(message for turn in self.turns for message in turn.messages)]
 
-    def then(self, tokens: Array, messages: Sequence[Message]) -> "History":
+    def then(self, tokens: Array, messages: Sequence[Message], variables: Variables) -> "History":
         """With one more turn, after which the tokens are these."""
         start = common_prefix(self.tokens, tokens)
-        turn = Turn(tuple(messages), start, tuple(self.tokens[start:].tolist()))
+        turn = Turn(tuple(messages), start, tuple(self.tokens[start:].tolist()), variables)
         return History(self.system, tokens, (*self.turns, turn))
 
     def fed(self, tokens: Array) -> "History":

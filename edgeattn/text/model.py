@@ -18,15 +18,18 @@ from edgeattn.plugin import Allocator
 from edgeattn.plugin.choice import choose
 from edgeattn.program.report import Report
 from edgeattn.progress import Progress
-from edgeattn.text.answer import Stream
+from edgeattn.text.answer import Answer
+from edgeattn.text.background import Background
 from edgeattn.text.conversation import Conversation
 from edgeattn.text.folder import TextFiles
-from edgeattn.text.generating import finish_all, stream
-from edgeattn.text.history import History
+from edgeattn.text.generating import Job, finish_all, steps_of
+from edgeattn.text.messages import checked_messages
 from edgeattn.text.prompts import Prompts
 from edgeattn.text.reading import checked_text
 from edgeattn.text.saving import Saver
+from edgeattn.text.stream import Deltas, Stream
 from edgeattn.text.template import Message
+from edgeattn.text.turns import history_of
 from edgeattn_models.loading.find import find
 
 if TYPE_CHECKING:
@@ -96,6 +99,7 @@ class Model:
 
     def __init__(self, scheduler: Scheduler, prompts: Prompts, saver: Saver) -> None:
         self._scheduler, self._prompts, self._saver = scheduler, prompts, saver
+        self._background = Background(scheduler)
 
     @property
     def report(self) -> Report:
@@ -119,13 +123,14 @@ class Model:
         With `raw`, or if the model has no chat template, a string is continued as it stands.
         """
         answer, head = self._prompts.open(prompt, raw, options)
-        sequence = self._scheduler.prefixes.new(head)
-        return Stream(stream(self._scheduler, sequence, answer, retire=True), answer)
+        return Stream(Deltas(self._background, self._job(answer, head)), answer)
 
     def generate_batch(
         self, prompts: Iterable[str | Sequence[Message]], *, raw: bool = False, **options: Unpack[Options]
     ) -> list[str]:
-        """What `generate` gives for each prompt, computed together."""
+        """The text that `generate` gives for each prompt, computed together."""
+        if options.get("tools") or options.get("logprobs") is not None:
+            raise BadInput("a batch gives only texts: for tools or logprobs, read several `generate` at once")
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise BadInput(f"prompts must be a list of prompts, not {type(prompts).__name__}")
         answers = []
@@ -134,13 +139,22 @@ class Model:
                 answers.append(self._prompts.open(prompt, raw, options))
             except BadInput as error:
                 raise BadInput(f"prompt {number}: {error}") from None
-        finish_all(self._scheduler, answers)
-        return [answer.text for answer, _ in answers]
+        finish_all(self._scheduler, (self._job(*each) for each in answers))
+        return [answer.so_far.text for answer, _ in answers]
 
-    def conversation(self, *, system: str | None = None) -> Conversation:
+    def conversation(
+        self, *, system: str | None = None, messages: Sequence[Message] | None = None
+    ) -> Conversation:
+        """It may start from `messages`. If the last is not the assistant's, `retry` answers it."""
         system = None if system is None else checked_text("the system prompt", system)
+        earlier = [] if messages is None else checked_messages(messages)
+        if earlier and earlier[0]["role"] == "system":
+            if system is not None:
+                raise BadInput("there are two system prompts: give it as `system` or as the first message")
+            system = earlier.pop(0)["content"]
+        history = history_of(self._prompts.files, system, earlier)
         return Conversation(
-            self._scheduler, self._prompts, self._saver, History(system), self._scheduler.prefixes.new()
+            self._background, self._prompts, self._saver, history, self._scheduler.prefixes.new()
         )
 
     def resume(self, path: str | os.PathLike[str], *, any_model: bool = False) -> Conversation:
@@ -150,7 +164,7 @@ class Model:
         or from its tokens if all of them were fed.
         """
         history, sequence = self._saver.resume(path, any_model=any_model)
-        return Conversation(self._scheduler, self._prompts, self._saver, history, sequence)
+        return Conversation(self._background, self._prompts, self._saver, history, sequence)
 
     def trim(self) -> None:
         """Drop the prefixes that are kept for reuse, and give back the memory that no conversation holds."""
@@ -164,3 +178,7 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _job(self, answer: Answer, head: int) -> Job:
+        sequence = self._scheduler.prefixes.new(head)
+        return Job(steps_of(self._scheduler, sequence, answer, retire=True), sequence)

@@ -7,6 +7,10 @@ from typing import Any, NamedTuple, TypedDict
 
 from edgeattn.errors import BadInput
 from edgeattn.op import checks
+from edgeattn.text.logprobs import MAX_ALTERNATIVES
+from edgeattn.text.reading import checked_json
+from edgeattn.text.template import Variables
+from edgeattn.text.tools.described import Tool, checked_choice, checked_tools
 
 
 class Options(TypedDict, total=False):
@@ -21,6 +25,15 @@ class Options(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     stop_tokens: Sequence[int] | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    json_schema: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    template_options: Mapping[str, Any] | None
 
 
 SAMPLING = frozenset({"temperature", "top_k", "top_p", "min_p"})
@@ -44,6 +57,16 @@ class Settings:
     seed: int | None = None
     stop: tuple[str, ...] = ()
     stop_tokens: frozenset[int] = frozenset()
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logprobs: int | None = None
+    json_schema: Mapping[str, Any] | None = None
+    tools: tuple[Tool, ...] = ()
+    tool_choice: str | tuple[str] = "auto"
+    """A word, or the name of the one tool to call."""
+    parallel_tool_calls: bool = True
+    template_options: Variables | None = None
 
     # Only a model's generation config sets these.
     biases: tuple[Bias, ...] = ()
@@ -52,6 +75,17 @@ class Settings:
     min_new_tokens: int = 0
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
+
+    @property
+    def callable_tools(self) -> dict[str, Tool]:
+        choice = self.tool_choice
+        return {x.name: x for x in self.tools if choice in ("auto", "required", (x.name,))}
+
+    @property
+    def variables(self) -> Variables:
+        """For the chat template."""
+        tools = {"tools": [each.described for each in self.tools]} if self.callable_tools else {}
+        return {**(self.template_options or {}), **tools}
 
 
 def settle(options: Mapping[str, Any], defaults: Mapping[str, Any], stop_tokens: Iterable[int]) -> Settings:
@@ -62,7 +96,11 @@ def settle(options: Mapping[str, Any], defaults: Mapping[str, Any], stop_tokens:
     values = {"temperature": 1.0 if given.keys() & SAMPLING else 0.0, **defaults, **given}
     values["stop"] = (*defaults.get("stop", ()), *given.get("stop", ()))
     values["stop_tokens"] = frozenset((*stop_tokens, *given.get("stop_tokens", ())))
-    return Settings(**values)
+    settings = Settings(**values)
+    if settings.tool_choice not in ("auto", "none") and not settings.callable_tools:
+        wanted = "a call" if settings.tool_choice == "required" else settings.tool_choice[0]
+        raise BadInput(f"tool_choice asks for {wanted}, but tools has no such tool", about="tool_choice")
+    return settings
 
 
 def _number(allowed: Callable[[float], bool], must: str, name: str, value: Any) -> float:
@@ -82,6 +120,26 @@ def _stop_tokens(name: str, value: Any) -> list[int]:
     return [checks.count("a stop token", each, least=0) for each in _listed(value)]
 
 
+def _logit_bias(name: str, value: Any) -> tuple[tuple[int, float], ...]:
+    if not isinstance(value, Mapping):
+        raise BadInput(f"{name} maps token ids to numbers, and is no {type(value).__name__}", about=name)
+    bias = partial(_number, lambda x: -100 <= x <= 100, "lie between -100 and 100", name)
+    return tuple((checks.count(f"a token of {name}", key, least=0), bias(x)) for key, x in value.items())
+
+
+def _object(name: str, value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        raise BadInput(f"{name} must be a dict, not {type(value).__name__}", about=name)
+    return checked_json(name, value)
+
+
+def _template_options(name: str, value: Any) -> Any:
+    options = _object(name, value)
+    if taken := sorted(options.keys() & {"messages", "tools", "add_generation_prompt"}):
+        raise BadInput(f"{name} cannot set {taken[0]}, which follows from the prompt", about=name)
+    return options
+
+
 def _listed(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
 
@@ -98,5 +156,14 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "seed": partial(checks.count, least=0, most=2**64 - 1),
     "stop": _strings,
     "stop_tokens": _stop_tokens,
+    "presence_penalty": partial(_number, lambda penalty: -2 <= penalty <= 2, "lie between -2 and 2"),
+    "frequency_penalty": partial(_number, lambda penalty: -2 <= penalty <= 2, "lie between -2 and 2"),
+    "logit_bias": _logit_bias,
+    "logprobs": partial(checks.count, least=0, most=MAX_ALTERNATIVES),
+    "json_schema": _object,
+    "tools": checked_tools,
+    "tool_choice": checked_choice,
+    "parallel_tool_calls": checks.flag,
+    "template_options": _template_options,
 }
 """For each option, what takes a name to blame and a value, and gives the value as `Settings` holds it."""

@@ -1,4 +1,4 @@
-"""What changes the logits before a token is drawn, in transformers' order: biases, the penalty, then bans."""
+"""What changes the logits before a token is drawn, in transformers' order: biases, penalties, then bans."""
 
 from collections import defaultdict
 
@@ -17,6 +17,9 @@ class LogitsProcessor:
         self._seen = np.unique(prompt).astype(np.intp)
         self._suppressed = np.array(settings.suppress_tokens, np.intp)
         self._least_length = max(settings.min_length, len(prompt) + settings.min_new_tokens)
+        self._shifts: dict[int, float] = defaultdict(float, settings.logit_bias)
+        """The caller's biases, less the penalties for what the answer has used."""
+        self._drawn: set[int] = set()
 
         self._biases: dict[tuple[int, ...], dict[int, float]] = defaultdict(dict)
         """For each start of a biased sequence, the tokens that end one."""
@@ -34,6 +37,9 @@ class LogitsProcessor:
     def is_needed(settings: Settings) -> bool:
         return bool(
             settings.repetition_penalty != 1
+            or settings.presence_penalty
+            or settings.frequency_penalty
+            or settings.logit_bias
             or settings.biases
             or settings.no_repeat_ngram_size
             or settings.min_length
@@ -51,6 +57,8 @@ class LogitsProcessor:
         if (penalty := settings.repetition_penalty) != 1:
             seen = logits[self._seen]
             logits[self._seen] = np.where(seen > 0, seen / penalty, seen * penalty)
+        if shifts := self._shifts:
+            logits[np.fromiter(shifts, np.intp)] += np.fromiter(shifts.values(), np.float32)
         if banned := self._banned(len(logits)):
             logits[banned] = -np.inf
         if settings.suppress_tokens:
@@ -62,6 +70,10 @@ class LogitsProcessor:
             self._ngrams[self._last(size - 1)].add(token)
         if self._settings.repetition_penalty != 1 and token not in self._seen:
             self._seen = np.append(self._seen, token)
+        if self._settings.presence_penalty or self._settings.frequency_penalty:
+            presence = self._settings.presence_penalty * (token not in self._drawn)
+            self._shifts[token] -= presence + self._settings.frequency_penalty
+            self._drawn.add(token)
         self._tokens.append(token)
 
     def _banned(self, vocab_size: int) -> list[int]:

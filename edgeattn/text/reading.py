@@ -2,13 +2,14 @@
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from edgeattn.errors import BadInput
 
 MAX_TEXT_BYTES = 16 * 2**20
+MAX_JSON_BYTES, MAX_JSON_DEPTH = 2**20, 64
 
 
 def read_text(path: Path) -> str:
@@ -58,6 +59,35 @@ def checked_text(name: str, value: Any) -> str:
     if size > MAX_TEXT_BYTES:
         raise BadInput(f"{name} is larger than the limit of {MAX_TEXT_BYTES // 2**20} MiB: shorten it")
     return value
+
+
+def checked_json(name: str, value: Any) -> Any:
+    """A copy, as JSON would give it back."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_dict).encode()
+    except RecursionError:
+        text = None
+    except (TypeError, ValueError) as error:
+        raise BadInput(f"{name} is not JSON: {error}", about=name) from None
+    if text is not None and len(text) > MAX_JSON_BYTES:
+        raise BadInput(f"{name} is larger than the limit of {MAX_JSON_BYTES // 2**20} MiB", about=name)
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH if text else 0):
+        holders = (each.values() if isinstance(each, Mapping) else each for each in level if _nests(each))
+        level = [inner for holder in holders for inner in holder]
+    if text is None or any(map(_nests, level)):
+        raise BadInput(f"{name} is nested deeper than the limit of {MAX_JSON_DEPTH} levels", about=name)
+    return json.loads(text)
+
+
+def _nests(value: Any) -> bool:
+    return isinstance(value, Mapping | list | tuple)
+
+
+def _as_dict(value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)
 
 
 def _up_to(limit: int, stream: BinaryIO, name: str) -> bytes:

@@ -15,6 +15,7 @@ from edgeattn.files import installed_file
 from edgeattn.op import Array
 from edgeattn.plugin import native
 from edgeattn.plugin.cores import forced_isa
+from edgeattn.text.guide import Guide
 from edgeattn.text.options import Settings
 from edgeattn.text.processors import LogitsProcessor
 
@@ -36,7 +37,8 @@ class _State(Structure):
 
 
 class Sampler:
-    def __init__(self, settings: Settings, prompt: Array) -> None:
+    def __init__(self, settings: Settings, prompt: Array, guide: Guide | None = None) -> None:
+        self._guide = guide
         greedy = settings.temperature < _LEAST_TEMPERATURE or settings.top_k == 1
         temperature = 0 if greedy else min(settings.temperature, _MOST_TEMPERATURE)
         seed = random.Random(settings.seed).getrandbits(64)
@@ -48,13 +50,21 @@ class Sampler:
         """Contiguous float32 (vocab,), which it leaves as they are."""
         assert logits.strides == (4,)
         scores = logits if self._process is None else self._process(logits)
-        token: int = self._sample(self._state, c_void_p(native.address(scores)), c_int64(len(scores)))
+        token = self._draw(scores)
+        if self._guide is not None and token >= 0 and not self._guide.allows(token):
+            token = self._draw(self._guide.masked(scores))
         if token < 0 and np.isfinite(logits.max()):
             raise Error("the model's generation config leaves no token that may come next: ban fewer in it")
         if token < 0:
             raise NotFinite(f"the logits hold {logits.max()}")
         if self._process is not None:
             self._process.add(token)
+        if self._guide is not None:
+            self._guide.add(token)
+        return token
+
+    def _draw(self, scores: Array) -> int:
+        token: int = self._sample(self._state, c_void_p(native.address(scores)), c_int64(len(scores)))
         return token
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from edgeattn.errors import BadInput
 from edgeattn.op import Array
 from edgeattn.program.typed import parse
-from edgeattn.text.chat import checked_messages, message
 from edgeattn.text.history import History, Turn
+from edgeattn.text.messages import checked_messages, message
 from edgeattn.text.reading import checked_text
 from edgeattn_models.loading.identity import Identity
 
@@ -38,7 +38,7 @@ class Record:
             "system": self.history.system,
             "tokens": self.history.tokens.tolist(),
             "turns": [
-                {"messages": [*map(dict, turn.messages)], "start": turn.start, "replaced": turn.replaced}
+                turn._asdict() | {"messages": [*map(dict, turn.messages)], "variables": dict(turn.variables)}
                 for turn in self.history.turns
             ],
             "cached": self.cached.tolist(),
@@ -78,7 +78,7 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {
         "model": {"content": None, "sampled": fields["model"], "computation": None},
         "vocabulary": None,
-        "turns": [turn | {"messages": messages(turn["texts"])} for turn in fields["turns"]],
+        "turns": [turn | {"messages": messages(turn["texts"]), "variables": {}} for turn in fields["turns"]],
     }
 
 
@@ -89,7 +89,8 @@ def _history(fields: dict[str, Any]) -> History:
         start, replaced = turn["start"], _tokens(turn["replaced"])
         if type(start) is not int or not 0 <= start <= length:
             raise ValueError(f"a turn starts at token {start} of {length}")
-        turns.append(Turn(tuple(checked_messages(turn["messages"])), start, tuple(replaced.tolist())))
+        messages, variables = checked_messages(turn["messages"]), dict(turn["variables"])
+        turns.append(Turn(tuple(messages), start, tuple(replaced.tolist()), variables))
         length = start + len(replaced)
     system = None if fields["system"] is None else checked_text("system", fields["system"])
     return History(system, tokens, tuple(reversed(turns)))

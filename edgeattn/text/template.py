@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from types import MappingProxyType
 from typing import Any, NoReturn, TypeAlias
 
 from jinja2 import TemplateError, ext, nodes, parser, sandbox
@@ -10,11 +11,15 @@ from jinja2 import TemplateError, ext, nodes, parser, sandbox
 from edgeattn.errors import BadInput
 
 Message: TypeAlias = Mapping[str, Any]
+Variables: TypeAlias = Mapping[str, Any]
+"""What a template gets beside the messages: `tools`, and options such as `enable_thinking`."""
+
+NO_VARIABLES: Variables = MappingProxyType({})
 
 
 class Template:
-    def __init__(self, source: str, variables: Mapping[str, str]) -> None:
-        """`variables` are the named special tokens, such as bos_token."""
+    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
+        """`tokens` are the named special ones, such as bos_token."""
         self.source = source
         environment = sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
@@ -22,16 +27,18 @@ class Template:
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=_now, tools=None, documents=None)
         try:
-            self._template = environment.from_string(source, dict(variables))
+            self._template = environment.from_string(source, dict(tokens))
         except (TemplateError, SyntaxError, RecursionError) as error:
             raise BadInput(
                 f"the model's chat template is broken ({_one_line(error)}): repair it, or use raw text"
             ) from None
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """Up to where the assistant's next answer starts."""
+    def render(
+        self, messages: Sequence[Message], variables: Variables = NO_VARIABLES, *, opens: bool = True
+    ) -> str:
+        """If it `opens`, up to where the assistant's next answer starts."""
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
+            return self._template.render({**variables, "messages": messages, "add_generation_prompt": opens})
         except MemoryError:
             raise
         except Exception as error:  # a template is a program, and can fail as any does

@@ -1,6 +1,7 @@
 """A model's tokenizer.json, on tokenizers 0.22 to 1.x."""
 
 import json
+import re
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -17,6 +18,11 @@ _MAX_FILE_BYTES = 256 * 2**20
 _WORTH_COMPRESSING = 4 * 2**20
 _BROKEN = "\ufffd"
 _SHORT_CONTEXT = 16  # tokens
+# A byte-level vocabulary spells a printable byte as itself, and the others with the letters from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))
+}
 
 
 def read_definition(path: Path) -> bytes:
@@ -69,9 +75,23 @@ class Tokenizer:
         number: int | None = self._tokenizer.token_to_id(text)
         return number
 
+    def token_bytes(self, token: int) -> bytes:
+        """What it adds to a text, which may be part of a character. Nothing for an unused id."""
+        lead = self.encode("0")
+        text = self.spell([*lead, token])[len(self.spell(lead)) :]
+        piece = self._tokenizer.id_to_token(token) or ""
+        if _BROKEN not in text or _BROKEN in piece:
+            return text.encode()
+        if match := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(match[1])
+        return bytes(_BYTE_OF_LETTER.get(letter, ord("?")) for letter in piece)
+
+    def definition(self) -> Any:
+        return json.loads(self._definition())
+
     def renamed(self, names: Mapping[str, str]) -> "Tokenizer":
         """A tokenizer with the same ids, in which these tokens answer to their new names alone."""
-        definition = json.loads(self._definition())
+        definition = self.definition()
         definition["post_processor"] = None
         for token in definition["added_tokens"]:
             token["content"] = names.get(token["content"], token["content"])
@@ -89,7 +109,7 @@ class Tokenizer:
         return Tokenizer(self._path, json.dumps(definition).encode()).compress()
 
     def compress(self) -> "Tokenizer":
-        """Shrink the definition, which may be tens of MB, and which only `renamed` needs again."""
+        """Shrink the definition, which may be tens of MB, and which is seldom needed again."""
         if len(definition := self._definition()) > _WORTH_COMPRESSING:
             self._definition = partial(zlib.decompress, zlib.compress(definition, 1))
         return self
@@ -112,7 +132,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = (), shown: Collection[str] = ()) -> None:
         """The text goes on from that of `before`. Of the special tokens, it has only those `shown`."""
-        self._decode = tokenizer.spell
+        self.tokenizer, self._decode = tokenizer, tokenizer.spell
         self.hidden = {number: text for number, text in tokenizer.special.items() if text not in shown}
         self._waiting: list[int] = []
         self._set_context([token for token in before if token not in self.hidden])

@@ -4,8 +4,8 @@ import pytest
 
 import edgeattn
 from chatmodels import END, MARKERS, SPECIAL, START, TEMPLATES, need_transformers, write_text_files
-from edgeattn.text.chat import checked_messages, message
 from edgeattn.text.folder import TextFiles
+from edgeattn.text.messages import checked_messages, message
 
 KINDS = ["byte level", "byte fallback", "unigram"]
 CHAT = [
@@ -67,7 +67,7 @@ def test_a_look_alike_that_normalises_to_a_special_token_stays_text(tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_later_turn_is_the_end_of_the_whole_chat(tmp_path, kind, template):
     chat = TextFiles(write_text_files(tmp_path, kind, template)).chat
-    tokens, rest_stands = chat.next_turn(CHAT[:3], CHAT[3])
+    tokens, rest_stands = chat.next_turn(CHAT[:3], [CHAT[3]])
     assert rest_stands
     assert len(tokens) > len("and another?") - 4
     assert chat.encode(CHAT)[-len(tokens) :] == tokens
@@ -75,7 +75,7 @@ def test_a_later_turn_is_the_end_of_the_whole_chat(tmp_path, kind, template):
 
 def test_a_template_that_rewrites_old_answers_is_noticed(tmp_path):
     chat = TextFiles(write_text_files(tmp_path, template="forgetful")).chat
-    assert not chat.next_turn(CHAT[:3], CHAT[3])[1]
+    assert not chat.next_turn(CHAT[:3], [CHAT[3]])[1]
 
 
 def test_the_template_s_end_of_turn_stops_an_answer(tmp_path):

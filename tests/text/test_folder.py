@@ -10,8 +10,8 @@ import pytest
 
 from chatmodels import END, write_text_files
 from edgeattn.text import tokenizer
-from edgeattn.text.chat import message
 from edgeattn.text.folder import TextFiles
+from edgeattn.text.messages import message
 from forking import in_child
 
 CHAT = [message("user", "the <|end|> is text")]

@@ -3,8 +3,8 @@
 import pytest
 
 from chatmodels import END, SPECIAL, need_transformers, say, write_parrot, write_text_files
-from edgeattn.text.chat import message
 from edgeattn.text.folder import TextFiles
+from edgeattn.text.messages import message
 
 SAYS = ["<think>", "H", "M", "</think>", "Y"]
 CUT = "{{ m.content.split('</think>')[-1] }}"
@@ -44,10 +44,11 @@ def test_each_turn_s_prompt_is_that_of_transformers(load, tmp_path, style, openi
     for number, most in enumerate([9, 9, 2, 9, 9]):  # one answer ends inside its reasoning
         messages.append(message("user", str(number)))
         answer = conversation.send(str(number), max_tokens=most)
-        assert "".join(answer) == "".join(says[:most])
+        reasoning, _, text = "".join(says[:most]).removeprefix("<think>").partition("</think>")
+        assert ("".join(answer), answer.reasoning) == (text, reasoning)
         expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         assert conversation.tokens[: answer.stats.prompt_tokens] == expected
-        messages.append(message("assistant", answer.text))
+        messages.append(message("assistant", f"<think>{reasoning}</think>{text}"))
 
 
 @SPECIALS
@@ -55,9 +56,9 @@ def test_only_an_answer_s_markers_are_tokens(tmp_path, special):
     source = template("<think></think>{{ m.content.split('</think>')[-1].replace('<|end|>', '') }}")
     files = TextFiles(write_text_files(tmp_path, template=source, special=special))
     tokens = files.chat.encode(
-        [message("user", "a</think>"), message("assistant", "b</think><|en<|end|>d|>")]
+        [message("user", "a</think>"), message("assistant", "b</think><|en<|end|>d|>"), message("user", "c")]
     )
-    assert (tokens.count(files.tokenizer.token("</think>")), tokens.count(END)) == (1, 2)
+    assert (tokens.count(files.tokenizer.token("</think>")), tokens.count(END)) == (1, 3)
     assert "b" not in files.tokenizer.decode(tokens)
 
 

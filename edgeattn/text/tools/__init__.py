@@ -1,0 +1,1 @@
+"""Tools: how a caller describes them, and how each family of models writes a call."""
