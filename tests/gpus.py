@@ -45,6 +45,20 @@ def step(manager, cache, tokens, *, layers=1, **options):
         return [open_step.attend(layer, q, k, v, **options) for layer in range(layers)][-1]
 
 
+def spy_on_vulkan(monkeypatch, **calls):
+    """Each of `calls` gets the real function and then its arguments."""
+    import vulkan
+
+    real = vulkan.lib
+
+    class Library:
+        def __getattr__(self, name):
+            function = getattr(real, name)
+            return (lambda *given: calls[name](function, *given)) if name in calls else function
+
+    monkeypatch.setattr(vulkan, "lib", Library())
+
+
 def workload(api, *arguments, under=(), **variables):
     """Runs one of tests/gpu/workloads.py, and returns all that it printed."""
     command = [*under, sys.executable, support.ROOT / "tests/gpu/workloads.py", api, *map(str, arguments)]

@@ -19,6 +19,7 @@ from edgeattn.gpu.device import (
     Transfer,
     Variant,
 )
+from edgeattn.gpu.optional import QueuesAhead, Rebinds, rebound
 from edgeattn.plugin import disk_cache
 
 T = TypeVar("T")
@@ -93,6 +94,29 @@ class Gpu:
         finally:
             submit.free()
 
+    def run_in_order(
+        self, submits: Sequence["Submit"], writes: Sequence[Transfer] = (), reads: Sequence[Transfer] = ()
+    ) -> None:
+        """Each is queued while those before it still run, if the device can do that."""
+        if len(submits) == 1 or self.times is not None or not isinstance(self.device, QueuesAhead):
+            for submit in submits:
+                submit.run(writes if submit is submits[0] else (), reads if submit is submits[-1] else ())
+            return
+        with self.in_use():
+            self.device.run_in_order([each.recording(timed=False) for each in submits], writes, reads)
+            self.count(submits, writes, reads)
+
+    def count(self, ran: Sequence["Submit"], writes: Sequence[Transfer], reads: Sequence[Transfer]) -> None:
+        counts = self.counts
+        for submit in ran:
+            counts["submits"] += 1
+            counts["dispatches"] += submit.dispatches
+        for _, array in writes:
+            counts["bytes sent"] += array.nbytes
+        for _, array in reads:
+            counts["reads"] += 1
+            counts["bytes read"] += array.nbytes
+
     @contextmanager
     def profile(self) -> Iterator[dict[str, float]]:
         """The device's seconds in each kernel, and in copies, for all that runs inside the block."""
@@ -118,27 +142,36 @@ class Submit:
 
     def __init__(self, gpu: Gpu, commands: Sequence[Command]) -> None:
         self._gpu = gpu
-        self._commands = commands
-        self._dispatches = sum(isinstance(command, Dispatch) for command in commands)
+        self._commands = list(commands)
+        self.dispatches = sum(isinstance(command, Dispatch) for command in commands)
         self._recordings: dict[bool, Recording] = {}
         forks.leak_in_children(self, self._recordings)
 
     def run(self, writes: Sequence[Transfer] = (), reads: Sequence[Transfer] = ()) -> None:
         gpu, times = self._gpu, self._gpu.times
-        timed = times is not None
         with gpu.in_use():
-            if timed not in self._recordings:
-                self._recordings[timed] = gpu.device.record(self._commands, timed=timed)
-                gpu.counts["recordings"] += 1
-            seconds = self._recordings[timed].run(writes, reads)
-            gpu.counts["submits"] += 1
-            gpu.counts["dispatches"] += self._dispatches
-            gpu.counts["reads"] += len(reads)
-            gpu.counts["bytes sent"] += sum(each.array.nbytes for each in writes)
-            gpu.counts["bytes read"] += sum(each.array.nbytes for each in reads)
+            seconds = self.recording(timed=times is not None).run(writes, reads)
+            gpu.count((self,), writes, reads)
             if times is not None:
                 for command, took in zip(self._commands, seconds, strict=True):
                     times[command.kernel.variant.name if isinstance(command, Dispatch) else "copy"] += took
+
+    def recording(self, *, timed: bool) -> Recording:
+        if timed not in self._recordings:
+            self._recordings[timed] = self._gpu.device.record(self._commands, timed=timed)
+            self._gpu.counts["recordings"] += 1
+        return self._recordings[timed]
+
+    def rebind(self, moved: Mapping[Buffer, Buffer]) -> None:
+        """For buffers that only dispatches name."""
+        changes = rebound(self._commands, moved)
+        for index, dispatch in changes:
+            self._commands[index] = dispatch
+        for recording in list(self._recordings.values()) if changes else ():
+            if isinstance(recording, Rebinds):
+                recording.rebind(moved)
+            else:
+                self.free()
 
     def free(self) -> None:
         while self._recordings:

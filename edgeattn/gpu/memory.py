@@ -7,6 +7,7 @@ from edgeattn import forks
 from edgeattn.errors import OutOfMemory, Unsupported
 from edgeattn.gpu.device import Buffer, Copy
 from edgeattn.gpu.gpu import Gpu
+from edgeattn.gpu.optional import ReadsBack
 from edgeattn.op import Array
 from edgeattn.op.rounding import round_up
 from edgeattn.plugin import Allocator, Block
@@ -25,8 +26,12 @@ class Memory:
         self._held: dict[Buffer, Block] = {}
         forks.leak_in_children(self, self._held)
 
-    def allocate(self, nbytes: int, *, mappable: bool = False) -> Buffer:
-        """On a device with unified memory, every buffer is mappable."""
+    @property
+    def nbytes(self) -> int:
+        return sum(block.nbytes for block in self._held.values())
+
+    def allocate(self, nbytes: int, *, mappable: bool = False, readback: bool = False) -> Buffer:
+        """With unified memory every buffer is mappable. One for `readback` is, and is quick to read too."""
         description, nbytes = self.gpu.description, round_up(max(nbytes, 1), 16)
         if nbytes > self.buffer_bytes:
             raise Unsupported(
@@ -36,7 +41,11 @@ class Memory:
         block = self._allocator.allocate(nbytes, "device")
         try:
             with self.gpu.in_use():
-                buffer = self.gpu.device.allocate(nbytes, mappable=mappable or description.unified)
+                device = self.gpu.device
+                if readback and isinstance(device, ReadsBack):
+                    buffer = device.allocate_readback(nbytes)
+                else:
+                    buffer = device.allocate(nbytes, mappable=mappable or readback or description.unified)
                 self._held[buffer] = block
         except BaseException:
             self._allocator.free(block)
@@ -72,7 +81,7 @@ class Memory:
                 with buffer.mapped(offset, nbytes, write=write) as view:
                     yield view
                 return
-            staging = self.allocate(nbytes, mappable=True)
+            staging = self.allocate(nbytes, mappable=True, readback=not write)
             try:
                 if not write:
                     self.gpu.run([Copy(buffer, offset, staging, 0, nbytes)])
@@ -87,9 +96,9 @@ class Memory:
 class StagedBuffer:
     """A buffer that crosses on every step. With unified memory its two sides are one."""
 
-    def __init__(self, memory: Memory, nbytes: int) -> None:
-        self.device = memory.allocate(nbytes)
-        self.host = self.device if memory.gpu.description.unified else memory.allocate(nbytes, mappable=True)
+    def __init__(self, memory: Memory, nbytes: int, *, readback: bool) -> None:
+        self.host = memory.allocate(nbytes, mappable=True, readback=readback)
+        self.device = self.host if memory.gpu.description.unified else memory.allocate(nbytes)
 
     def upload(self, nbytes: int) -> list[Copy]:
         return [Copy(self.host, 0, self.device, 0, nbytes)] if self.host is not self.device else []

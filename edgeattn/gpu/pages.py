@@ -15,6 +15,7 @@ from edgeattn.op.rounding import ceil_div, round_up
 from edgeattn.plugin import PageLayout
 
 _TRANSFER_BYTES = 2**20  # bounds a staging buffer
+_MOVING_BYTES = 2**25  # held twice while the cache grows. A copy of as many takes far longer than its submit
 _PER_TOKEN = ("key_scales", "key_weights", "value_scales")
 
 
@@ -24,6 +25,15 @@ class Segment(NamedTuple):
     buffer: Buffer
     first: int
     end: int
+
+
+class _Move(NamedTuple):
+    """A layer's segment, and the new one that takes its place."""
+
+    segments: list[Segment]
+    at: int
+    old: Segment | None
+    new: Segment
 
 
 class Pages:
@@ -38,17 +48,18 @@ class Pages:
         self._segment_pages = max(memory.buffer_bytes // self.nbytes, 1)
         self.layers: list[list[Segment]] = [[] for _ in range(layout.layers)]
         self.count = 0
-
-    @property
-    def capacity(self) -> int:
-        return min(map(_capacity, self.layers))
+        self.capacity = 0
+        """What every layer has room for."""
 
     def resize(self, count: int) -> None:
-        """Growing copies every page, so it leaves room for an eighth more if it may."""
+        """Growing copies every page, so it alone leaves room to spare: an eighth, if it may."""
         before = self.capacity
         if count < self.count:
             self.count = count
             self._hold(count)
+        elif count == self.count:
+            with suppress(OutOfMemory):
+                self._hold(count)
         elif count > before:
             self._memory.require(count * self.nbytes * len(self.layers))
             roomy = before + before // 8 // self._layout.chunk_pages * self._layout.chunk_pages
@@ -60,11 +71,20 @@ class Pages:
                 raise
         self.count = count
 
+    def spare_nbytes(self, count: int) -> int:
+        """What it may take beside that many pages: the eighth, and one buffer that is being replaced."""
+        return (count // 8 * len(self.layers) + min(count + count // 8, self._segment_pages)) * self.nbytes
+
+    def bound(self, layer: int) -> list[Segment]:
+        """For dispatches. Each ends where it would at its largest, so that growth changes no argument."""
+        return [each._replace(end=each.first + self._segment_pages) for each in self.layers[layer]]
+
     def read(self, layer: int, pages: Array) -> Array:
         records = np.empty((len(pages), self._layout.kv_heads), self._layout.record)
         for rows, where in self._runs(layer, pages):
             with self._memory.mapped(*where, write=False) as view:
-                _unpack(view.view(self._record).reshape(records[rows].shape), records[rows])
+                # One pass in order, since the host may not cache this memory.
+                _unpack(view.copy().view(self._record).reshape(records[rows].shape), records[rows])
         return records
 
     def write(self, layer: int, pages: Array, records: Array) -> None:
@@ -87,28 +107,54 @@ class Pages:
         self._hold(count)
 
     def _hold(self, capacity: int) -> None:
-        """A buffer at a time, so the peak is one more at most. Each layer keeps its pages if this fails."""
+        """A few buffers in each submit, or as few as there is room for. If this fails, no page is lost."""
+        moves: list[_Move] = []
+        moving = 0
+        try:
+            for segments, at, first, end in self._misfits(capacity):
+                old = segments[at] if at < len(segments) else None
+                moving += (replaced := old.buffer.nbytes if old else 0)
+                new = None
+                if moves and moving <= _MOVING_BYTES:
+                    with suppress(OutOfMemory):
+                        new = self._memory.allocate((end - first) * self.nbytes)
+                if new is None:
+                    self._move(moves)
+                    new, moving = self._memory.allocate((end - first) * self.nbytes), replaced
+                moves.append(_Move(segments, at, old, Segment(new, first, end)))
+            self._move(moves)
+        except BaseException:
+            for move in moves:
+                self._memory.free(move.new.buffer)
+            raise
+        finally:
+            self.capacity = min(map(_capacity, self.layers))
+
+    def _misfits(self, capacity: int) -> Iterator[tuple[list[Segment], int, int, int]]:
+        """Frees the segments past `capacity`. Gives each that must be made: its layer, index and pages."""
         for segments in self.layers:
             while segments and segments[-1].first >= capacity:
                 self._memory.free(segments.pop().buffer)
-            for index in range(max(len(segments) - 1, 0), ceil_div(capacity, self._segment_pages)):
-                first = index * self._segment_pages
-                self._place(segments, index, first, min(first + self._segment_pages, capacity))
+            for at in range(max(len(segments) - 1, 0), ceil_div(capacity, self._segment_pages)):
+                first = at * self._segment_pages
+                end = min(first + self._segment_pages, capacity)
+                if at >= len(segments) or segments[at].end != end:
+                    yield segments, at, first, end
 
-    def _place(self, segments: list[Segment], index: int, first: int, end: int) -> None:
-        old = segments[index] if index < len(segments) else None
-        if old is not None and old.end == end:
-            return
-        new = self._memory.allocate((end - first) * self.nbytes)
-        try:
-            if old is not None and (kept := min(old.end, end, self.count) - first) > 0:
-                self._memory.gpu.run([Copy(old.buffer, 0, new, 0, kept * self.nbytes)])
-        except BaseException:
-            self._memory.free(new)
-            raise
-        segments[index : index + 1] = [Segment(new, first, end)]
-        if old is not None:
-            self._memory.free(old.buffer)
+    def _move(self, moves: list[_Move]) -> None:
+        """Empties the list."""
+        copies = [
+            Copy(old.buffer, 0, new.buffer, 0, kept * self.nbytes)
+            for _, _, old, new in moves
+            if old and (kept := min(old.end, new.end, self.count) - new.first) > 0
+        ]
+        if copies:
+            self._memory.gpu.run(copies)
+        while moves:
+            segments, at, old, new = moves.pop(0)
+            segments[at : at + 1] = [new]
+            if old:
+                self._memory.free(old.buffer)
 
     def _find(self, layer: int, page: int) -> tuple[Buffer, int]:
         segment, index = divmod(page, self._segment_pages)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from edgeattn.errors import OutOfMemory
 from edgeattn.gpu import plan as planning
 from edgeattn.gpu.attention import AttentionKernels, Buffers, LayerPages
 from edgeattn.gpu.gpu import Gpu, Submit
@@ -15,8 +16,12 @@ from edgeattn.gpu.scratch import GpuScratch
 from edgeattn.gpu.slices import Part, cut
 from edgeattn.gpu.tiling import Shape
 from edgeattn.op import Array, AttentionSpec
+from edgeattn.op.rounding import ceil_div
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import Allocator, PageLayout, StepPlan, smoothing
+
+_FEW_TOKENS = 8  # for each sequence. A step with more reads a prompt, and is unlikely to be replayed
+_LEAST_TABLE = 256  # pages that a plan has room for, so that few growths change its size
 
 
 class GpuPool:
@@ -32,6 +37,7 @@ class GpuPool:
         self._pages = Pages(self._memory, layout)
         self._scratch = GpuScratch(Memory(gpu, allocator))
         self._scratches = weakref.WeakSet([self._scratch])
+        self._decoding = False
         self.share = self._scratches.add
         """Another's scratch, whose submits name this pool's buffers."""
         self.page_nbytes = self._pages.nbytes * layout.layers
@@ -39,9 +45,18 @@ class GpuPool:
 
     def resize(self, pages: int) -> None:
         with self._gpu.in_use():
-            if not self._pages.count <= pages <= self._pages.capacity:
+            if pages > self._pages.capacity:
+                self._grow(pages)
+                return
+            if pages <= self._pages.count:
                 self._release()
             self._pages.resize(pages)
+
+    def working_memory(self, keys: int) -> dict[object, int]:
+        """See `SizesSteps`. Of a step's scratch, only the page table grows with the keys."""
+        pages = ceil_div(keys, self._layout.page_size)
+        tables = 2 * 4 * _table_room(pages + pages // 8)  # on both sides of its port
+        return {self: self._pages.spare_nbytes(pages) + tables, **{x: x.nbytes for x in self._scratches}}
 
     def close(self) -> None:
         with self._gpu.closing():
@@ -53,13 +68,15 @@ class GpuPool:
         return self._kernels(Shape(layout.kv, layout.page_size, spec.group, spec.head_dim, spec.value_dim))
 
     def segments(self, layer: int) -> LayerPages:
-        return LayerPages(layer, self._pages.layers[layer])
+        return LayerPages(layer, self._pages.bound(layer))
 
     def slices(
         self, step: StepPlan, spec: AttentionSpec, band: int | None = None
     ) -> Iterator[tuple[list[Part], planning.Plan]]:
         """With `band`, each token's queries, keys and values are a row, in buffers of that many rows."""
-        kernels, limits = self.kernels(spec), (self._pages.capacity, self._memory.buffer_bytes)
+        self._decoding = step.queries <= _FEW_TOKENS * len(step.sequences)
+        kernels, capacity = self.kernels(spec), self._pages.capacity
+        limits = (_table_room(capacity) if spec.mask is None else capacity, self._memory.buffer_bytes)
         for parts in cut(step, functools.partial(kernels.load, spec), band or MAX_TOKENS):
             yield parts, planning.make(parts, spec, kernels.grain, limits, band)
 
@@ -81,6 +98,30 @@ class GpuPool:
                 raise
         return out
 
+    def _grow(self, pages: int) -> None:
+        """A decode keeps its recording, with new buffers in the place of the old, unless memory is short."""
+        before = [list(segments) for segments in self._pages.layers]
+        try:
+            if not self._decoding:
+                self._release()
+            try:
+                self._pages.resize(pages)
+            except OutOfMemory:
+                if not any(scratch.nbytes for scratch in self._scratches):
+                    raise
+                self._release()
+                self._pages.resize(pages)
+            layers = list(zip(before, self._pages.layers, strict=True))
+            if any(len(old) != len(new) for old, new in layers):
+                self._release()
+                return
+            moved = {old[-1].buffer: new[-1].buffer for old, new in layers}
+            for scratch in self._scratches:
+                scratch.rebind(moved)
+        except BaseException:
+            self._release()
+            raise
+
     def _release(self) -> None:
         """The submits name buffers that are about to go."""
         for scratch in self._scratches:
@@ -101,7 +142,7 @@ class GpuPool:
         crossing = (plan.nbytes, sum(x.nbytes for x in inputs), sum(x.nbytes for x in outputs))
 
         scratch = self._scratch
-        scratch.reserve(crossing, kernels.scratch_bytes(plan.outline))
+        scratch.reserve(crossing[:2], crossing[2:], kernels.scratch_bytes(plan.outline))
         plan_port, input_port, output_port = scratch.ports
         key = (kernels, plan.outline, crossing)
         if scratch.keys.get(layer) != key:
@@ -113,12 +154,15 @@ class GpuPool:
 
         _fill(plan_port, [plan.words])
         _fill(input_port, inputs)
-        for submit in scratch.submits[layer]:
-            submit.run()
+        self._gpu.run_in_order(scratch.submits[layer])
         if crossing[2]:
             with output_port.host.mapped(0, crossing[2], write=False) as view:
                 for rows, stored in zip(outputs, _carve(view, outputs), strict=True):
                     rows[...] = stored
+
+
+def _table_room(pages: int) -> int:
+    return max(_LEAST_TABLE, 1 << (pages - 1).bit_length())
 
 
 def _fill(port: StagedBuffer, arrays: Sequence[Array]) -> None:

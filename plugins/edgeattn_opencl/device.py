@@ -1,9 +1,10 @@
 """A Device on pyopencl."""
 
 import functools
+import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, cast
 
@@ -11,7 +12,8 @@ import numpy as np
 
 from edgeattn.errors import Unsupported
 from edgeattn.files import installed_file
-from edgeattn.gpu.device import ARGS_BYTES, Command, Copy, Description, Transfer, Variant
+from edgeattn.gpu.device import ARGS_BYTES, Buffer, Command, Copy, Description, Recording, Transfer, Variant
+from edgeattn.gpu.optional import IN_FLIGHT, rebound
 from edgeattn.op import Array
 from edgeattn_opencl.api import checked, cl
 
@@ -70,9 +72,12 @@ class OpenClDevice:
         return OpenClKernel(variant, program, handle, defined["THREADS"], self.gives_binaries)
 
     def record(self, commands: Sequence[Command], *, timed: bool) -> "OpenClRecording":
-        with checked("binding a kernel"):
-            queue = self._timed_queue if timed else self._queue
-            return OpenClRecording(queue, [_bind(queue, command) for command in commands], timed)
+        return OpenClRecording(self._timed_queue if timed else self._queue, commands, timed)
+
+    def run_in_order(
+        self, recordings: Sequence[Recording], writes: Sequence[Transfer], reads: Sequence[Transfer]
+    ) -> None:
+        _run_in_order(self._queue, cast(Sequence[OpenClRecording], recordings), writes, reads)
 
     @functools.cached_property
     def _timed_queue(self) -> cl.CommandQueue:
@@ -117,27 +122,52 @@ class OpenClKernel(NamedTuple):
 class OpenClRecording:
     """OpenCL has no command buffers, but it binds and enqueues a kernel in microseconds."""
 
-    def __init__(self, queue: cl.CommandQueue, enqueues: list[Callable[[], cl.Event]], timed: bool) -> None:
+    def __init__(self, queue: cl.CommandQueue, commands: Sequence[Command], timed: bool) -> None:
         self._queue = queue
-        self._enqueues = enqueues
+        self._commands = list(commands)
+        self.enqueues = [_bind(queue, command) for command in commands]
         self._timed = timed
 
     def run(self, writes: Sequence[Transfer], reads: Sequence[Transfer]) -> list[float]:
-        with checked("running kernels"):
-            try:
-                copy = functools.partial(cl.enqueue_copy, self._queue, is_blocking=False)
-                sent = [copy(cast(OpenClBuffer, buffer).handle, array) for buffer, array in writes]
-                events = [enqueue() for enqueue in self._enqueues]
-                read = [copy(array, cast(OpenClBuffer, buffer).handle) for buffer, array in reads]
-                cl.wait_for_events(sent + events + read)  # unlike finish, it reports a command that failed
-            except BaseException:
-                with suppress(cl.Error):
-                    self._queue.finish()
-                raise
-            return [(event.profile.end - event.profile.start) * 1e-9 for event in events if self._timed]
+        events = _run_in_order(self._queue, (self,), writes, reads)
+        if not self._timed:
+            return []
+        with checked("timing kernels"):
+            return [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+
+    def rebind(self, moved: Mapping[Buffer, Buffer]) -> None:
+        for index, dispatch in rebound(self._commands, moved):
+            self._commands[index], self.enqueues[index] = dispatch, _bind(self._queue, dispatch)
 
     def free(self) -> None:
-        self._enqueues = []
+        self._commands, self.enqueues = [], []
+
+
+def _run_in_order(
+    queue: cl.CommandQueue,
+    recordings: Sequence[OpenClRecording],
+    writes: Sequence[Transfer],
+    reads: Sequence[Transfer],
+) -> list[cl.Event]:
+    """Returns the last recording's events. Unlike `finish`, a wait for events reports a failed command."""
+    with checked("running kernels"):
+        try:
+            copy = functools.partial(cl.enqueue_copy, queue, is_blocking=False)
+            sent = [copy(cast(OpenClBuffer, buffer).handle, array) for buffer, array in writes]
+            flying: list[list[cl.Event]] = []
+            for recording in recordings:
+                if flying:
+                    queue.flush()
+                if len(flying) == IN_FLIGHT and (oldest := flying.pop(0)):
+                    cl.wait_for_events(oldest)
+                flying.append([enqueue() for enqueue in recording.enqueues])
+            read = [copy(array, cast(OpenClBuffer, buffer).handle) for buffer, array in reads]
+            cl.wait_for_events([*sent, *itertools.chain(*flying), *read])
+        except BaseException:
+            with suppress(cl.Error):
+                queue.finish()
+            raise
+    return flying[-1]
 
 
 def _bind(queue: cl.CommandQueue, command: Command) -> Callable[[], cl.Event]:

@@ -4,14 +4,15 @@ import struct
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 from edgeattn.errors import Unsupported
-from edgeattn.gpu.device import ARGS_BYTES, Command, Description, Variant
+from edgeattn.gpu.device import ARGS_BYTES, Command, Description, Recording, Transfer, Variant
 from edgeattn_vulkan import spirv
 from edgeattn_vulkan.api import FAILURES, checked, vk
-from edgeattn_vulkan.buffer import VulkanBuffer, memory_types
-from edgeattn_vulkan.recording import Queue, VulkanKernel, VulkanRecording
+from edgeattn_vulkan.buffer import VulkanBuffer
+from edgeattn_vulkan.heaps import Heaps, Use
+from edgeattn_vulkan.recording import Queue, VulkanKernel, VulkanRecording, run_in_order
 
 _GROUP_SIZE_ID = 100  # in dialect.glsl
 
@@ -25,25 +26,35 @@ class VulkanDevice:
         self._undo = ExitStack()
         self._undo.callback(vk.vkDestroyDevice, device, None)
         weakref.finalize(self, self._undo.close).atexit = False
-        self._types = memory_types(physical)
-        pool = vk.vkCreateCommandPool(device, vk.VkCommandPoolCreateInfo(queueFamilyIndex=family), None)
+        self._heaps = Heaps.of(physical)
+        self._layouts: dict[int, tuple[Any, Any]] = {}
+        # Both need a name: cffi frees a struct or an array even while one of its members is in use.
+        families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)
+        properties = vk.vkGetPhysicalDeviceProperties(physical)
+        info = vk.VkCommandPoolCreateInfo(
+            flags=vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, queueFamilyIndex=family
+        )
         self._queue = Queue(
             device,
             vk.vkGetDeviceQueue(device, family, 0),
-            self._own(pool, vk.vkDestroyCommandPool),
-            vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)[family].timestampValidBits,
-            vk.vkGetPhysicalDeviceProperties(physical).limits.timestampPeriod * 1e-9,
+            self._own(vk.vkCreateCommandPool(device, info, None), vk.vkDestroyCommandPool),
+            families[family].timestampValidBits,
+            properties.limits.timestampPeriod * 1e-9,
         )
 
     def allocate(self, nbytes: int, *, mappable: bool) -> VulkanBuffer:
-        return VulkanBuffer(
-            self._device, self._types, nbytes, mappable=mappable, unified=self.description.unified
-        )
+        use: Use = "device" if not mappable else "shared" if self.description.unified else "upload"
+        return VulkanBuffer(self._device, self._heaps, nbytes, use)
+
+    def allocate_readback(self, nbytes: int) -> VulkanBuffer:
+        return VulkanBuffer(self._device, self._heaps, nbytes, "readback")
 
     def build(self, variant: Variant, binary: bytes | None) -> VulkanKernel:
         shader = spirv.load(spirv.file_name(variant))
         try:
-            layouts = self._layouts(shader.buffers)
+            if shader.buffers not in self._layouts:  # so that kernels can share a descriptor set
+                self._layouts[shader.buffers] = self._new_layouts(shader.buffers)
+            layouts = self._layouts[shader.buffers]
             return VulkanKernel(
                 variant, *layouts, *self._pipeline(shader, variant, layouts[1], binary or b"")
             )
@@ -58,11 +69,16 @@ class VulkanDevice:
         with checked("recording commands"):
             return VulkanRecording(self._queue, commands, timed)
 
+    def run_in_order(
+        self, recordings: Sequence[Recording], writes: Sequence[Transfer], reads: Sequence[Transfer]
+    ) -> None:
+        run_in_order(self._queue, cast(Sequence[VulkanRecording], recordings), writes, reads)
+
     def _own(self, handle: Any, destroy: Any) -> Any:
         self._undo.callback(destroy, self._device, handle, None)
         return handle
 
-    def _layouts(self, buffers: int) -> tuple[Any, Any]:
+    def _new_layouts(self, buffers: int) -> tuple[Any, Any]:
         """Of the descriptor set, and of the pipeline."""
         compute, storage = vk.VK_SHADER_STAGE_COMPUTE_BIT, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
         bindings = [

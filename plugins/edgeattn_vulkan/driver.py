@@ -7,8 +7,8 @@ from edgeattn.errors import Unsupported
 from edgeattn.gpu.device import Description, Device, Feature, Variant, Vendor
 from edgeattn_vulkan import spirv
 from edgeattn_vulkan.api import FAILURES, checked, require, vk
-from edgeattn_vulkan.buffer import MAPPABLE, memory_types
 from edgeattn_vulkan.device import VulkanDevice
+from edgeattn_vulkan.heaps import Heaps
 
 _VERSION = vk.VK_MAKE_VERSION(1, 1, 0)
 _INSTALL = "install your GPU's Vulkan driver, such as mesa-vulkan-drivers"
@@ -120,7 +120,7 @@ def _physical_devices() -> list[Any]:
 
 def _describe(physical: Any) -> Description:
     properties = vk.vkGetPhysicalDeviceProperties(physical)
-    limits, memory = properties.limits, vk.vkGetPhysicalDeviceMemoryProperties(physical)
+    limits, heaps = properties.limits, Heaps.of(physical)
     version = f"{vk.VK_VERSION_MAJOR(properties.apiVersion)}.{vk.VK_VERSION_MINOR(properties.apiVersion)}"
     driver, buffer_bytes = f"Vulkan {version}; {properties.driverVersion:#x}", limits.maxStorageBufferRange
     features: list[Feature] = []
@@ -139,15 +139,13 @@ def _describe(physical: Any) -> Description:
             named = _properties(physical, vk.VkPhysicalDeviceDriverProperties())
             driver += f"; {vk.ffi.string(named.driverInfo).decode(errors='replace')}"
 
-    local, shared = vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT, MAPPABLE | vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
-    heaps = [memory.memoryHeaps[index] for index in range(memory.memoryHeapCount)]
     discrete = properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU
     return Description(
         name=properties.deviceName,
         driver=driver,
         software=software,
-        unified=not discrete and any(flags & shared == shared for flags in memory_types(physical)),
-        memory_bytes=sum(heap.size for heap in heaps if heap.flags & local or not discrete),
+        unified=not discrete and heaps.unified,
+        memory_bytes=heaps.nbytes(discrete=discrete),
         buffer_bytes=buffer_bytes,
         local_bytes=limits.maxComputeSharedMemorySize,
         threads=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),

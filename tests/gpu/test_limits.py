@@ -139,16 +139,3 @@ def test_a_prefill_s_scratch_does_not_grow_with_the_context(backend):
             return allocator.held - manager.nbytes
 
     assert scratch(3900) == scratch(300)
-
-
-def test_a_device_with_one_memory_type_uses_it_for_everything():
-    gpus.need("vulkan")
-    from edgeattn_vulkan.buffer import choose_type
-
-    local, mappable, cached = 1, 6, 8
-    for wanted in (False, True):
-        assert choose_type([local | mappable], 0b1, mappable=wanted, unified=True) == 0
-    discrete = [0, local, mappable, local | mappable, mappable | cached]
-    assert choose_type(discrete, 0b11111, mappable=False, unified=False) == 1
-    assert choose_type(discrete, 0b11111, mappable=True, unified=False) == 4
-    assert choose_type(discrete, 0b00101, mappable=True, unified=False) == 2

@@ -1,5 +1,6 @@
 """What a step costs and leaves behind: recordings, allocations, builds, and errors from the queue."""
 
+import functools
 import gc
 import threading
 from collections import Counter
@@ -10,6 +11,7 @@ import pytest
 import edgeattn
 import gpus
 from edgeattn.cache import RuntimeManager
+from edgeattn.gpu import pages
 from edgeattn.testing import FailingAllocator, GuardedAllocator
 
 SLOW = pytest.mark.slow
@@ -61,13 +63,19 @@ def test_a_profile_times_each_kernel(backend):
     assert set(seconds) == {"rearrange", "flash", "merge"} and min(seconds.values()) > 0
 
 
-def test_growth_leaves_an_eighth_and_peaks_at_one_more_layer(backend):
+@pytest.mark.parametrize(("moving", "layers", "submits"), [(0, 1, 3), (2.5, 2, 2), (3, 3, 1)])
+def test_growth_leaves_an_eighth_and_moves_as_many_layers_at_once_as_it_may(
+    backend, moving, layers, submits, monkeypatch
+):
     allocator = GuardedAllocator()
     with manager_on(backend, allocator=allocator, capacity_hint=32 * 64) as manager:
         pool, _ = manager.pool(0)
+        layer, before = 32 * pool.page_nbytes // LAYERS, backend.counts["submits"]
+        monkeypatch.setattr(pages, "_MOVING_BYTES", moving * layer)
         pool.resize(33)
+        assert backend.counts["submits"] == before + submits
         assert allocator.held == 36 * pool.page_nbytes
-        assert allocator.peak == allocator.held + 32 * pool.page_nbytes // LAYERS
+        assert allocator.held < allocator.peak <= allocator.held + layers * layer
         allocations = allocator.allocations
         pool.resize(36)
         assert allocator.allocations == allocations
@@ -75,8 +83,9 @@ def test_growth_leaves_an_eighth_and_peaks_at_one_more_layer(backend):
 
 
 @pytest.mark.parametrize("api", [pytest.param("opencl", marks=SLOW), "vulkan"])
-def test_memory_is_the_tokens_bytes_and_15_percent_with_one_more_layer_while_growing(api):
+def test_memory_is_the_tokens_bytes_and_15_percent_with_one_more_layer_while_growing(api, monkeypatch):
     """Scratch included, at the fullest moment: the token that makes the pool grow."""
+    monkeypatch.setattr(pages, "_MOVING_BYTES", 0)  # as for a cache whose layers are each beyond it
     layers, allocator, shares = 8, GuardedAllocator(), []
     token_bytes = layers * 2 * (2 * 32 + 12 + 4 * 32 / 64)  # keys, values, three scales, a page's offset
     with edgeattn.CacheManager(
@@ -129,15 +138,15 @@ def test_each_failed_allocation_of_a_growing_step_can_be_retried(driver, monkeyp
 
 def test_the_ledger_is_what_the_driver_holds_and_closing_frees_it(backend, monkeypatch):
     device, live, allocator = backend.gpu(0).device, {}, GuardedAllocator()
-    allocate = device.allocate
 
-    def watched(nbytes, *, mappable):
-        buffer = allocate(nbytes, mappable=mappable)
+    def watched(allocate, nbytes, **options):
+        buffer = allocate(nbytes, **options)
         live[buffer], free = nbytes, buffer.free
         buffer.free = lambda: (live.pop(buffer), free())
         return buffer
 
-    monkeypatch.setattr(device, "allocate", watched)
+    for name in {"allocate", "allocate_readback"} & {*dir(device)}:
+        monkeypatch.setattr(device, name, functools.partial(watched, getattr(device, name)))
     with manager_on(backend, allocator=allocator) as manager:
         cache = manager.new()
         for tokens in (70, 1, 200):
@@ -170,15 +179,7 @@ def _failing_map(monkeypatch):
 def _failing_submit(monkeypatch):
     import vulkan
 
-    real = vulkan.lib
-
-    class Lost:
-        def __getattr__(self, name):
-            return (
-                (lambda *_: vulkan.VK_ERROR_DEVICE_LOST) if name == "vkQueueSubmit" else getattr(real, name)
-            )
-
-    monkeypatch.setattr(vulkan, "lib", Lost())
+    gpus.spy_on_vulkan(monkeypatch, vkQueueSubmit=lambda *_: vulkan.VK_ERROR_DEVICE_LOST)
 
 
 @pytest.mark.parametrize(

@@ -46,11 +46,13 @@ class _PlacedRoutine:
 
     def __init__(self, routine: Routine, specs: Sequence[AttentionSpec]) -> None:
         self.routine, self.widths = routine, widths(routine, specs)
-        self.regions = assign_regions(routine, self.widths)
         self.inputs = {name: op for name, op in routine.ops.items() if isinstance(op, Input)}
         self.gathers = {name: op for name, op in routine.ops.items() if isinstance(op, Gather)}
         self.attends = {op.index: name for name, op in routine.ops.items() if isinstance(op, Attend)}
         self.outputs = list(dict.fromkeys(each.source for each in routine.outputs.values()))
+        self.regions: dict[str, Hashable] = {**assign_regions(routine, self.widths)}
+        # What the host reads lies apart, in memory that suits the host better than it does the kernels.
+        self.regions |= {name: name for name in self.outputs if name not in self.inputs}
         self.given: dict[str, int] = {}
         self.extents: dict[str, rows.Extent] = {}
 
@@ -135,9 +137,7 @@ class GpuExecutable:
                 reads = [
                     Transfer(port.host, x) for port, x in zip(outputs, _in_bands(own, results), strict=True)
                 ]
-                submits = self._scratch.submits[0]
-                for submit in submits:
-                    submit.run(writes if submit is submits[0] else (), reads if submit is submits[-1] else ())
+                self._gpu.run_in_order(self._scratch.submits[0], writes, reads)
             except BaseException:
                 self._scratch.release()
                 raise
@@ -172,7 +172,7 @@ class GpuExecutable:
         read, inner = own.needs(own.outputs), own.needs(own.regions)
         for each in every:
             inner += zip(_FOR_ATTENTION, each.kernels.scratch_bytes(each.plan.outline), strict=True)
-        ports, buffers = self._reserve(sent + read, inner)
+        ports, buffers = self._reserve(sent, read, inner)
 
         works = [
             Work([copy for place, nbytes in sent for copy in ports[place].upload(nbytes)]),
@@ -183,15 +183,16 @@ class GpuExecutable:
         self._scratch.keep(0, key, [Submit(self._gpu, commands) for commands in _bounded(works)])
 
     def _reserve(
-        self, crossing: list[_Need], inner: list[_Need]
+        self, sent: list[_Need], read: list[_Need], inner: list[_Need]
     ) -> tuple[dict[Hashable, StagedBuffer], dict[Hashable, Buffer]]:
         """The ports of what crosses to or from the host, and the device's side of every buffer."""
         sizes: dict[Hashable, int] = {}
-        for place, nbytes in crossing + inner:
+        for place, nbytes in sent + read + inner:
             sizes[place] = max(sizes.get(place, 0), nbytes)
-        ported = {place: sizes.pop(place) for place in dict(crossing)}
-        self._scratch.reserve(list(ported.values()), list(sizes.values()))
-        ports = dict(zip(ported, self._scratch.ports, strict=True))
+        written = {place: sizes.pop(place) for place in dict(sent)}
+        results = {place: sizes.pop(place) for place in dict(read) if place not in written}
+        self._scratch.reserve(list(written.values()), list(results.values()), list(sizes.values()))
+        ports = dict(zip(written | results, self._scratch.ports, strict=True))
         buffers = dict(zip(sizes, self._scratch.buffers, strict=True))
         return ports, buffers | {place: port.device for place, port in ports.items()}
 
