@@ -43,8 +43,9 @@ class OpenClDevice:
 
     def build(self, variant: Variant, binary: bytes | None) -> "OpenClKernel":
         defined = dict(variant.switches + variant.constants)
-        options = [f"-D{name}={value}" for name, value in ({"FP16": 0, "INTEGER_DOT": 0} | defined).items()]
-        if "SUBGROUPS" in defined or "INTEGER_DOT" in defined:  # the default language is 1.2 at most
+        off = dict.fromkeys(("FP16", "INTEGER_DOT", "MIXED_DOT"), 0)
+        options = [f"-D{name}={value}" for name, value in (off | defined).items()]
+        if defined.keys() & {"SUBGROUPS", "INTEGER_DOT", "MIXED_DOT"}:  # the default language is 1.2 at most
             major = self._device.version.split()[1][0]
             options += [f"-cl-std=CL{major}.0"] if major in "23" else []
         try:

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from edgeattn.errors import Unsupported
 from edgeattn.gpu.device import ARGS_BYTES, Command, Description, Recording, Transfer, Variant
-from edgeattn_vulkan import spirv
+from edgeattn_vulkan import spirv, statistics
 from edgeattn_vulkan.api import FAILURES, checked, vk
 from edgeattn_vulkan.buffer import VulkanBuffer
 from edgeattn_vulkan.heaps import Heaps, Use
@@ -20,8 +20,11 @@ _GROUP_SIZE_ID = 100  # in dialect.glsl
 class VulkanDevice:
     """Destroyed once nothing names it, as after it was lost. Whoever has a buffer or a recording names it."""
 
-    def __init__(self, physical: Any, device: Any, family: Any, description: Description) -> None:
+    def __init__(
+        self, physical: Any, device: Any, family: Any, description: Description, *, has_statistics: bool
+    ) -> None:
         self.description = description
+        self._has_statistics = has_statistics
         self._device = device
         self._undo = ExitStack()
         self._undo.callback(vk.vkDestroyDevice, device, None)
@@ -49,14 +52,22 @@ class VulkanDevice:
     def allocate_readback(self, nbytes: int) -> VulkanBuffer:
         return VulkanBuffer(self._device, self._heaps, nbytes, "readback")
 
-    def build(self, variant: Variant, binary: bytes | None) -> VulkanKernel:
+    def spills(self, variant: Variant) -> int:
+        """More than 0 if the compiler says that the kernel keeps variables in memory."""
+        if not self._has_statistics:
+            return 0
+        kernel = self.build(variant, None, vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR)
+        with checked("asking about a kernel"):
+            return statistics.spills(statistics.statistics(self._device, kernel.pipeline))
+
+    def build(self, variant: Variant, binary: bytes | None, flags: int = 0) -> VulkanKernel:
         shader = spirv.load(spirv.file_name(variant))
         try:
             if shader.buffers not in self._layouts:  # so that kernels can share a descriptor set
                 self._layouts[shader.buffers] = self._new_layouts(shader.buffers)
             layouts = self._layouts[shader.buffers]
             return VulkanKernel(
-                variant, *layouts, *self._pipeline(shader, variant, layouts[1], binary or b"")
+                variant, *layouts, *self._pipeline(shader, variant, layouts[1], binary or b"", flags)
             )
         except FAILURES as error:  # Vulkan has no compiler's log
             raise Unsupported(
@@ -96,7 +107,7 @@ class VulkanDevice:
         return set_layout, self._own(layout, vk.vkDestroyPipelineLayout)
 
     def _pipeline(
-        self, shader: spirv.Shader, variant: Variant, layout: Any, binary: bytes
+        self, shader: spirv.Shader, variant: Variant, layout: Any, binary: bytes, flags: int
     ) -> tuple[Any, bytes]:
         """The pipeline, and the content of its cache."""
         device, constants = self._device, dict(variant.constants)
@@ -114,10 +125,15 @@ class VulkanDevice:
             )
             cache = vk.vkCreatePipelineCache(device, info, None)
             undo.callback(vk.vkDestroyPipelineCache, device, cache, None)
+            whole = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
             stage = vk.VkPipelineShaderStageCreateInfo(
-                stage=vk.VK_SHADER_STAGE_COMPUTE_BIT, module=module, pName="main", pSpecializationInfo=special
+                flags=whole if "COOPERATIVE_MATRIX" in dict(variant.switches) else 0,
+                stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
+                module=module,
+                pName="main",
+                pSpecializationInfo=special,
             )
-            info = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout)
+            info = vk.VkComputePipelineCreateInfo(flags=flags, stage=stage, layout=layout)
             pipeline = vk.vkCreateComputePipelines(device, cache, 1, [info], None)[0]
             return self._own(pipeline, vk.vkDestroyPipeline), self._content(cache)
 

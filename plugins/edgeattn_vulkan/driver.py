@@ -85,7 +85,8 @@ def open_device(index: int) -> Device:
         info = vk.VkDeviceCreateInfo(
             pNext=chain, pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions
         )
-        return VulkanDevice(physical, vk.vkCreateDevice(physical, info, None), family, description)
+        device = vk.vkCreateDevice(physical, info, None)
+        return VulkanDevice(physical, device, family, description, has_statistics=_STATISTICS in switches)
 
 
 def source(variant: Variant) -> bytes:
