@@ -125,7 +125,7 @@ class VulkanDevice:
             )
             cache = vk.vkCreatePipelineCache(device, info, None)
             undo.callback(vk.vkDestroyPipelineCache, device, cache, None)
-            whole = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+            whole = vk.lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
             stage = vk.VkPipelineShaderStageCreateInfo(
                 flags=whole if "COOPERATIVE_MATRIX" in dict(variant.switches) else 0,
                 stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
