@@ -75,7 +75,8 @@ def switches(facts: Facts, angles: ir.Value) -> bool:
 
 
 def _turn(facts: Facts, view: View) -> RopeMatch | None:
-    if node := made_by(view.value, "RotaryEmbedding", "ms.RotaryEmbedding"):
+    cast = made_by(view.value, "Cast")  # a graph of float16 may turn in float32
+    if node := made_by(cast.inputs[0] if cast else view.value, "RotaryEmbedding", "ms.RotaryEmbedding"):
         return None if unknown_part(node) else _of_op(facts, node, view)
     if view.axis_labels()[-1] != CHANNEL:
         return None

@@ -3,16 +3,33 @@
 num_logits_to_keep, logits_to_keep    every token's logits; ROWS chooses among them later
 cache_position                        the positions
 position_ids (3, batch, tokens)       time, height and width, which for text are all the position
+
+A graph that keeps only the last token's logits gets those of every token back in the same way.
 """
 
 import onnx_ir as ir
 
 from edgeattn.graph.builder import Builder
-from edgeattn.graph.nodes import attribute, kind, optional
+from edgeattn.graph.facts import Facts
+from edgeattn.graph.nodes import NORMS, attribute, kind, made_by, only_reader, optional
 from edgeattn.graph.ports import TOKENS, Ports
 from edgeattn.graph.schemas import unknown_part
 from edgeattn.graph.sizes import symbol
 from edgeattn.program.manifest import LOGITS_TO_KEEP, POSITION_IDS, POSITIONS
+
+_HEAD = {
+    "Add",
+    "Cast",
+    "Div",
+    "Identity",
+    "MatMul",
+    "Mul",
+    "Tanh",
+    "ms.FusedMatMul",
+    "ms.MatMulNBits",
+    *NORMS,
+}
+_TO_THE_END = 2**31 - 1
 
 
 def settle(builder: Builder, ports: Ports) -> None:
@@ -32,6 +49,7 @@ def settle(builder: Builder, ports: Ports) -> None:
             else:
                 same = builder.reshape(positions, (tokens,))
             value.replace_all_uses_with(builder.cast(same, dtype))
+    _restore_all_logits(builder)
     builder.graph.sort()
 
 
@@ -47,6 +65,31 @@ def _keep_all_logits(builder: Builder, value: ir.Value) -> None:
     if facts.shape(value) in ((), (1,)):
         zero = builder.constant([0] if facts.shape(value) else 0)
         value.replace_all_uses_with(builder.cast(zero, facts[value].dtype))
+
+
+def _restore_all_logits(builder: Builder) -> None:
+    """Take hidden[:, -1:] out from before the head."""
+    facts, graph = builder.facts, builder.graph
+    reader = next((each.producer() for each in graph.outputs if each.name == "logits"), None)
+    while reader and kind(reader) in _HEAD and (value := reader.inputs[0]) and only_reader(value):
+        if hidden := _before_last_token(facts, value):
+            reader.replace_input_with(0, hidden)
+            return
+        reader = value.producer()
+
+
+def _before_last_token(facts: Facts, value: ir.Value) -> ir.Value | None:
+    def numbers(node: ir.Node) -> list[float | None]:
+        return [facts.number(each) for each in node.inputs[1:]]
+
+    if node := made_by(value, "Slice"):
+        match numbers(node):
+            case [-1, float(end), 1] | [-1, float(end), 1, 1] if end >= _TO_THE_END:
+                return node.inputs[0]
+    if (outer := made_by(value, "Unsqueeze")) and (node := made_by(outer.inputs[0], "Gather")):
+        is_last = (numbers(outer), numbers(node), attribute(node, "axis")) == ([1], [-1], 1)
+        return node.inputs[0] if is_last else None
+    return None
 
 
 def _turn_by_one_row(rows: ir.Value, positions: ir.Value) -> None:
