@@ -127,13 +127,20 @@ class CompiledProgram:
     def run(self, routine: int, inputs: Mapping[str, Array], step: Stepping) -> dict[str, Array]:
         """The routine's outputs, as float32 (rows, columns)."""
         inputs, attendings = self._tables.with_rows(routine, inputs), []
+        narrowed: dict[tuple[StepPlan, str], StepPlan] = {}
         for group in self.groups[routine]:
             pool, _, plan = step.place(group.attention.layer)
             if not group.numbers:
                 require_smoothing(pool, group.spec)
                 group.numbers.update({index: step.place(layer)[1] for index, layer in group.layers.items()})
-            plan = plan.without_appends if group.attention.shared else plan
-            attendings.append(Attending(pool, plan, _spec(group, inputs, step, plan), group.numbers))
+            whole = plan
+            if group.op.rows is not None:
+                if (plan, group.op.rows) not in narrowed:
+                    narrowed[plan, group.op.rows] = plan.for_last_rows(_rows(group, inputs).tolist())
+                plan = narrowed[plan, group.op.rows]
+            elif group.attention.shared:
+                plan = plan.without_appends
+            attendings.append(Attending(pool, plan, _spec(group, inputs, step, whole), group.numbers))
         if not self._recurs:
             return self._executable.run(routine, inputs, attendings)
         if step.recurring is None:
@@ -151,12 +158,18 @@ def _groups(
             if op.shared != attention.shared:
                 raise BadInput(f"the program contradicts {attention.name!r}: prepare the model again")
             alike = replace(attention, name="", layer=0, past=None, present=None)
-            key = (alike, op.mask, op.angles, id(specs[op.index].smoothing))
+            key = (alike, op.mask, op.angles, op.rows, id(specs[op.index].smoothing))
             group = groups.setdefault(key, AttentionGroup(attention, specs[op.index], op, {}, {}))
             group.layers[op.index] = attention.layer
     if not groups:
         raise BadInput("the model's program has no attention: prepare the model again")
     return list(groups.values())
+
+
+def _rows(group: AttentionGroup, inputs: Mapping[str, Array]) -> Array:
+    if (rows := inputs.get(str(group.op.rows))) is None:
+        raise BadInput(f"attention {group.attention.name!r} lacks its rows: prepare the model again")
+    return rows
 
 
 def _spec(
@@ -167,6 +180,8 @@ def _spec(
         if op.angles is not None:
             shape = (plan.queries, attention.rope_dim // 2)
             cos, sin = inputs[op.angles[0]].reshape(shape), inputs[op.angles[1]].reshape(shape)
+            if op.rows is not None and len(rows := _rows(group, inputs)) < plan.queries:
+                cos, sin = cos[rows], sin[rows]
             spec = spec.with_rotation(Rotation(cos, sin, attention.interleaved))
         given = None if op.mask is None else inputs[op.mask]
     except (KeyError, ValueError):

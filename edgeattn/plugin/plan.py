@@ -1,12 +1,14 @@
 """What the cache manager tells a pool: the shape of its pages, and which pages each step uses."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from edgeattn.errors import BadInput
 from edgeattn.op import KV, Array
 
 PAGE_SIZES = (16, 32, 64)
@@ -77,6 +79,19 @@ class StepPlan:
     def without_appends(self) -> "StepPlan":
         """For an attention that shares the keys and values which another has just appended."""
         return StepPlan(tuple(each._replace(appended=0) for each in self.sequences))
+
+    def for_last_rows(self, rows: Sequence[int]) -> "StepPlan":
+        """`without_appends`, with only these rows of q. They are in order, and end their sequences."""
+        if len(rows) == self.queries:
+            return self.without_appends
+        sequences, first = [], 0
+        for sequence, own, _ in self.rows():
+            end = bisect_left(rows, own.stop)
+            if list(rows[first:end]) != [*range(own.stop - end + first, own.stop)]:
+                raise BadInput("this model gives logits only for the last tokens of each sequence in a step")
+            sequences.append(sequence._replace(queries=end - first, appended=0))
+            first = end
+        return StepPlan(tuple(sequences))
 
     def rows(self) -> Iterator[tuple[SequencePlan, slice, slice]]:
         """Each sequence with its rows of q, and of k and v."""

@@ -81,7 +81,7 @@ def _attend(
     def heads(x: Array, count: int, *, turns: bool) -> Array:
         x = x.reshape(len(x), count, -1)
         if turns and op.angles:
-            cos, sin = (host[name].reshape(len(x), -1) for name in op.angles)
+            cos, sin = (host[name].reshape(-1, attention.rope_dim // 2)[-len(x) :] for name in op.angles)
             x = Rotation(cos, sin, attention.interleaved).apply(x)
         return x.swapaxes(0, 1)[None]
 

@@ -8,8 +8,8 @@ A `gain` or `bias` is float32, with an element for each column. `residual` names
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,7 @@ _MOST_WIDENING = 64  # an op's columns, against those of the widest matrix, inpu
 _MOST_REUSE = 4  # the bytes of all distinct weights, against those of their files
 _MAX_WIDTH = 2**30
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_OPERANDS = ("x", "times", "gates", "residual")
 
 MAX_TAPS = 16
 MAX_STATE_DIM = 256
@@ -146,6 +147,8 @@ class Attend:
     angles: tuple[str, str] | None = None
     """The host's cosines and sines."""
     shared: bool = False
+    rows: str | None = None
+    """If shared: x has only these of the step's rows, each sequence's last. `angles` still have all."""
     op: Literal["attend"] = "attend"
 
 
@@ -243,7 +246,17 @@ def operands(op: Op) -> list[str]:
         return [each for each in op.sources if isinstance(each, str)]
     if isinstance(op, Join):
         return [source for source, _, _ in op.parts]
-    return [name for field in ("x", "times", "gates", "residual") if (name := getattr(op, field, None))]
+    return [name for field in _OPERANDS if (name := getattr(op, field, None))]
+
+
+def renamed(op: Op, rename: Callable[[str], str]) -> Op:
+    """The same op over other operands."""
+    if isinstance(op, Gather):
+        return replace(op, sources=tuple(rename(x) if isinstance(x, str) else x for x in op.sources))
+    if isinstance(op, Join):
+        return Join(tuple((rename(source), first, end) for source, first, end in op.parts))
+    changes: dict[str, Any] = {field: rename(x) for field in _OPERANDS if (x := getattr(op, field, None))}
+    return replace(op, **changes)
 
 
 def matrices(op: Op) -> Sequence[Matrix]:
@@ -318,7 +331,7 @@ def _checked_width(op: Op, known: dict[str, int], specs: Sequence[AttentionSpec]
             spec = specs[op.index]
             width = spec.heads * spec.value_dim
             appended = 0 if op.shared else spec.kv_heads * (spec.head_dim + spec.value_dim)
-            right = known[op.x] == spec.heads * spec.head_dim + appended
+            right = known[op.x] == spec.heads * spec.head_dim + appended and (op.shared or not op.rows)
         case Convolve():
             shape = op.weights.shape
             right = op.weights.dtype == "float32" and shape[1:] == (width,) and 2 <= shape[0] <= MAX_TAPS

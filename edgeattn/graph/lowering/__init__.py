@@ -16,6 +16,7 @@ from edgeattn.graph.facts import Facts
 from edgeattn.graph.lowering import pooling, recurrent
 from edgeattn.graph.lowering.folding import fold
 from edgeattn.graph.lowering.host import HostGraph
+from edgeattn.graph.lowering.last_rows import gather_early
 from edgeattn.graph.lowering.rules import RULES
 from edgeattn.graph.lowering.walk import Walk
 from edgeattn.graph.nodes import (
@@ -31,7 +32,7 @@ from edgeattn.graph.nodes import (
     required,
 )
 from edgeattn.program.fused import Lowered
-from edgeattn.program.manifest import OP, Attention, Cache, Recurrence
+from edgeattn.program.manifest import OP, ROWS, Attention, Cache, Recurrence
 from edgeattn.program.ops import Convolve, DeltaRule, Gather, Op, Output, Program, Routine, operands, widths
 from edgeattn.program.weights import Constants, TensorRef
 
@@ -110,6 +111,8 @@ def _routine(
 
     ops = fold(walk.ops, walk.widths, walk.constants, [each.source for each in outputs.values()])
     _require_states(ops.values(), walk.states)
+    if rows := next((each for each in builder.graph.inputs if each.name == ROWS), None):
+        ops = gather_early(ops, host.output(rows), [each.source for each in outputs.values()])
     moves_rows = any(isinstance(op, Gather) and operands(op) for op in ops.values())
     if caches[cache].lengths and moves_rows:  # padding is taken out before such a program runs
         raise NoMatch("it moves rows between tokens, and its cache leaves out padding")
