@@ -1,16 +1,17 @@
 """The decoder on its backend, and the move to another that `auto` allows."""
 
+import itertools
 import logging
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from typing import Any
 
 from edgeattn.decode.decoder import Decoder
 from edgeattn.errors import BadInput, DeviceLost, Error, Unsupported
 from edgeattn.plugin import Allocator, Block, Place
-from edgeattn.plugin.choice import Choice
-from edgeattn.plugin.compiled import choose_for
+from edgeattn.plugin.choice import Choice, choose
 from edgeattn.plugin.interface import Accelerates
+from edgeattn.plugin.race import Race, chat_seconds
 from edgeattn.plugin.registry import registry
 from edgeattn.program.fused import Fused
 
@@ -46,14 +47,14 @@ class Failover:
         self._left: set[str] = set()
         self._watched = _DeviceWatcher(self._allocator)
         self._decoder: Decoder | None = None
+        first = self._next(()) if self._auto else None
         try:
-            self._decoder = self._open(backend, self._watched)
+            self._decoder = self._open(first.name if first else backend, self._watched)
         except BadInput:
             raise
         except Error as error:
-            if not self._auto:
+            if first is None:
                 raise
-            first = self._next(())
             self._watched.on_device |= isinstance(first.backend, Accelerates)
             if not self._leave(first.name, error, lambda: None):
                 raise
@@ -112,7 +113,20 @@ class Failover:
         return True
 
     def _next(self, left: Collection[str]) -> Choice:
-        return choose_for(self._fused, "auto", self._options.get("threads"), [], left)
+        kv, threads = self._options.get("kv", "int8"), self._options.get("threads")
+        specs = [each.spec(kv) for each in self._fused.manifest.attentions]
+        return choose("auto", threads, specs, without=left, race=Race(self._identity, self._seconds))
+
+    def _identity(self) -> object:
+        return self._fused.shape_digest(), self._options.get("kv"), self._options.get("prefill_size")
+
+    def _seconds(self, backend: str, threads: int) -> float:
+        with closing(self._open(backend, self._allocator)) as decoder, decoder.manager.new() as cache:
+            ids = itertools.cycle(range(decoder.vocab_size))
+            return chat_seconds(
+                lambda count: decoder.forward([(cache, [*itertools.islice(ids, count)])]),
+                decoder.context_length,
+            )
 
     def _open(self, backend: str, allocator: Allocator) -> Decoder:
         with ExitStack() as on_failure:

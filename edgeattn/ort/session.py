@@ -26,10 +26,12 @@ from edgeattn.ort.host_graphs import Opener, SessionProgram
 from edgeattn.ort.lengths import GRAPH_INPUTS, Lengths, read_lengths
 from edgeattn.ort.loading import own_options
 from edgeattn.ort.present import Present
+from edgeattn.ort.timing import session_seconds
 from edgeattn.plugin import HostAllocator
 from edgeattn.plugin.choice import Choice, choose
-from edgeattn.plugin.compiled import Stepping, choose_for, gpus_get_models, whole_model
+from edgeattn.plugin.compiled import Stepping, gpus_get_models, whole_model
 from edgeattn.plugin.compiling import compiles_for_gpu
+from edgeattn.plugin.race import Race
 from edgeattn.plugin.registry import registry
 from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import POSITIONS, SHAPE_OF, TICKET, Attention, Manifest
@@ -111,7 +113,17 @@ class InferenceSession:
                 graph, options if borrowed else own_options(), threads, borrowed=borrowed, **arguments
             )
 
-        choice, found = _placed(fused, backend, threads, specs, opened)
+        def seconds(name: str, threads: int) -> float:
+            return session_seconds(
+                lambda: InferenceSession(
+                    model, sess_options, backend=name, kv=kv, threads=threads, **arguments
+                ),
+                manifest,
+            )
+
+        race = Race(lambda: ("session", fused.shape_digest(), held, providers), seconds)
+        choice = choose(backend, threads, specs, race=race)
+        choice, found = _placed(fused, backend, choice, specs, opened)
         self._program = None if isinstance(found, str) else found
         if self._program is not None:
             self._graph_session, self._inputs = self._program.graph_session, self._program.inputs
@@ -264,10 +276,9 @@ class _Run:
 
 
 def _placed(
-    fused: Fused, backend: str, threads: int | None, specs: Sequence[AttentionSpec], opener: Opener
+    fused: Fused, backend: str, choice: Choice, specs: Sequence[AttentionSpec], opener: Opener
 ) -> tuple[Choice, SessionProgram | str]:
     """The backend, and the model on its device or why it is not. `auto` leaves a GPU that has no room."""
-    choice = choose_for(fused, backend, threads, specs)
     if not compiles_for_gpu(choice.backend):
         return choice, f"backend {choice.name} gets only the attention of an InferenceSession"
     try:
@@ -278,7 +289,7 @@ def _placed(
         if backend.strip().lower() != "auto":
             raise
         gpus = [name for name, each in registry().backends.items() if compiles_for_gpu(each)]
-        other = choose(backend, threads, specs, without=gpus)
+        other = choose(backend, choice.target.threads, specs, without=gpus)
         _log.warning(f"moving from backend {choice.name} to {other.name}, because {error}")
         return other, str(error)
 

@@ -1,21 +1,24 @@
 """From `backend=` and `threads=` to a backend and a device. Only `auto` falls back, and it says so."""
 
-import functools
 import logging
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from importlib import metadata
+from typing import TypeGuard
 
-from edgeattn.errors import BadInput, Error, Unsupported
+from edgeattn.errors import BadInput, DeviceLost, Error, Unsupported
 from edgeattn.op import Array, AttentionSpec, checks
 from edgeattn.plugin import disk_cache
 from edgeattn.plugin.cores import MAX_THREADS, performance_cores, thread_limit
 from edgeattn.plugin.interface import Accelerates, Backend, Target
-from edgeattn.plugin.race import turn_seconds
+from edgeattn.plugin.race import Race, turn_seconds
 from edgeattn.plugin.registry import Registry, registry
+from edgeattn.progress import report
 
 _log = logging.getLogger("edgeattn")
 _said: set[str] = set()
+_timed: dict[str, float] = {}  # also if the cache folder cannot be written
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,12 @@ def choose(
     specs: Sequence[AttentionSpec],
     *,
     without: Collection[str] = (),
-    race: bool = True,
+    race: Race | bool = True,
 ) -> Choice:
     """A backend that can compute all of `specs`. `auto` leaves out the backends named in `without`.
 
-    `auto` goes by priority. With `race`, GPUs and the backend after them go by their speed at attention.
+    `auto` goes by priority. With `race`, GPUs and the backend after them go by their speed: at the model
+    that it is, or else at one layer of attention.
     """
     if not isinstance(backend, str):
         raise BadInput(f"backend must be a name such as 'cpu', not {backend!r}")
@@ -67,7 +71,9 @@ def choose(
     expected = [f"backend {each.name} finds no GPU, or only a software driver" for each in absent]
     troubles: list[str] = []
     if race:
-        candidates = _fastest_first(known, candidates, threads, expected, troubles)
+        candidates = _fastest_first(
+            known, candidates, threads, None if race is True else race, expected, troubles
+        )
     for candidate in candidates:
         try:
             choice = _named(known, candidate.name, threads, specs, hardware_only=True)
@@ -81,22 +87,52 @@ def choose(
     raise Unsupported(f"no backend can do this: {'; '.join(troubles + expected) or 'none is left'}")
 
 
+def check_choice(backend: str, threads: int | None) -> None:
+    """Raises what `choose` would of these arguments. For `auto` it starts no GPU's driver."""
+    gpus = [name for name, each in registry().backends.items() if isinstance(each, Accelerates)]
+    choose(backend, threads, [], without=gpus)
+
+
 def _fastest_first(
-    known: Registry, candidates: list[Backend], threads: int, expected: list[str], troubles: list[str]
+    known: Registry,
+    candidates: list[Backend],
+    threads: int,
+    race: Race | None,
+    expected: list[str],
+    troubles: list[str],
 ) -> list[Backend]:
-    """Adds to `expected` the GPUs that lose, and to `troubles` the backends that cannot run."""
+    """Adds to `expected` the backends that lose, and to `troubles` the GPUs that cannot run."""
     gpus = [index for index, each in enumerate(candidates) if isinstance(each, Accelerates)]
     if not gpus:
         return candidates
     racing = slice(gpus[0], gpus[-1] + 2)
-    machine = tuple(each.hardware() for each in candidates if isinstance(each, Accelerates))
-    seconds = {}
-    for each in candidates[racing]:
-        found = _turn_seconds(known, each.name, threads, machine)
-        if isinstance(found, str):
-            troubles.append(found)
-        else:
-            seconds[each.name] = found
+    machine = [each.hardware() for each in known.backends.values() if _is_wanted_gpu(each)]
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("EDGEATTN_GPU_"))
+    setting = (threads, machine, settings, metadata.version("edgeattn"), race and race.identity())
+    seconds: dict[str, float] = {}
+    untimed = []
+    for index, each in enumerate(candidates[racing], racing.start):
+        if not seconds and index > gpus[-1]:  # every GPU failed, so there is nothing to beat
+            untimed.append(each)
+            continue
+        key = disk_cache.digest(each.name, setting)
+
+        def measure(name: str = each.name) -> float:
+            report(f"Timing backend {name}, once", 0, 1)
+            try:
+                return _measure(_named(known, name, threads, [], hardware_only=True), race)
+            finally:
+                report(f"Timing backend {name}, once", 1, 1)
+
+        try:
+            if key not in _timed:  # it is kept on disk, so a GPU that lost costs later starts nothing
+                _timed[key] = float(disk_cache.remembered("speeds", key, measure))
+            seconds[each.name] = _timed[key]
+        except Unsupported as error:
+            if isinstance(each, Accelerates):
+                troubles.append(str(error))
+            else:  # if it comes to this one, it will say itself what is wrong
+                untimed.append(each)
     ranked = sorted(seconds, key=seconds.__getitem__)
     expected += [
         f"backend {name} takes {seconds[name] / seconds[ranked[0]]:.1f} times as long" for name in ranked[1:]
@@ -104,26 +140,26 @@ def _fastest_first(
     return [
         *candidates[: racing.start],
         *(known.backends[name] for name in ranked),
+        *untimed,
         *candidates[racing.stop :],
     ]
 
 
-@functools.cache
-def _turn_seconds(known: Registry, name: str, threads: int, machine: tuple[str, ...]) -> float | str:
-    """Or why there are none. It is kept on disk, so a GPU that lost costs later starts nothing."""
+def _is_wanted_gpu(backend: Backend) -> TypeGuard[Accelerates]:
+    return isinstance(backend, Accelerates) and backend.priority is not None
 
-    def measure() -> float:
-        choice = _named(known, name, threads, [], hardware_only=True)
-        try:
-            return turn_seconds(choice.backend, choice.target)
-        except Error as error:
-            raise disk_cache.NotNow(f"backend {name} could not be timed: {error}") from error
 
+def _measure(choice: Choice, race: Race | None) -> float:
     try:
-        key = disk_cache.digest(name, threads, machine, metadata.version("edgeattn"))
-        return float(disk_cache.remembered("speeds", key, measure))
-    except Unsupported as error:
-        return str(error)
+        if race is None:
+            return turn_seconds(choice.backend, choice.target)
+        return race.seconds(choice.name, choice.target.threads)
+    except BadInput:
+        raise
+    except (Error, MemoryError) as error:
+        passing = isinstance(error, MemoryError | DeviceLost | disk_cache.NotNow)
+        kind = disk_cache.NotNow if passing else Unsupported
+        raise kind(f"backend {choice.name} could not be timed: {error}") from error
 
 
 def _named(

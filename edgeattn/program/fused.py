@@ -1,6 +1,7 @@
 """A fused graph with its manifest and its program, and the files that hold them."""
 
 import dataclasses
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,12 @@ class Fused:
     graph: bytes
     manifest: Manifest
     lowered: Lowered | None = None
+
+    def shape_digest(self) -> str:
+        """Of what it computes. The weights' values count only if the graph holds them."""
+        content = hashlib.sha256(self.lowered.json if self.lowered else self.graph)
+        content.update(repr(self.manifest.attentions).encode())
+        return content.hexdigest()
 
     def write(self, folder: Path) -> None:
         (folder / GRAPH_FILE).write_bytes(self.graph)

@@ -15,9 +15,9 @@ from edgeattn.errors import BadInput
 from edgeattn.graph.inspection import contradictions
 from edgeattn.op import checks
 from edgeattn.plugin import Allocator
-from edgeattn.plugin.choice import choose
+from edgeattn.plugin.choice import check_choice
 from edgeattn.program.report import Report
-from edgeattn.progress import Progress
+from edgeattn.progress import Progress, reporting_to
 from edgeattn.text.answer import Answer
 from edgeattn.text.background import Background
 from edgeattn.text.conversation import Conversation
@@ -69,7 +69,7 @@ def load(
     allocator = checked_allocator(allocator)
     if progress is not None and not callable(progress):
         raise BadInput(f"progress must be a function of (label, done, total), or None, not {progress!r}")
-    choose(backend, threads, [], race=False)
+    check_choice(backend, threads)
 
     model_files = find(model, weights, progress=progress is not None)
     with model_files.snapshot.unchanged():
@@ -79,16 +79,17 @@ def load(
     if model_files.weights is None:  # an export: the converter itself speaks up about a config
         for warning in contradictions(fused.fused.manifest, files.config):
             _log.warning(f"{warning}; edgeattn follows the graph")
-    failover = Failover(
-        fused.fused,
-        backend,
-        allocator,
-        fused.weights.unchanged,
-        kv=kv,
-        threads=threads,
-        budget=budget,
-        prefill_size=prefill_size,
-    )
+    with reporting_to(progress):
+        failover = Failover(
+            fused.fused,
+            backend,
+            allocator,
+            fused.weights.unchanged,
+            kv=kv,
+            threads=threads,
+            budget=budget,
+            prefill_size=prefill_size,
+        )
     context = min(filter(None, (failover.decoder.context_length, files.context_length)), default=None)
     scheduler = Scheduler(failover, context=context, budget=budget, slides=slides, progress=progress)
     return Model(scheduler, Prompts(files, scheduler), Saver(scheduler, files, fused.identity))

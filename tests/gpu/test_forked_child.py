@@ -55,7 +55,7 @@ def test_a_child_is_told_why_and_can_let_go_of_everything(backend, folder):
 def test_under_auto_a_child_goes_on_on_the_cpu(folder, monkeypatch):
     gpu = gpus.register(monkeypatch, "real_gpu", priority=70)
     monkeypatch.setattr(gpu, "_hardware", "a GPU", raising=False)
-    monkeypatch.setattr(choice, "turn_seconds", lambda backend, target: 1.0 if backend is gpu else 2.0)
+    monkeypatch.setattr(choice, "_measure", lambda chosen, race: 1.0 if chosen.backend is gpu else 2.0)
     model = edgeattn.load(folder)
 
     def child():
@@ -65,7 +65,7 @@ def test_under_auto_a_child_goes_on_on_the_cpu(folder, monkeypatch):
     result, *backends = in_child(child)
     assert backends == ["cpu", "cpu"]
     np.testing.assert_array_equal(result, logits(edgeattn.load(folder, backend="cpu")))
-    choice._turn_seconds.cache_clear()  # the child has left no verdict on disk either
+    choice._timed.clear()  # the child has left no verdict on disk either
     assert model.report.backend == choice.choose("auto", None, []).name == gpu.name
 
 

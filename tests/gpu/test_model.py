@@ -24,6 +24,7 @@ from edgeattn.decode.decoder import Decoder
 from edgeattn.gpu import attention
 from edgeattn.gpu.gpu import Submit
 from edgeattn.gpu.model import commands, executable
+from edgeattn.plugin import choice
 from edgeattn.program.fused import Fused
 from graphs import normal
 
@@ -191,6 +192,7 @@ def test_a_chat_goes_on_when_the_device_is_lost_in_its_third_turn(chat, monkeypa
         right = ["".join(talk.send(text, max_tokens=6, temperature=0)) for text in "abc"]
     backend, allocator = gpus.register(monkeypatch, "real_gpu", priority=99), testing.GuardedAllocator()
     monkeypatch.setattr(backend, "_hardware", "a GPU")
+    monkeypatch.setattr(choice, "_measure", lambda chosen, race: 1.0 if chosen.backend is backend else 2.0)
     with load(chat, "auto", allocator=allocator) as model:
         talk = model.conversation()
         answers = ["".join(talk.send(text, max_tokens=6, temperature=0)) for text in "ab"]
@@ -212,6 +214,7 @@ def test_weights_that_do_not_fit_move_auto_and_stop_a_named_backend(chat, sessio
 
     backend = gpus.register(monkeypatch, "real_gpu", priority=99)
     monkeypatch.setattr(backend, "_hardware", "a GPU")
+    monkeypatch.setattr(choice, "_measure", lambda chosen, race: 1.0 if chosen.backend is backend else 2.0)
     gpu = backend.gpu(0)
     opened(backend.name)
     monkeypatch.setattr(gpu, "description", replace(gpu.description, memory_bytes=100 * 1024))

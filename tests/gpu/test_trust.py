@@ -154,7 +154,7 @@ class TestAuto:
         backend = gpus.register(monkeypatch, "real_gpu", priority=70)
         assert choice.choose("auto", 3, []).name == "cpu"  # really timed: it is a software driver underneath
         assert backend.dispatches
-        choice._turn_seconds.cache_clear()
+        choice._timed.clear()
         with monkeypatch.context() as patch:
             patch.setattr(choice.registry(), "_probed", {})
             patch.setattr(backend, "probe", pytest.fail)
