@@ -142,7 +142,7 @@ class _EncodedRoutine:
         self._keeping_ops = max(
             (at + 1 for at, name in enumerate(encoded.names) if _keeps(routine.ops[name])), default=0
         )
-        """A step that wants no output rows ends after these. That skips most of a Gemma 4."""
+        """A step that wants no output rows ends after these."""
         self._recurrent_counts = {to.out.count for _, _, to in self._recurrent}
         self._states: HostStates | None = None
         """The pool for which the recurrent ops know where their states lie."""

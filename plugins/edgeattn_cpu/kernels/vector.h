@@ -99,6 +99,18 @@ typedef float unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
 INLINE floats load(const float *from) { return *(const unaligned *)from; }
 INLINE void store(float *to, floats x) { *(unaligned *)to = x; }
 
+// For whole cache lines that will not be read soon. x86 would first fetch each from memory, where
+// Arm notices by itself. Other threads may see them only after `finish_streaming`.
+#if defined __x86_64__ && defined VECTOR_REGISTER
+INLINE void store_streaming(float *to, floats x) {
+    __asm__ volatile("vmovntps %1, %0" : "=m"(*(floats *)to) : VECTOR_REGISTER(x));
+}
+INLINE void finish_streaming(void) { __asm__ volatile("sfence" ::: "memory"); }
+#else
+INLINE void store_streaming(float *to, floats x) { store(to, x); }
+INLINE void finish_streaming(void) {}
+#endif
+
 INLINE floats load_bytes(const void *from) {
     floats x;
     memcpy(&x, from, sizeof x);
