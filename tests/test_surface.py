@@ -14,12 +14,16 @@ from edgeattn.plugin.registry import BackendInfo
 from edgeattn.program.manifest import Left
 from edgeattn.program.report import Report
 from edgeattn.text.answer import Stats
+from edgeattn.text.logprobs import Logprob
 from edgeattn.text.options import Options
+from edgeattn.text.parsing import Delta
+from edgeattn.text.tools.described import ToolCall
 from support import ROOT
 
 LISTING = Path(__file__).with_name("surface.txt")
 MODULES = ("edgeattn", "edgeattn.plugin", "edgeattn.testing")
-UNNAMED = (Step, Report, Left, Stats, BackendInfo, Options)  # given or taken, but never imported
+# Given or taken, but never imported.
+UNNAMED = (Step, Report, Left, Stats, BackendInfo, Options, Delta, ToolCall, Logprob)
 MADE_BY_EDGEATTN = ("Model", "Conversation", "Stream", "KVCache", "Case", "Result", "Fault")
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _LOADING = ("backend", "kv", "weights", "threads", "budget", "on_full", "prefill_size")
 
-options = _options.together(
+_answering = _options.together(
     click.option("--system", metavar="TEXT", help="A system prompt."),
     click.option("--max-tokens", type=int, metavar="N", help="End an answer after this many tokens."),
     click.option("--temperature", type=float, metavar="T", help="0 takes the likeliest token."),
@@ -34,6 +34,8 @@ options = _options.together(
     click.option(
         "--stop-token", "stop_tokens", type=int, multiple=True, metavar="ID", help="Or at this token."
     ),
+)
+loading = _options.together(
     _options.backend,
     _options.kv(),
     _options.weights,
@@ -48,6 +50,7 @@ options = _options.together(
     ),
     click.option("--prefill-size", type=int, metavar="N", help="How many tokens of a prompt a step reads."),
 )
+options = _options.together(_answering, loading)
 
 
 @contextmanager

@@ -8,7 +8,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
 from typing import NamedTuple, TypeAlias
 
 from edgeattn.decode.blame import blame
@@ -48,19 +47,6 @@ def steps_of(
                 yield delta
     finally:
         scheduler.cancel(request, retire=retire)
-
-
-def alone(scheduler: Scheduler, steps: Steps) -> Generator[Delta, None, None]:
-    """A token is asked for only when the reader wants more."""
-    with closing(steps):
-        for item in steps:
-            if isinstance(item, Delta):
-                yield item
-                continue
-            try:
-                scheduler.wait((item,))
-            except Exception as error:
-                steps.throw(error)
 
 
 class Batch:

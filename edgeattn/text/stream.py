@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 import weakref
 from collections.abc import Generator, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from edgeattn.decode.scheduler import Scheduler
 from edgeattn.errors import BadInput
+from edgeattn.op import checks
 from edgeattn.text.answer import Answer, Stats
 from edgeattn.text.background import Background
-from edgeattn.text.generating import Job, alone
+from edgeattn.text.generating import Job, Steps
 from edgeattn.text.logprobs import Logprob
 from edgeattn.text.parsing import Delta
 from edgeattn.text.tools.described import ToolCall
@@ -20,20 +25,48 @@ if TYPE_CHECKING:
     import asyncio
 
 
+def _alone(scheduler: Scheduler, steps: Steps) -> Generator[Delta, None, None]:
+    """A token is asked for only when the reader wants more."""
+    with closing(steps):
+        for item in steps:
+            if isinstance(item, Delta):
+                yield item
+                continue
+            try:
+                scheduler.wait((item,))
+            except Exception as error:
+                steps.throw(error)
+
+
 class _Mailbox:
     """From the background thread to an event loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, interval: float) -> None:
         import asyncio
 
+        self._interval, self._sent_at = interval, -math.inf
+        self._held: list[Delta] = []
         self._loop = asyncio.get_running_loop()
         self.queue: asyncio.Queue[Delta | Exception | None] = asyncio.Queue()
         self.ended = threading.Event()
         self.is_read = False
 
     def post(self, item: Delta | Exception | None) -> None:
+        if isinstance(item, Delta):
+            self._held.append(item)
+            if time.monotonic() - self._sent_at < self._interval:
+                return
+        if self._held:
+            text, reasoning, calls, logprobs = zip(*self._held, strict=True)
+            self._send(
+                Delta("".join(text), "".join(reasoning), tuple(chain(*calls)), tuple(chain(*logprobs)))
+            )
+            self._held, self._sent_at = [], time.monotonic()
         if not isinstance(item, Delta):
             self.ended.set()
+            self._send(item)
+
+    def _send(self, item: Delta | Exception | None) -> None:
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self.queue.put_nowait, item)
 
@@ -54,12 +87,13 @@ class Deltas(Iterator[Delta]):
         self._background, self._job = background, job
         self._alone: Generator[Delta, None, None] | None = None
         self._mailbox: _Mailbox | None = None
+        self.interval = 0.0
 
     def __next__(self) -> Delta:
         if self._alone is None:
             if self._mailbox is not None:
                 raise BadInput("this answer is being read with `async for`: read it in one way")
-            self._alone = alone(self._background.scheduler, self._job.steps)
+            self._alone = _alone(self._background.scheduler, self._job.steps)
         return next(self._alone)
 
     def __aiter__(self) -> Deltas:
@@ -69,7 +103,7 @@ class Deltas(Iterator[Delta]):
         if self._mailbox is None:
             if self._alone is not None:
                 raise BadInput("this answer is being read with `for`: read it in one way")
-            self._mailbox = _Mailbox()
+            self._mailbox = _Mailbox(self.interval)
             self._background.start(self._job, self._mailbox.post)
             weakref.finalize(self, self._stop, self._background, self._job, self._mailbox).atexit = False
         try:
@@ -125,8 +159,12 @@ class Stream(Iterator[str]):
             pass
         return text
 
-    def deltas(self) -> Deltas:
-        """The same answer, with the reasoning, calls and logprobs as they come."""
+    def deltas(self, *, interval: float = 0.0) -> Deltas:
+        """The same answer, with the reasoning, calls and logprobs as they come.
+
+        With `async for`, those that come within `interval` seconds of the last are joined to the next.
+        """
+        self._deltas.interval = checks.number("interval", interval)
         return self._deltas
 
     def close(self) -> None:

@@ -148,7 +148,7 @@ def test_a_fault_at_any_line_leaves_the_conversation_whole(load, folder, fault):
         if conversation.tokens != before:
             shown = conversation.messages[-1]["content"]
             assert expected.startswith(shown)
-            assert fault is KeyboardInterrupt or target[0][0].endswith("answer.py")  # the reader's side
+            assert fault is KeyboardInterrupt or target[0][0].endswith("stream.py")  # the reader's side
             assert tokenizer.decode(conversation.tokens).endswith(f"Two\nassistant\n{shown}")
             conversation.undo()
         assert (conversation.tokens, len(conversation.messages)) == (before, 2)
