@@ -34,8 +34,8 @@ class Guide:
 
     def allows(self, token: int) -> bool:
         """Far cheaper than `masked`, and a model that knows the format seldom draws a wrong token."""
-        if token in self._stop_tokens:
-            return bool(self._matcher.is_accepting())
+        if token in self._stop_tokens and self._matcher.is_accepting():
+            return True
         return (
             token < self._size
             and bool(self._vocabulary.decode_bytes([token]))
@@ -57,7 +57,7 @@ class Guide:
     def _allowed(self, size: int) -> Array:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, count=size, bitorder="little").view(bool)
-        allowed[[each for each in self._stop_tokens if each < size]] = self._matcher.is_accepting()
+        allowed[[each for each in self._stop_tokens if each < size]] |= self._matcher.is_accepting()
         if self._matcher.is_error() or not allowed.any():
             raise self._error()
         return allowed
