@@ -29,11 +29,11 @@ KERNEL {
 #if BITS == 0
     for (int k = THREAD; k < width; k += THREADS) y[GROUP(0) * width + k] = x[row * width + k];
 #else
-    for (int quad = THREAD; 4 * quad < width; quad += THREADS) {
-        uint4 chunk = chunks[chunk_index(args.matrix, row / PANEL, row % PANEL, quad)];
-        uint scale = BITS > 8 ? 0u : words[scale_index(args.matrix, row / PANEL, row % PANEL, quad)];
-        float4 some = weights_of(chunk, quad % CHUNK_QUADS, scale);
-        int at = GROUP(0) * width + 4 * quad, left = width - 4 * quad;
+    for (int four = THREAD; 4 * four < width; four += THREADS) {
+        uint4 chunk = chunks[first_chunk(args.matrix, row) + 4 * four / CHUNK * PANEL];
+        uint scale = BITS > 8 ? 0u : words[first_scale(args.matrix, row) + (4 * four >> args.matrix.block_shift) * PANEL];
+        float4 some = weights_of(chunk, four % (CHUNK / 4), scale);
+        int at = GROUP(0) * width + 4 * four, left = width - 4 * four;
         y[at] = some.x;
         if (left > 1) y[at + 1] = some.y;
         if (left > 2) y[at + 2] = some.z;

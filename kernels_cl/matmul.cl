@@ -1,138 +1,104 @@
 // Rows of x times a weight matrix, with an RMS norm before it, and a bias, an activation or a gate after it.
 //
-// A slab of x lies in local memory, where all threads read the same address at once. Each weight goes from
-// its buffer straight to the one thread that needs it, which has ROWS sums for each of its WIDE outputs.
-// Prefill builds it with many rows. Decode builds it with one, and SPLITS threads then share an output.
+// A slab of x lies in local memory, where neighbouring threads read the same address at once. Each weight goes
+// from its buffer straight to the one thread that needs it, which has ROWS sums for each of its WIDE outputs.
+// Prefill builds it with several rows. Decode builds it with one, and the host then says for each matrix how
+// many threads share an output, so that a small matrix still makes many groups.
 //
-// The grid is (tiles of panels, tiles of rows). A gated matrix has a panel of gates, then one of what they gate.
+// The switches choose the arithmetic. Where that rounds x, it does so on the way into the slab, and so takes
+// no dispatch of its own. The grid is (tiles of pairs, tiles of rows).
 
-#include "activation.h"
-#include "matrix.h"
-#include "vectors.h"
+#include "matmul_args.h"
 
-CONSTANT(0, THREADS)
-CONSTANT(1, SPLITS)
-CONSTANT(2, WIDE)  // even
-CONSTANT(3, ROWS)
-CONSTANT(4, SLAB)  // the steps of a row that local memory holds at once
+CONSTANT(4, PAIRS)  // of a thread
 
+DERIVED(WIDE, 2 * PAIRS)
 DERIVED(SUMS, WIDE * ROWS)
-#define OWNERS (THREADS / SPLITS)  // threads with outputs of their own
-#define PARTS (THREADS / ROWS)     // threads that load a row
-#define PITCH (SLAB * STEP_QUADS)
-#define SPLIT (SPLITS == 1 ? 0 : THREAD / OWNERS)
-#define LANE (THREAD % PANEL)
-#define FIRST_PANEL ((GROUP(0) * (OWNERS / PANEL) + THREAD % OWNERS / PANEL) * WIDE)
-#define FIRST_ROW (args.first_row + GROUP(1) * ROWS)
+DERIVED(SPAN, REGULAR != 0 ? 32 : 16)  // inputs that share one scale of the weights, and one of a rounded x
+#define PARTS (THREADS / ROWS)    // threads that load a row
+#define OWNERS (ROWS == 1 ? args.owners : THREADS)
+#define SPLITS (ROWS == 1 ? args.splits : 1)
 
-// Mirrors edgeattn.gpu.model.commands.
-STRUCT(Args) {
-    Matrix matrix;
-    int panels, gated;
-    int gain_at, bias_at;  // in `words`, where 0 means none
-    float epsilon;         // negative for no norm
-    int first_row, end_row;
-    int function;
-    float before, after;
-    int pitch, first_column, columns;  // of y
-    int residual;
-};
-
-// `chunks` and `words` are the same buffer. edgeattn.gpu.model.tiling.Tile.local_bytes adds up the locals.
-#define BUFFERS(reads, writes) reads(0, float, x) reads(1, uint4, chunks) reads(2, uint, words) writes(3, float, y)
-#define LOCALS(array)                                                \
-    array(float4, slab, ROWS * PITCH) array(float, squares, THREADS) \
-    array(float, factors, ROWS) array(float, shares, SPLITS == 1 ? 1 : THREADS * SUMS)
+// edgeattn.gpu.model.tiling.Tile.local_bytes adds up the locals. The slab is [parts of a row][ROWS].
+#if INTEGER_DOT || MIXED_DOT
+#define SLAB_LOCALS(array) array(uint4, slab, SLAB * 2 * ROWS) array(float2, measures, SLAB * STEP / SPAN * ROWS)
+#elif FP16
+#define SLAB_LOCALS(array) array(half4, slab, SLAB * 8 * ROWS) array(float, measures, SLAB * STEP / SPAN * ROWS)
+#else
+#define SLAB_LOCALS(array) array(float4, slab, SLAB * 8 * ROWS)
+#endif
+#define LOCALS(array)                                                             \
+    SLAB_LOCALS(array) array(float, squares, THREADS) array(float, factors, ROWS) \
+    array(float, shares, ROWS == 1 ? THREADS * WIDE : 1)
 DECLARE
 
-// Returns the sum of the squares of this thread's part.
-INLINE float load_slab(BOUND int first_quad, int quads) {
-    int r = THREAD / PARTS, inputs = args.matrix.inputs, at = min(FIRST_ROW + r, args.end_row - 1) * inputs;
-    float sum = 0.0f;
-    for (int quad = THREAD % PARTS; quad < quads; quad += PARTS) {
-        float four[4];
-        UNROLL for (int i = 0; i < 4; i++) {
-            int k = 4 * (first_quad + quad) + i;
-            four[i] = k < inputs ? x[at + k] : 0.0f;
-        }
-        float4 some = FLOATS_AT(four, 0);
-        sum = add_dot(sum, some, some);
-        if (args.gain_at != 0) some *= as_float4(chunks[args.gain_at / 4 + first_quad + quad]);
-        slab[r * PITCH + quad] = some;
-    }
-    return sum;
+#include "matmul_ends.h"
+
+// Where the weights of each of a thread's outputs start.
+#define PLACES INOUT(int, chunks_at, WIDE), INOUT(int, scales_at, WIDE)
+
+// Those that a step's input `k` meets.
+INLINE uint4 load_chunk(BOUND int at, int step, int k) { return chunks[at + (step * STEP_CHUNKS + k / CHUNK) * PANEL]; }
+INLINE uint load_scale(BOUND int at, int step, int k) {
+    return words[at + ((step * STEP + k) >> args.matrix.block_shift) * PANEL];
 }
 
-INLINE void multiply_step(BOUND INOUT(float, sums, SUMS), int first_quad, int in_slab) {
-    uint4 chunk[WIDE];
-    uint scale[WIDE];
-    UNROLL for (int quad = 0; quad < STEP_QUADS; quad++) {
-        float4 weights[WIDE];
-        UNROLL for (int w = 0; w < WIDE; w++) {
-            int panel = min(FIRST_PANEL + w, args.panels - 1);
-            if (quad % CHUNK_QUADS == 0)
-                chunk[w] = chunks[chunk_index(args.matrix, panel, LANE, first_quad + quad)];
-            if (quad == 0 || (quad == 4 && args.matrix.block_shift == 4))
-                scale[w] = BITS > 8 ? 0u : words[scale_index(args.matrix, panel, LANE, first_quad + quad)];
-            weights[w] = weights_of(chunk[w], quad % CHUNK_QUADS, scale[w]);
-        }
-        UNROLL for (int r = 0; r < ROWS; r++) {
-            float4 some = slab[r * PITCH + in_slab + quad];
-            UNROLL for (int w = 0; w < WIDE; w++) sums[r * WIDE + w] = add_dot(sums[r * WIDE + w], some, weights[w]);
-        }
-    }
-}
+// Each arithmetic has:
+//     STAGED      the inputs that a thread puts into the slab at a time
+//     stage       which does that, and returns the sum of their squares
+//     multiply    which adds one step to the sums
+#if INTEGER_DOT || MIXED_DOT
+#include "matmul_dots.h"
+#elif FP16
+#include "matmul_halves.h"
+#else
+#include "matmul_floats.h"
+#endif
 
-INLINE void put(BOUND int r, int column, float value) {
-    int at = (FIRST_ROW + r) * args.pitch + args.first_column + column;
-    if (column < args.columns) y[at] = args.residual != 0 ? y[at] + value : value;
-}
-
-INLINE void finish(BOUND INOUT(float, totals, SUMS)) {
-    for (int w = 0; w < WIDE && FIRST_PANEL + w < args.panels; w += 2) {
-        int column = (FIRST_PANEL + w) * PANEL + LANE;
-        float bias = args.bias_at != 0 ? as_float(words[args.bias_at + column]) : 0.0f;
-        float next_bias = args.bias_at != 0 ? as_float(words[args.bias_at + column + PANEL]) : 0.0f;
-        for (int r = 0; r < min(ROWS, args.end_row - FIRST_ROW); r++) {
-            float first = totals[r * WIDE + w] * factors[r] + bias;
-            float second = totals[r * WIDE + w + 1] * factors[r] + next_bias;
-            first = args.after * activated(args.function, args.before * first);
-            if (args.gated != 0) {
-                put(PASS r, (FIRST_PANEL + w) / 2 * PANEL + LANE, first * second);
-            } else {
-                put(PASS r, column, first);
-                put(PASS r, column + PANEL, args.after * activated(args.function, args.before * second));
-            }
-        }
-    }
+// The first sum. The others move up, because an array that is indexed in a loop cannot stay in registers.
+INLINE float take(INOUT(float, sums, SUMS)) {
+    float first = sums[0];
+    UNROLL for (int i = 1; i < SUMS; i++) sums[i - 1] = sums[i];
+    return first;
 }
 
 KERNEL {
-    float sums[SUMS], square = 0.0f;
+    int split = ROWS == 1 ? THREAD / OWNERS : 0, first_pair = GROUP(0) * OWNERS * PAIRS + THREAD - split * OWNERS;
+    int chunks_at[WIDE], scales_at[WIDE];
+    UNROLL for (int w = 0; w < WIDE; w++) {
+        int column = column_of(min(first_pair + w / 2 * OWNERS, args.pairs - 1)) + w % 2 * PANEL;
+        chunks_at[w] = first_chunk(args.matrix, column);
+        scales_at[w] = first_scale(args.matrix, column);
+    }
+
+    squares[THREAD] = 0.0f;
+    float sums[SUMS];
     UNROLL for (int i = 0; i < SUMS; i++) sums[i] = 0.0f;
     for (int first = 0; first < steps_of(args.matrix); first += SLAB) {
         int count = min(SLAB, steps_of(args.matrix) - first);
         if (first > 0) SYNC();
-        square += load_slab(PASS first * STEP_QUADS, count * STEP_QUADS);
-        squares[THREAD] = square;
+        ROLLED for (int part = THREAD / ROWS; part < count * (STEP / STAGED); part += PARTS)
+            squares[THREAD] += stage(PASS THREAD % ROWS, first * (STEP / 4) + part * (STAGED / 4), part);
         SYNC();
-        if (FIRST_PANEL < args.panels)
-            for (int step = SPLIT; step < count; step += SPLITS)
-                multiply_step(PASS sums, (first + step) * STEP_QUADS, step * STEP_QUADS);
+        if (first_pair < args.pairs && split < SPLITS)
+            ROLLED for (int step = split; step < count; step += SPLITS)
+                multiply(PASS sums, chunks_at, scales_at, first + step, step);
     }
 
     if (THREAD < ROWS) {
+        int parts = args.epsilon < 0.0f ? 0 : min(PARTS, steps_of(args.matrix) * (STEP / STAGED));
         float total = 0.0f;
-        for (int i = 0; args.epsilon >= 0.0f && i < PARTS; i++) total += squares[THREAD * PARTS + i];
-        factors[THREAD] = args.epsilon < 0.0f ? 1.0f : rsqrt(total / convert_float(args.matrix.inputs) + args.epsilon);
+        for (int part = 0; part < parts; part++) total += squares[part * ROWS + THREAD];
+        factors[THREAD] = norm_factor(PASS total);
     }
-    if (SPLITS > 1) UNROLL for (int i = 0; i < SUMS; i++) shares[i * THREADS + THREAD] = sums[i];
+    if (ROWS == 1) UNROLL for (int w = 0; w < WIDE; w++) shares[w * THREADS + THREAD] = sums[w];
     SYNC();
-    if (SPLIT > 0) return;
-    float totals[SUMS];  // a copy, because an array that is indexed in a loop cannot stay in registers
-    UNROLL for (int i = 0; i < SUMS; i++) {
-        totals[i] = sums[i];
-        for (int other = 1; other < SPLITS; other++) totals[i] += shares[i * THREADS + other * OWNERS + THREAD];
+    if (split > 0) return;
+    for (int other = 1; other < SPLITS; other++)
+        UNROLL for (int w = 0; w < WIDE; w++) sums[w] += shares[w * THREADS + other * OWNERS + THREAD];
+
+    ROLLED for (int i = 0; i < ROWS * PAIRS; i++) {
+        float factor = factors[i / PAIRS], first = take(sums), second = take(sums);
+        finish(PASS i / PAIRS, first_pair + i % PAIRS * OWNERS, first * factor, second * factor);
     }
-    finish(PASS totals);
 }

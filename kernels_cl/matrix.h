@@ -8,9 +8,8 @@
 
 #define PANEL 16
 #define STEP 32
-#define STEP_QUADS (STEP / 4)
 #define STEP_CHUNKS (BITS / 4)
-#define CHUNK_QUADS (STEP_QUADS / STEP_CHUNKS)
+#define CHUNK (128 / BITS)  // its weights
 
 STRUCT(Matrix) {
     int chunks_at, scales_at;
@@ -18,32 +17,37 @@ STRUCT(Matrix) {
 };
 
 #if BITS != 0
-INLINE int steps_of(Matrix matrix) { return (matrix.inputs + STEP - 1) / STEP; }
+INLINE int steps_of(Matrix matrix) { return (matrix.inputs + STEP - 1) >> 5; }
 
-// `quad` counts fours of inputs.
-INLINE int chunk_index(Matrix matrix, int panel, int lane, int quad) {
-    return matrix.chunks_at + (panel * steps_of(matrix) * STEP_CHUNKS + quad / CHUNK_QUADS) * PANEL + lane;
+// An output's later chunks and scales follow at every PANEL places.
+INLINE int first_chunk(Matrix matrix, int column) {
+    return matrix.chunks_at + (column & -PANEL) * steps_of(matrix) * STEP_CHUNKS + (column & (PANEL - 1));
 }
 
-INLINE int scale_index(Matrix matrix, int panel, int lane, int quad) {
-    int blocks = ((steps_of(matrix) * STEP - 1) >> matrix.block_shift) + 1;
-    return matrix.scales_at + (panel * blocks + (4 * quad >> matrix.block_shift)) * PANEL + lane;
+INLINE int blocks_of(Matrix matrix) { return ((steps_of(matrix) * STEP - 1) >> matrix.block_shift) + 1; }
+
+INLINE int first_scale(Matrix matrix, int column) {
+    return matrix.scales_at + (column & -PANEL) * blocks_of(matrix) + (column & (PANEL - 1));
 }
 
 INLINE uint word_of(uint4 chunk, int index) {
     return index == 0 ? chunk.x : index == 1 ? chunk.y : index == 2 ? chunk.z : chunk.w;
 }
 
-// The weights of one of a chunk's quads.
-INLINE float4 weights_of(uint4 chunk, int quad, uint scale) {
+#if BITS <= 8
+#define CODE_MASK ((1u << BITS) - 1u)
+#endif
+
+// The weights of one of a chunk's fours.
+INLINE float4 weights_of(uint4 chunk, int four, uint scale) {
 #if BITS == 32
     return as_float4(chunk);
 #elif BITS == 16
-    return unpack_halves(make_uint2(word_of(chunk, 2 * quad), word_of(chunk, 2 * quad + 1)));
+    return unpack_halves(make_uint2(word_of(chunk, 2 * four), word_of(chunk, 2 * four + 1)));
 #else
-    uint word = word_of(chunk, quad * BITS / 8) >> (quad * 4 * BITS % 32), mask = (1 << BITS) - 1;
-    uint4 codes = make_uint4(word, word >> BITS, word >> 2 * BITS, word >> 3 * BITS) & mask;
-    return convert_float4(convert_int4(codes)) * as_float(scale) - convert_float(scale & mask) * as_float(scale);
+    uint word = word_of(chunk, four * BITS / 8) >> (four * 4 * BITS % 32);
+    uint4 codes = make_uint4(word, word >> BITS, word >> 2 * BITS, word >> 3 * BITS) & CODE_MASK;
+    return convert_float4(convert_int4(codes)) * as_float(scale) - convert_float(scale & CODE_MASK) * as_float(scale);
 #endif
 }
 #endif

@@ -64,6 +64,22 @@ def _without_activations(dispatch):
     return dispatch._replace(args=dispatch.args[:44] + bytes(4) + dispatch.args[48:])
 
 
+def _failing_matmul_features(variant):
+    switches = dict(variant.switches) if variant.name.startswith("matmul") else {}
+    if "COOPERATIVE_MATRIX" in switches:
+        os.abort()
+    if "MIXED_DOT" in switches:
+        raise Unsupported("internal compiler error")
+
+
+def _wrong_with_signed_dots(dispatch):
+    return (
+        _without_activations(dispatch)
+        if "INTEGER_DOT" in dict(dispatch.kernel.variant.switches)
+        else dispatch
+    )
+
+
 small_opencl, small_vulkan = (Altered(api, threads=256, local_bytes=16384, features=()) for api in APIS)
 cramped_opencl, cramped_vulkan = (Altered(api, unified=False, buffer_bytes=2**19) for api in APIS)
 no_local_memory = Altered("vulkan", local_bytes=4096)
@@ -71,6 +87,9 @@ wrong = Altered("vulkan", features=(), on_dispatch=_ungrouping("merge"))
 wrong_when_fused = Altered("vulkan", features=(), on_dispatch=_ungrouping("flash"))
 wrong_for_heads_of_32 = Altered("vulkan", features=(), on_dispatch=_ungrouping("flash", head_dim=32))
 wrong_matmuls = Altered("vulkan", on_dispatch=_without_activations)
+faulty_desktop = Altered(
+    "vulkan", vendor="amd", on_build=_failing_matmul_features, on_dispatch=_wrong_with_signed_dots
+)
 crashing = Altered("vulkan", features=(), on_build=_crashing_on("rearrange"))
 crashing_when_fused = Altered("vulkan", features=(), on_build=_crashing_on("flash"))
 refusing_features = Altered("vulkan", on_build=_refusing_features)

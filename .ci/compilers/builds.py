@@ -41,12 +41,13 @@ def attention(device: Description) -> Iterator[Build]:
 
 
 def matmuls(device: Description) -> Iterator[Build]:
-    dots = {"integer_dot", "mixed_dot"} & set(device.features)
-    for bits in model_tiling.BITS:
+    for kind in model_tiling.KINDS:
+        name = f"{kind.bits}-bit{' rounded' * kind.rounds}{' irregular' * (not kind.regular)}"
         for role, most in {"decode": 1.5, "prefill": 0.75}.items():
-            for place, tile in enumerate(model_tiling.tiles(role, device)):
-                limit = most if bits == 4 and dots and not place else None
-                yield Build(f"matmul {role} {bits}-bit", tile.variant(bits), not place, True, limit)
+            for place, tile in enumerate(model_tiling.tiles(kind, role, device)):
+                counted = kind.bits == 4 and kind.regular and tile.arithmetic.endswith("dot") and not place
+                variant = tile.variant(kind, device)
+                yield Build(f"matmul {role} {name}", variant, not place, True, most if counted else None)
 
 
 SOURCES = (attention, matmuls)

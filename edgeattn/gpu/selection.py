@@ -70,7 +70,7 @@ class Selector:
 
     def _ways(self, shape: Shape) -> list[Way]:
         """The best first."""
-        wanted = _setting("EDGEATTN_GPU_KERNELS", "fused", "baseline", "staged")
+        wanted = wanted_kernels()
         fused, staged = list(self._fused(shape)), [Way("staged", None)]
         ways = {"auto": fused + staged, "fused": fused, "baseline": fused[-1:], "staged": staged}[wanted]
         if not ways:
@@ -139,6 +139,10 @@ def _sample(kv: KV) -> Shape:
 def tunes(layers: int) -> bool:
     wanted = _setting("EDGEATTN_GPU_TUNE", "0", "1")
     return layers >= _TUNE_FROM_LAYERS if wanted == "auto" else wanted == "1"
+
+
+def wanted_kernels() -> str:
+    return _setting("EDGEATTN_GPU_KERNELS", "fused", "baseline", "staged")
 
 
 def _setting(name: str, *choices: str) -> str:

@@ -66,10 +66,11 @@ def right_logits(folder, ids):
     return plain_logits(exports.exactly(folder.parent / "onnx/model.onnx"), ids[None])[0]
 
 
-def assert_right(decoder, folder, ids=IDS, cuts=(30, 31, 33)):
+def assert_right(decoder, folder, ids=IDS, cuts=(30, 31, 33), *, rounded=False):
     cache = decoder.manager.new()
     logits = [decoder.forward([(cache, some)], all_logits=True) for some in np.split(ids, cuts)]
-    np.testing.assert_allclose(np.concatenate(logits), right_logits(folder, ids), atol=1e-3)
+    right = right_logits(folder, ids)
+    np.testing.assert_allclose(np.concatenate(logits), right, atol=0.1 * right.std() if rounded else 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,8 @@ def assert_right(decoder, folder, ids=IDS, cuts=(30, 31, 33)):
 def test_logits_are_onnxruntimes_in_every_family_and_type_of_weight(fused, api, family, weights):
     folder = fused(family, weights, hidden_size=72, intermediate_size=100, vocab_size=251, mlp_bias=True)
     with on_device(folder, gpus.need(api)) as decoder:
-        assert_right(decoder, folder)
+        features = gpus.need(api).gpu(0).description.features
+        assert_right(decoder, folder, rounded=weights.startswith("int") and "fp16" in features)
 
 
 @pytest.mark.parametrize("api", gpus.APIS)

@@ -20,7 +20,7 @@ from edgeattn.gpu.attention import first_that_builds
 from edgeattn.gpu.device import load_driver
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.model import selection
-from edgeattn.gpu.model.tiling import tiles
+from edgeattn.gpu.model.tiling import MatMulKind, arithmetics, tiles
 from edgeattn.gpu.model.trial import ProgramTrial
 from edgeattn.gpu.pool import GpuPool
 from edgeattn.gpu.selection import Selector
@@ -80,17 +80,30 @@ def everything(gpu, kv, way):
 
 
 def every_op(gpu, bits, role):
-    """Of a program, with the tile that a real GPU starts from for this role."""
-    tile = tiles(role, replace(gpu.description, software=False))[0]
-    ProgramTrial(gpu, int(bits), dict.fromkeys(ROLES, tile)).check(
-        wide=40, counts=[1 + 4 * (role == "prefill")]
-    )
+    """Of a program, with the tile that a phone starts from for this role. Decode gets uneven sizes."""
+    kind = MatMulKind(int(bits), role == "prefill", False)
+    tile = tiles(kind, role, replace(gpu.description, software=False))[0]
+    ProgramTrial(gpu, kind, dict.fromkeys(ROLES, tile)).check(wide=40, counts=[1 + 4 * (role == "prefill")])
+
+
+def rounded_matmuls(gpu, bits, *wanted):
+    """The self-test of these arithmetics, or of all that the device has, on a phone's tiles. Prints them."""
+    hardware, tested = replace(gpu.description, software=False), set()
+    for kind in (MatMulKind(int(bits), regular, True) for regular in (True, False)):
+        for arithmetic in wanted or arithmetics(kind, hardware):
+            every = {role: tiles(kind, role, hardware) for role in ROLES}
+            own = {
+                role: next((x for x in xs if x.arithmetic == arithmetic), xs[0]) for role, xs in every.items()
+            }
+            ProgramTrial(gpu, kind, own).check(wide=600, counts=[1, 9])
+            tested.add(own["prefill"].arithmetic)
+    print(json.dumps(sorted(tested)))
 
 
 def one_token(gpu, folder, keys):
     """A decoder's step over pages that the host wrote, on a real GPU's tiles. Prints the model's bytes."""
     hardware = replace(gpu.description, software=False)
-    selection._tiles = lambda *_: {role: tiles(role, hardware)[0] for role in ROLES}
+    selection._tiles = lambda _, __, kind, ___: {role: tiles(kind, role, hardware)[0] for role in ROLES}
     Selector.kernels = lambda _, gpu, layers, shape: first_that_builds(gpu, shape, ())
     Selector.verdict = lambda _: "not run"
     decoder = Decoder(Fused.read(Path(folder)), backend="opencl")

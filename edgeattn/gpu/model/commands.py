@@ -7,8 +7,7 @@ from typing import NamedTuple
 from edgeattn.gpu.attention import SUBMIT_WORK
 from edgeattn.gpu.device import Buffer, Command, Copy, Dispatch
 from edgeattn.gpu.gpu import Gpu
-from edgeattn.gpu.model.packing import PANEL
-from edgeattn.gpu.model.tiling import Tile, plain
+from edgeattn.gpu.model.tiling import MatMulKind, Tile, kind_of, plain
 from edgeattn.gpu.model.weights import GpuWeights, Piece, Vectors
 from edgeattn.gpu.tiling import Role, plain_threads
 from edgeattn.op.rounding import ceil_div
@@ -31,16 +30,16 @@ class Work(NamedTuple):
 
 
 class Kernels:
-    """Every kernel that these formats can need is built here, so that no length compiles anything later."""
+    """Every kernel that these kinds can need is built here, so that no length compiles anything later."""
 
-    def __init__(self, gpu: Gpu, tiles: Mapping[int, Mapping[Role, Tile]]) -> None:
-        """`tiles` is by the bits of a weight."""
+    def __init__(self, gpu: Gpu, tiles: Mapping[MatMulKind, Mapping[Role, Tile]]) -> None:
         self.threads = threads = plain_threads(gpu.description)
         self.norm, self.elementwise = (gpu.kernel(plain(name, threads)) for name in ("norm", "elementwise"))
-        self.gather = {bits: gpu.kernel(plain("gather", threads, bits)) for bits in (0, *tiles)}
+        every_bits = {0, *(kind.bits for kind in tiles)}
+        self.gather = {bits: gpu.kernel(plain("gather", threads, bits)) for bits in every_bits}
         self.matmul = {
-            (bits, role): (tile, gpu.kernel(tile.variant(bits)))
-            for bits, by_role in tiles.items()
+            (kind, role): (tile, gpu.kernel(tile.variant(kind, gpu.description)))
+            for kind, by_role in tiles.items()
             for role, tile in by_role.items()
         }
 
@@ -94,32 +93,24 @@ class CommandWriter:
     def _matmul(self, op: MatMul, piece: Piece, band: int, out: Placed) -> Iterator[Work]:
         rows, weights = len(out.bands[band]), self._weights.buffers[piece.buffer]
         role: Role = "decode" if rows <= _FEW_ROWS else "prefill"
-        tile, kernel = self._kernels.matmul[piece.stack.format.bits, role]
-        bound = (self._placed[op.x].buffers[band], weights, weights, out.buffers[band])
-        each = piece.panels * PANEL * piece.stack.inputs
+        tile, kernel = self._kernels.matmul[kind_of(piece.stack.matrices[0], op.quantizes_activations), role]
+        x = self._placed[op.x].buffers[band]
+        bound = (x, x, weights, weights, out.buffers[band])
+        owners = tile.owners(piece.stack, piece.pairs, gain=bool(op.gain))
+        epsilon = -1 if op.epsilon is None else op.epsilon
+        before = _matrix(piece) + struct.pack(
+            "<4if", piece.pairs, op.gated, piece.gain_at, piece.bias_at, epsilon
+        )
+        after = struct.pack("<i2f", *activation_args(op.activation))
+        after += struct.pack("<4i", out.width, piece.first, piece.columns, bool(op.residual))
+        after += struct.pack("<2i", owners, tile.threads // owners)
+
+        each = 2 * piece.pairs * piece.stack.inputs
         most = max(SUBMIT_WORK // each // tile.rows, 1) * tile.rows
         for first in range(0, rows, most):
             end = min(first + most, rows)
-            args = _matrix(piece) + struct.pack(
-                "<4if3i2f4i",
-                *(
-                    piece.panels,
-                    op.gated,
-                    piece.gain_at,
-                    piece.bias_at,
-                    -1 if op.epsilon is None else op.epsilon,
-                ),
-                *(
-                    first,
-                    end,
-                    *_activation(op.activation),
-                    out.width,
-                    piece.first,
-                    piece.columns,
-                    bool(op.residual),
-                ),
-            )
-            grid = (ceil_div(piece.panels, tile.panels), ceil_div(end - first, tile.rows), 1)
+            args = before + struct.pack("<2i", first, end) + after
+            grid = (ceil_div(piece.pairs, owners * tile.pairs), ceil_div(end - first, tile.rows), 1)
             yield Work([Dispatch(kernel, bound, args, grid)], each * (end - first))
 
     def _norm(self, op: Norm, band: int, out: Placed) -> Dispatch:
@@ -137,7 +128,7 @@ class CommandWriter:
         x, times = self._placed[op.x], self._placed[op.times or op.x]
         args = struct.pack(
             "<6i2f4i",
-            *(len(columns), x.width, columns.start, out.width, at, *_activation(op.activation)),
+            *(len(columns), x.width, columns.start, out.width, at, *activation_args(op.activation)),
             *(bool(op.times), *places, bool(op.residual)),
         )
         bound = (x.buffers[band], times.buffers[band], self._weights.buffers[buffer], out.buffers[band])
@@ -150,6 +141,6 @@ def _matrix(piece: Piece) -> bytes:
     return struct.pack("<4i", piece.chunks_at // 4, piece.scales_at, piece.stack.inputs, shift)
 
 
-def _activation(activation: Activation | None) -> tuple[int, float, float]:
+def activation_args(activation: Activation | None) -> tuple[int, float, float]:
     activation = activation or Activation()
     return list(FUNCTIONS).index(activation.function), activation.before, activation.after

@@ -10,7 +10,7 @@ import numpy as np
 from edgeattn.errors import OutOfMemory
 from edgeattn.gpu.device import Buffer
 from edgeattn.gpu.memory import Memory
-from edgeattn.gpu.model.packing import PAIR, STEP, Stack
+from edgeattn.gpu.model.packing import PAIR, PANEL, STEP, Stack
 from edgeattn.op import Array
 from edgeattn.op.rounding import ceil_div, round_up
 from edgeattn.plugin.memory import format_bytes
@@ -39,8 +39,9 @@ class Piece(NamedTuple):
     bias_at: int
 
     @property
-    def panels(self) -> int:
-        return 2 * ceil_div(self.columns, self.stack.pair_columns)
+    def pairs(self) -> int:
+        """Of outputs, with the padding."""
+        return PANEL * ceil_div(self.columns, self.stack.pair_columns)
 
 
 class Vectors(NamedTuple):

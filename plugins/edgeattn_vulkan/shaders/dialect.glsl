@@ -56,6 +56,7 @@ layout(local_size_x_id = 100) in;  // the host gives it the value of THREADS
 #define KERNEL void main()
 
 #define half2 f16vec2
+#define half4 f16vec4
 #define float2 vec2
 #define float4 vec4
 #define int4 ivec4
@@ -68,6 +69,7 @@ layout(local_size_x_id = 100) in;  // the host gives it the value of THREADS
 #define make_uint4 uvec4
 #define splat4 vec4
 #define splat_half2 f16vec2
+#define convert_half4 f16vec4
 #define convert_float float
 #define convert_float4 vec4
 #define convert_int4 ivec4
