@@ -23,34 +23,65 @@ STRUCT(Args) {
     int resume;                // from the partial results that an earlier dispatch left
 };
 
-#define GROUP_SIZE (args.heads / args.kv_heads)
-#define LOWEST (-3.402823466e38f)
-#define HIDDEN (-INFINITY)
+// For numbers that are not negative. By a power of two, each is one instruction, where / and % take five.
+INLINE int over(uint x, uint divisor) { return convert_int(x / divisor); }
+INLINE int modulo(uint x, uint divisor) { return convert_int(x % divisor); }
 
-// Four elements of the cache, which one thread loads at once.
+#define GROUP_SIZE over(args.heads, args.kv_heads)
+
+// Vulkan need not keep infinities, so no logit is one. A hidden key's is the lowest float, and a visible
+// key's is at least the next. A user's -inf is recognised by its bits, before it becomes a float.
+#define HIDDEN (-3.402823466e38f)
+#define LOWEST (-3.402823264e38f)
+#define MINUS_INFINITY_BITS (-0x800000)
+
+INLINE float visible(float logit) { return logit < LOWEST ? LOWEST : logit; }
+INLINE float logit_from_bits(int bits) { return bits == MINUS_INFINITY_BITS ? HIDDEN : visible(as_float(bits)); }
+
+// exp(logit - peak), which is exactly 0 for HIDDEN. Peaks start at LOWEST.
+INLINE float weight_of(float logit, float peak) { return logit - peak < -87.0f ? 0.0f : exp(logit - peak); }
+INLINE float4 weights_of(float4 x, float4 peak) {
+    return make_float4(weight_of(x.x, peak.x), weight_of(x.y, peak.y), weight_of(x.z, peak.z),
+                       weight_of(x.w, peak.w));
+}
+
+// Four elements of the cache.
 #if KV_BITS == 8
 #define Quad uint
-#define widen(quad) unpack_bytes(quad)
+#define widen(x) unpack_bytes(x)
 #define narrow(x) pack_bytes(convert_int4(rint(clamp(x, -127.0f, 127.0f))))
 #elif KV_BITS == 16
 #define Quad uint2
-#define widen(quad) unpack_halves(quad)
+#define widen(x) unpack_halves(x)
 #define narrow(x) pack_halves(x)
 #else
 #define Quad uint4
-#define widen(quad) as_float4(quad)
+#define widen(x) as_float4(x)
 #define narrow(x) as_uint4(x)
 #endif
+
+// All bits of the elements that are -1 in `chosen`.
+INLINE Quad bits_of(int4 chosen) {
+#if KV_BITS == 8
+    return pack_bytes(chosen);
+#elif KV_BITS == 16
+    uint4 low = convert_uint4(chosen & 0xffff);
+    return make_uint2(low.x | low.y << 16, low.z | low.w << 16);
+#else
+    return convert_uint4(chosen);
+#endif
+}
 
 // One kv head of one page, in Quads. Neighbouring threads take neighbouring tokens of the keys and
 // neighbouring channels of the values, so both loads coalesce. edgeattn/gpu/pages.py has the same layout.
 //
-//     keys    [DIM_QUADS][PAGE]        four channels of one token
-//     values  [PAGE / 4][value_dim]    four tokens of one channel
+//     keys    [DIM_QUADS][PAGE]              four channels of one token
+//     values  [PAGE / 4][4 * VALUE_QUADS]    four tokens of one channel
 //     int8 only, as float bits: key scales [PAGE], key weights [PAGE], value scales [PAGE], key offset
-#define DIM_QUADS ((args.head_dim + 3) / 4)
+#define DIM_QUADS ((args.head_dim + 3) >> 2)
+#define VALUE_QUADS ((args.value_dim + 3) >> 2)
 #define VALUES (DIM_QUADS * PAGE)
-#define KEY_SCALES (VALUES + PAGE / 4 * args.value_dim)
+#define KEY_SCALES (VALUES + PAGE * VALUE_QUADS)
 #define KEY_WEIGHTS (KEY_SCALES + PAGE)
 #define VALUE_SCALES (KEY_WEIGHTS + PAGE)
 #define KEY_OFFSET (VALUE_SCALES + PAGE)
@@ -62,7 +93,8 @@ INLINE int head_start(Args args, int page, int kv_head) {
     return here ? ((page - args.first_page) * args.kv_heads + kv_head) * HEAD_QUADS : -1;
 }
 
-#define OFFSET_QUAD(start, quad) as_float4(BITS_AT(pages, (start) + KEY_OFFSET + 4 * (quad)))
+#define VALUES_OF(start, slot) ((start) + VALUES + ((slot) & ~3) * VALUE_QUADS)
+#define OFFSET_QUAD(start, d) as_float4(BITS_AT(pages, (start) + KEY_OFFSET + 4 * (d)))
 
 // The rows of a sequence and kv head go query by query, each with all heads of the group, so that those
 // share every load. A block is some consecutive rows, and its keys are dealt out in splits.
@@ -97,24 +129,29 @@ INLINE int end_key(Args args, Block block) {
 
 // A block that is not full repeats its last row.
 INLINE int row_of(Block block, int r) { return block.first_row + min(r, block.rows - 1); }
-INLINE int query_of(Args args, Block block, int r) { return row_of(block, r) / GROUP_SIZE; }
+INLINE int query_of(Args args, Block block, int r) { return over(row_of(block, r), GROUP_SIZE); }
 INLINE int head_of(Args args, Block block, int r) {
-    return KV_HEAD * GROUP_SIZE + row_of(block, r) % GROUP_SIZE;
+    return KV_HEAD * GROUP_SIZE + modulo(row_of(block, r), GROUP_SIZE);
 }
 
 // `queries` is [kv_heads][DIM_QUADS + 1][query_rows], turned and scaled. The last quad has the row's peak.
-INLINE int query_index(Args args, int quad, int row) {
-    return (KV_HEAD * (DIM_QUADS + 1) + quad) * args.query_rows + row;
+INLINE int query_index(Args args, int d, int row) {
+    return (KV_HEAD * (DIM_QUADS + 1) + d) * args.query_rows + row;
 }
-#define QUERY(block, r, quad) \
-    queries[query_index(args, quad, block.first_query * GROUP_SIZE + row_of(block, r))]
+#define QUERY(block, r, d) queries[query_index(args, d, block.first_query * GROUP_SIZE + row_of(block, r))]
 
-// What one split knows of one row: its weighted sum of values, then these.
-#define PEAK args.value_dim
+// What one split knows of one row: its weighted sum of values in whole quads, then a quad with these.
+#define PEAK (4 * VALUE_QUADS)
 #define TOTAL (PEAK + 1)
 #define DECAY (PEAK + 2)
 INLINE int partial_index(Args args, Block block, int split, int r) {
-    return (block.first_partial + (split * args.kv_heads + KV_HEAD) * args.block_rows + r) * (DECAY + 1);
+    return (block.first_partial + (split * args.kv_heads + KV_HEAD) * args.block_rows + r) * (PEAK + 4);
+}
+
+// As integers, magnitudes order as floats do, and a NaN wins.
+INLINE int magnitude(float x) { return as_int(x) & 0x7fffffff; }
+INLINE int peak_of(float4 x) {
+    return max(max(magnitude(x.x), magnitude(x.y)), max(magnitude(x.z), magnitude(x.w)));
 }
 
 // x where the factor is not 0. Multiplying alone would let a NaN in an unused slot through.

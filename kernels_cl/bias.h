@@ -13,10 +13,11 @@ INLINE float bias_of(BOUND int4 row, int key) {
     int ahead = key - row.x;
     if (args.window != 0 && (ahead > 0 || ahead <= -args.window)) return HIDDEN;
     float bias = as_float(row.z) * convert_float(ahead);
-    return args.masked != 0 ? bias + as_float(plan[row.y + key]) : bias;
+    float mask = args.masked != 0 ? logit_from_bits(plan[row.y + key]) : 0.0f;
+    return mask == HIDDEN ? HIDDEN : visible(bias + mask);
 }
 
 INLINE float logit_of(BOUND float score, float bias) {
     if (bias == HIDDEN) return HIDDEN;
-    return (args.softcap != 0.0f ? args.softcap * exact_tanh(score / args.softcap) : score) + bias;
+    return visible((args.softcap != 0.0f ? args.softcap * exact_tanh(score / args.softcap) : score) + bias);
 }

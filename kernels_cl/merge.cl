@@ -3,7 +3,7 @@
 
 #include "attention.h"
 
-#define MOST_PARTIALS (8 * 32)  // rows in a quarter, times splits
+#define MOST_PARTIALS 256  // rows in a quarter, times splits
 
 #define BUFFERS(reads, writes) reads(0, int, plan) reads(1, float, partials) writes(2, float, result)
 #define LOCALS(array) \
@@ -14,13 +14,13 @@ DECLARE
 INLINE void merge_row(BOUND Block block, int r, int at) {
     int splits = splits_of(block);
     int head = head_of(args, block, r), token = block.first_query + query_of(args, block, r);
-    float sink = args.sinks_at != 0 ? as_float(plan[args.sinks_at + head]) : HIDDEN;
+    float sink = args.sinks_at != 0 ? logit_from_bits(plan[args.sinks_at + head]) : HIDDEN;
     float peak = fmax(sink, LOWEST);
     for (int split = 0; split < splits; split++) peak = fmax(peak, peaks[at + split]);
     for (int channel = THREAD; channel < args.value_dim; channel += THREADS) {
-        float sum = 0.0f, total = exp(sink - peak);
+        float sum = 0.0f, total = weight_of(sink, peak);
         for (int split = 0; split < splits; split++) {
-            float weight = exp(peaks[at + split] - peak);
+            float weight = weight_of(peaks[at + split], peak);
             sum += weight * partials[partial_index(args, block, split, r) + channel];
             total += weight * totals[at + split];
         }

@@ -21,13 +21,13 @@ KERNEL {
         float scale = as_float(pages[at + KEY_SCALES]), weight = as_float(pages[at + KEY_WEIGHTS]);
 #endif
         float sums[4] = {0.0f, 0.0f, 0.0f, 0.0f};
-        for (int quad = 0; quad < DIM_QUADS; quad++) {
-            float4 k = widen(pages[at + quad * PAGE]);
+        for (int d = 0; d < DIM_QUADS; d++) {
+            float4 k = widen(pages[at + d * PAGE]);
 #if KV_BITS == 8
-            k = k * scale + weight * OFFSET_QUAD(start, quad);
+            k = k * scale + weight * OFFSET_QUAD(start, d);
 #endif
             UNROLL for (int r = 0; r < 4; r++)
-                sums[r] = add_dot(sums[r], queries[query_index(args, quad, rows[r])], k);
+                sums[r] = add_dot(sums[r], queries[query_index(args, d, rows[r])], k);
         }
         scores[score_index(args, block, key)] =
             make_float4(logit_of(PASS sums[0], bias.x), logit_of(PASS sums[1], bias.y),

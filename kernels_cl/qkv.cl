@@ -16,11 +16,11 @@ KERNEL {
         for (int key = first_key(args, block); key < end; key += 4) {
             int start = START_OF(block, key), slot = key % PAGE;
             if (start < 0) continue;
-            float4 quad = widen(pages[start + VALUES + slot / 4 * args.value_dim + channel]);
+            float4 v = widen(pages[VALUES_OF(start, slot) + channel]);
 #if KV_BITS == 8
-            quad *= as_float4(BITS_AT(pages, start + VALUE_SCALES + slot));
+            v *= as_float4(BITS_AT(pages, start + VALUE_SCALES + slot));
 #endif
-            float values[4] = {quad.x, quad.y, quad.z, quad.w};
+            float values[4] = {v.x, v.y, v.z, v.w};
             UNROLL for (int i = 0; i < 4; i++) {
                 float4 weights = key + i < end ? scores[score_index(args, block, key + i)] : splat4(0.0f);
                 if (!all_equal(weights, 0.0f)) sum += weights * values[i];

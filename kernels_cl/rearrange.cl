@@ -7,17 +7,21 @@
 
 #include "attention.h"
 
+CONSTANT(2, QUADS)  // room for a key, which only int8 needs
+
 #define LANES (THREADS / 4)
-#define MEMBER (THREAD / LANES)
-#define LANE (THREAD % LANES)
+#define MEMBER over(THREAD, LANES)
+#define LANE modulo(THREAD, LANES)
 
 #define PITCH(heads, dim) (args.pitch != 0 ? args.pitch : (heads) * (dim))
 
 #define BUFFERS(reads, writes) \
     reads(0, int, plan) reads(1, float, qkv) writes(2, Quad, pages) writes(3, float4, queries)
-#define LOCALS(array)                                                                            \
-    array(int, words, 5) array(float, products, THREADS) array(float, norms, THREADS)            \
-    array(int, peaks, THREADS) array(int, value_peaks, THREADS) array(int, weighted, THREADS)
+#define LOCALS(array)                                                                              \
+    array(int, words, 5) array(int, peaks, 4) array(int, value_peaks, 4) array(int, has_offset, 1) \
+    array(float, products, THREADS) array(float, norms, THREADS)                                   \
+    array(float4, keys, 4 * QUADS) array(float4, offset, QUADS)
+#define KEY(d) keys[MEMBER * QUADS + (d)]
 DECLARE
 
 // Mirrors edgeattn.gpu.plan.Append.
@@ -40,180 +44,157 @@ INLINE float turned_channel(BOUND int at, int angles_at, int channel) {
 }
 
 // Turned, and then times the smoothing factors to this power: 1 for a query, -1 for a key.
-INLINE float4 turned_quad(BOUND int at, int angles_at, int quad, int power) {
-    int own = (args.layer * args.kv_heads + KV_HEAD) * DIM_QUADS + quad;
+INLINE float4 turned_quad(BOUND int at, int angles_at, int d, int power) {
+    int own = (args.layer * args.kv_heads + KV_HEAD) * DIM_QUADS + d;
     int exponents = args.smoothing_at != 0 ? plan[args.smoothing_at + own] : 0x7f7f7f7f;
     float x[4];
-    for (int i = 0; i < 4; i++) {
+    UNROLL for (int i = 0; i < 4; i++) {
         int exponent = (((exponents >> (8 * i)) & 0xff) - 127) * power;
-        x[i] = turned_channel(PASS at, angles_at, 4 * quad + i) * as_float((127 + exponent) << 23);
+        x[i] = turned_channel(PASS at, angles_at, 4 * d + i) * as_float((127 + exponent) << 23);
     }
     return FLOATS_AT(x, 0);
 }
 
-INLINE float4 key_quad(BOUND int token, int quad) {
+INLINE float4 key_quad(BOUND int token, int d) {
     int at = args.k_at + token * PITCH(args.kv_heads, args.head_dim) + KV_HEAD * args.head_dim;
-    return turned_quad(PASS at, args.k_angles_at + token * 2 * args.pairs, quad, -1);
+    return turned_quad(PASS at, args.k_angles_at + token * 2 * args.pairs, d, -1);
 }
 
 INLINE float value_at(BOUND int token, int channel) {
     return qkv[args.v_at + token * PITCH(args.kv_heads, args.value_dim) + KV_HEAD * args.value_dim + channel];
 }
 
-// As integers, magnitudes order as floats do, and a NaN wins.
-INLINE int magnitude(float x) { return as_int(x) & 0x7fffffff; }
-INLINE int peak_of(float4 x) {
-    return max(max(magnitude(x.x), magnitude(x.y)), max(magnitude(x.z), magnitude(x.w)));
-}
 INLINE bool is_finite(float x) { return magnitude(x) < 0x7f800000; }
-
-INLINE float member_peak(BOUND int member, bool of_values) {
-    int peak = 0;
-    for (int i = member * LANES; i < (member + 1) * LANES; i++)
-        peak = max(peak, of_values ? value_peaks[i] : peaks[i]);
-    return as_float(peak);
-}
 
 INLINE void rearrange_q(BOUND int row) {
     int token = row / GROUP_SIZE, head = KV_HEAD * GROUP_SIZE + row % GROUP_SIZE, peak = 0;
     int at = args.q_at + token * PITCH(args.heads, args.head_dim) + head * args.head_dim;
-    for (int quad = LANE; quad < DIM_QUADS; quad += LANES) {
-        float4 q = turned_quad(PASS at, args.q_angles_at + token * 2 * args.pairs, quad, 1) * args.scale;
-        queries[query_index(args, quad, row)] = q;
+    for (int d = LANE; d < DIM_QUADS; d += LANES) {
+        float4 q = turned_quad(PASS at, args.q_angles_at + token * 2 * args.pairs, d, 1) * args.scale;
+        queries[query_index(args, d, row)] = q;
         peak = max(peak, peak_of(q));
     }
-    peaks[THREAD] = peak;
+    atomic_raise(peaks[MEMBER], peak);
 }
 
 #if KV_BITS == 8
 #define STORED (-1)
 
-// The slot whose key is the page's offset: STORED if an earlier step chose it, `end` if there is none yet.
-// Every task of the page finds the same, so none waits for another.
-INLINE int offset_slot(BOUND Task task) {
-    for (int i = 0; i < THREADS; i++)
-        if (weighted[i] != 0) return STORED;
-    int slot = task.first;
-    for (; slot < task.end; slot++) {
-        int token = task.token + slot;
-        if (args.padding_at != 0 && plan[args.padding_at + token * args.kv_heads + KV_HEAD] != 0) continue;
-        float norm = 0.0f;
-        for (int quad = 0; quad < DIM_QUADS; quad++) {
-            float4 key = key_quad(PASS token, quad);
-            norm = add_dot(norm, key, key);
-        }
-        if (is_finite(norm) && norm > 1e-30f && norm < 1e30f) break;
-    }
+INLINE int skip_padding(BOUND Task task, int slot) {
+    while (args.padding_at != 0 && slot < task.end &&
+           plan[args.padding_at + (task.token + slot) * args.kv_heads + KV_HEAD] != 0)
+        slot++;
     return slot;
 }
 
-INLINE float4 offset_quad(BOUND Task task, int source, int quad) {
-    if (source == STORED) return OFFSET_QUAD(task.start, quad);
-    return source < task.end ? key_quad(PASS task.token + source, quad) : splat4(0.0f);
+INLINE float sum_of_norms(BOUND int count) {
+    float norm = 0.0f;
+    for (int i = 0; i < count; i++) norm += norms[i];
+    return norm;
+}
+
+// The page's offset into `offset`. Returns the slot whose key it is: STORED if an earlier step chose it, and
+// `end` if there is none yet. Every task of the page finds the same, so none waits for another.
+INLINE int find_offset(BOUND Task task) {
+    for (int old = THREAD; task.start >= 0 && old < task.first; old += THREADS)
+        if (magnitude(as_float(pages[task.start + KEY_WEIGHTS + old])) != 0) atomic_raise(has_offset[0], 1);
+    SYNC();
+
+    int source = task.start < 0 ? task.end : has_offset[0] != 0 ? STORED : skip_padding(PASS task, task.first);
+    bool found;
+    do {
+        bool candidate = source != STORED && source < task.end;
+        float norm = 0.0f;
+        for (int d = THREAD; task.start >= 0 && d < DIM_QUADS; d += THREADS) {
+            float4 x = source == STORED ? OFFSET_QUAD(task.start, d) : splat4(0.0f);
+            if (candidate) x = key_quad(PASS task.token + source, d);
+            offset[d] = x;
+            norm = add_dot(norm, x, x);
+        }
+        norms[THREAD] = norm;
+        SYNC();
+        norm = candidate ? sum_of_norms(PASS min(DIM_QUADS, THREADS)) : 1.0f;
+        found = is_finite(norm) && norm > 1e-30f && norm < 1e30f;
+        if (!found) source = skip_padding(PASS task, source + 1);
+        SYNC();
+    } while (!found);
+    return source;
 }
 
 INLINE float in_steps(float x, float scale) { return is_finite(scale) && scale > 0.0f ? x / scale : 0.0f; }
 
 // Every thread of a group calls this, for its barriers. Only those with `mine` have a token.
 INLINE void rearrange_k(BOUND Task task, bool mine) {
-    int slot = task.slot + MEMBER, token = task.token + slot;
-    int found = 0;
-    for (int old = THREAD; task.start >= 0 && old < task.first; old += THREADS)
-        found |= magnitude(as_float(pages[task.start + KEY_WEIGHTS + old]));
-    weighted[THREAD] = found;
-    SYNC();
-
-    // A lane keeps its quads of the key and of the offset.
-    float4 key[128 / LANES], offset[128 / LANES];
-    int quads = mine ? (DIM_QUADS - LANE + LANES - 1) / LANES : 0;
-    int source = quads > 0 ? offset_slot(PASS task) : STORED;
-    float product = 0.0f, norm = 0.0f;
-    for (int i = 0; i < quads; i++) {
-        key[i] = key_quad(PASS token, LANE + i * LANES);
-        offset[i] = offset_quad(PASS task, source, LANE + i * LANES);
-        product = add_dot(product, key[i], offset[i]);
-        norm = add_dot(norm, offset[i], offset[i]);
+    int slot = task.slot + MEMBER, token = task.token + slot, quads = mine ? DIM_QUADS : 0;
+    int source = find_offset(PASS task), value_peak = 0;
+    float product = 0.0f;
+    for (int d = LANE; d < quads; d += LANES) {
+        KEY(d) = key_quad(PASS token, d);
+        product = add_dot(product, KEY(d), offset[d]);
     }
     products[THREAD] = product;
-    norms[THREAD] = norm;
-    SYNC();
-
-    product = norm = 0.0f;
-    for (int i = MEMBER * LANES; i < (MEMBER + 1) * LANES; i++) {
-        product += products[i];
-        norm += norms[i];
-    }
-    float weight = slot >= source && norm > 0.0f ? product / norm : 0.0f;
-    if (!is_finite(weight)) weight = 0.0f;
-    int peak = 0, value_peak = 0;
-    for (int i = 0; i < quads; i++) {
-        key[i] -= weight * offset[i];
-        peak = max(peak, peak_of(key[i]));
-    }
     for (int channel = LANE; mine && channel < args.value_dim; channel += LANES)
         value_peak = max(value_peak, magnitude(value_at(PASS token, channel)));
-    if (mine) peaks[THREAD] = peak;
-    value_peaks[THREAD] = value_peak;
+    atomic_raise(value_peaks[MEMBER], value_peak);
     SYNC();
 
-    float scale = mine ? member_peak(PASS MEMBER, false) / 127.0f : 0.0f;
-    for (int i = 0; i < quads; i++) {
-        int quad = LANE + i * LANES, at = task.start + KEY_OFFSET + 4 * quad;
-        float4 k = key[i];
+    float norm = mine ? sum_of_norms(PASS min(DIM_QUADS, THREADS)) : 0.0f;
+    product = 0.0f;
+    for (int i = 0; mine && i < LANES; i++) product += products[MEMBER * LANES + i];
+    float weight = slot >= source && norm > 0.0f ? product / norm : 0.0f;
+    if (!is_finite(weight)) weight = 0.0f;
+    for (int d = LANE; d < quads; d += LANES) {
+        KEY(d) -= weight * offset[d];
+        atomic_raise(peaks[MEMBER], peak_of(KEY(d)));
+    }
+    SYNC();
+
+    float scale = as_float(peaks[MEMBER]) / 127.0f;
+    for (int d = LANE; d < quads; d += LANES) {
+        float4 k = KEY(d);
         k = make_float4(in_steps(k.x, scale), in_steps(k.y, scale),
                         in_steps(k.z, scale), in_steps(k.w, scale));
-        pages[task.start + quad * PAGE + slot] = narrow(k);
+        pages[task.start + d * PAGE + slot] = narrow(k);
         if (source != STORED && slot == task.first) {
-            pages[at] = as_uint(offset[i].x);
-            pages[at + 1] = as_uint(offset[i].y);
-            pages[at + 2] = as_uint(offset[i].z);
-            pages[at + 3] = as_uint(offset[i].w);
+            int at = task.start + KEY_OFFSET + 4 * d;
+            pages[at] = as_uint(offset[d].x);
+            pages[at + 1] = as_uint(offset[d].y);
+            pages[at + 2] = as_uint(offset[d].z);
+            pages[at + 3] = as_uint(offset[d].w);
         }
     }
     if (mine && LANE == 0) {
         pages[task.start + KEY_SCALES + slot] = as_uint(scale);
         pages[task.start + KEY_WEIGHTS + slot] = as_uint(weight);
-        pages[task.start + VALUE_SCALES + slot] = as_uint(member_peak(PASS MEMBER, true) / 127.0f);
+        pages[task.start + VALUE_SCALES + slot] = as_uint(as_float(value_peaks[MEMBER]) / 127.0f);
     }
 }
 #else
 INLINE void rearrange_k(BOUND Task task, bool mine) {
     int slot = task.slot + MEMBER;
-    for (int quad = LANE; mine && quad < DIM_QUADS; quad += LANES)
-        pages[task.start + quad * PAGE + slot] = narrow(key_quad(PASS task.token + slot, quad));
+    for (int d = LANE; mine && d < DIM_QUADS; d += LANES)
+        pages[task.start + d * PAGE + slot] = narrow(key_quad(PASS task.token + slot, d));
     SYNC();
 }
 #endif
 
-// All bits of the elements that are -1 in `chosen`.
-INLINE Quad bits_of(int4 chosen) {
-#if KV_BITS == 8
-    return pack_bytes(chosen);
-#elif KV_BITS == 16
-    uint4 low = convert_uint4(chosen & 0xffff);
-    return make_uint2(low.x | low.y << 16, low.z | low.w << 16);
-#else
-    return convert_uint4(chosen);
-#endif
-}
-
 INLINE void rearrange_v(BOUND Task task) {
     int fresh[4];
     float scales[4];
-    for (int i = 0; i < 4; i++) {
+    UNROLL for (int i = 0; i < 4; i++) {
         fresh[i] = task.slot + i >= task.first && task.slot + i < task.end ? -1 : 0;
-        scales[i] = KV_BITS == 8 ? member_peak(PASS i, true) / 127.0f : 1.0f;
+        scales[i] = KV_BITS == 8 ? as_float(value_peaks[i]) / 127.0f : 1.0f;
     }
     Quad replaced = bits_of(INTS_AT(fresh, 0));
     for (int channel = THREAD; channel < args.value_dim; channel += THREADS) {
         float v[4];
-        for (int i = 0; i < 4; i++) {
+        UNROLL for (int i = 0; i < 4; i++) {
             v[i] = fresh[i] != 0 ? value_at(PASS task.token + task.slot + i, channel) : 0.0f;
 #if KV_BITS == 8
             v[i] = in_steps(v[i], scales[i]);
 #endif
         }
-        int at = task.start + VALUES + task.slot / 4 * args.value_dim + channel;
+        int at = VALUES_OF(task.start, task.slot) + channel;
         pages[at] = (pages[at] & ~replaced) | (narrow(FLOATS_AT(v, 0)) & replaced);
     }
 }
@@ -221,15 +202,17 @@ INLINE void rearrange_v(BOUND Task task) {
 KERNEL {
     bool appends = GROUP(0) < args.tasks;
     if (THREAD < 5) words[THREAD] = appends ? plan[args.tasks_at + 5 * GROUP(0) + THREAD] : -1;
+    if (THREAD < 4) peaks[THREAD] = value_peaks[THREAD] = 0;
+    if (THREAD == 0) has_offset[0] = 0;
+    SYNC();
+
     int row = 4 * (GROUP(0) - args.tasks) + MEMBER;
     bool has_row = !appends && row < args.query_rows;
     if (has_row) rearrange_q(PASS row);
-    SYNC();
-
     Task task = {head_start(args, words[0], KV_HEAD), words[1], words[2], words[3], words[4]};
     int slot = task.slot + MEMBER;
     rearrange_k(PASS task, task.start >= 0 && slot >= task.first && slot < task.end);
     if (task.start >= 0) rearrange_v(PASS task);
     if (has_row && LANE == 0)
-        queries[query_index(args, DIM_QUADS, row)] = splat4(member_peak(PASS MEMBER, false));
+        queries[query_index(args, DIM_QUADS, row)] = splat4(as_float(peaks[MEMBER]));
 }

@@ -16,9 +16,9 @@ KERNEL {
     int first = first_key(args, block) + THREAD, end = end_key(args, block);
 
     float earlier[4];
-    for (int r = 0; r < 4; r++)
+    UNROLL for (int r = 0; r < 4; r++)
         earlier[r] = r < resumed_rows ? partials[partial_index(args, block, SPLIT, r) + PEAK] : LOWEST;
-    float4 peak = FLOATS_AT(earlier, 0);
+    float4 before = FLOATS_AT(earlier, 0), peak = before;
     for (int key = first; key < end; key += THREADS) peak = fmax(peak, scores[score_index(args, block, key)]);
     peaks[THREAD] = peak;
     SYNC_ALL();
@@ -26,7 +26,7 @@ KERNEL {
     for (int i = 0; live_rows > 0 && i < THREADS; i++) peak = fmax(peak, peaks[i]);
     float4 total = splat4(0.0f);
     for (int key = first; key < end; key += THREADS) {
-        float4 weights = exp(scores[score_index(args, block, key)] - peak);
+        float4 weights = weights_of(scores[score_index(args, block, key)], peak);
         scores[score_index(args, block, key)] = weights;
         total += weights;
     }
@@ -35,7 +35,7 @@ KERNEL {
 
     if (THREAD < live_rows) {
         int at = partial_index(args, block, SPLIT, THREAD);
-        float decay = exp(earlier[THREAD] - element(peak, THREAD));
+        float decay = weight_of(element(before, THREAD), element(peak, THREAD));
         float sum = THREAD < resumed_rows ? partials[at + TOTAL] * decay : 0.0f;
         for (int i = 0; i < THREADS; i++) sum += element(totals[i], THREAD);
         partials[at + PEAK] = element(peak, THREAD);

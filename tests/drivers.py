@@ -82,7 +82,7 @@ def _wrong_with_signed_dots(dispatch):
 
 small_opencl, small_vulkan = (Altered(api, threads=256, local_bytes=16384, features=()) for api in APIS)
 cramped_opencl, cramped_vulkan = (Altered(api, unified=False, buffer_bytes=2**19) for api in APIS)
-no_local_memory = Altered("vulkan", local_bytes=4096)
+no_local_memory = Altered("vulkan", local_bytes=2200)
 wrong = Altered("vulkan", features=(), on_dispatch=_ungrouping("merge"))
 wrong_when_fused = Altered("vulkan", features=(), on_dispatch=_ungrouping("flash"))
 wrong_for_heads_of_32 = Altered("vulkan", features=(), on_dispatch=_ungrouping("flash", head_dim=32))

@@ -1,6 +1,5 @@
 """One layer's attention as dispatches: rearrange, the fused kernel or the staged pipeline, and merge."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,14 +10,15 @@ from edgeattn.gpu.plan import Args, Grain, Launch, Outline
 from edgeattn.gpu.tiling import (
     KEY_GRAIN,
     ROLES,
+    SMALLEST_TILE,
     STAGED_ROWS,
     STAGES,
     Role,
     Shape,
     Tiling,
+    most_splits,
     plain_threads,
     role_of,
-    splits_of,
     tilings,
     variant,
 )
@@ -58,20 +58,21 @@ class AttentionKernels:
         threads = plain_threads(gpu.description)
         self._kernels = {name: gpu.kernel(variant(name, shape, threads)) for name in plain}
         if tiled is None:
-            rows: dict[Role, int] = {"decode": STAGED_ROWS, "prefill": STAGED_ROWS}
+            rows, tiles = dict.fromkeys(ROLES, STAGED_ROWS), dict.fromkeys(ROLES, SMALLEST_TILE)
             stride = _STAGED_STRIDE
         else:
             self._kernels |= {role: gpu.kernel(tiling.variant(shape)) for role, tiling in tiled.items()}
             rows = {role: tiling.rows for role, tiling in tiled.items()}
+            tiles = {role: tiling.tile for role, tiling in tiled.items()}
             stride = round_up(2**20 // max(shape.head_dim + shape.value_dim, 128), KEY_GRAIN)
-        self.grain = Grain(shape.page_size, rows, stride)
+        self.grain = Grain(shape.page_size, rows, tiles, most_splits(gpu.description), stride)
 
     def load(self, spec: AttentionSpec, tokens: int, queries: int, keys: int) -> float:
         """The share of a slice that one sequence takes, by whichever limit it comes closest to."""
         width, rows = spec.head_dim + spec.value_dim, self.grain.rows[role_of(queries)]
         blocks = ceil_div(queries * spec.group, rows)
-        splits = splits_of(blocks)
-        row_bytes = 4 * (spec.value_dim + 3 + (0 if self._fused else self.grain.stride))
+        splits = self.grain.splits_of(role_of(queries), queries * spec.group)
+        row_bytes = _partial_bytes(spec.value_dim) + (0 if self._fused else 4 * self.grain.stride)
         nbytes = 4 * width * (tokens * spec.kv_heads + 2 * queries * spec.heads)
         nbytes += blocks * splits * rows * spec.kv_heads * row_bytes
         if spec.mask is not None:
@@ -81,7 +82,7 @@ class AttentionKernels:
 
     def multiplies(self, spec: AttentionSpec, queries: int, keys: int) -> int:
         """Of one sequence, in one submit."""
-        splits = splits_of(ceil_div(queries * spec.group, self.grain.rows[role_of(queries)]))
+        splits = self.grain.splits_of(role_of(queries), queries * spec.group)
         return queries * spec.heads * (spec.head_dim + spec.value_dim) * min(keys, splits * self.grain.stride)
 
     def scratch_bytes(self, outline: Outline) -> tuple[int, int, int]:
@@ -89,7 +90,7 @@ class AttentionKernels:
         args = outline.args
         return (
             16 * args.kv_heads * (ceil_div(args.head_dim, 4) + 1) * args.query_rows,
-            4 * outline.partial_rows * (args.value_dim + 3),
+            outline.partial_rows * _partial_bytes(args.value_dim),
             0 if self._fused else 4 * outline.partial_rows * self.grain.stride,
         )
 
@@ -138,14 +139,17 @@ class AttentionKernels:
         return [Dispatch(self._kernels[name], bound, args.pack(), grid) for name, bound in stages.items()]
 
 
+def _partial_bytes(value_dim: int) -> int:
+    return 16 * (ceil_div(value_dim, 4) + 1)
+
+
 def first_that_builds(gpu: Gpu, shape: Shape, features: Sequence[Feature] | None) -> AttentionKernels:
     """The fused kernels with these features, untuned, or for None the staged pipeline."""
     if features is None:
         return AttentionKernels(gpu, shape, None)
 
     def first(role: Role) -> Tiling:
-        # The second has half the threads.
-        two = itertools.islice(tilings(shape, role, gpu.description, features), 2)
-        return gpu.first_that_builds({each.variant(shape): each for each in two})
+        found = tilings(shape, role, gpu.description, features)
+        return gpu.first_that_builds({each.variant(shape): each for each in found})
 
     return AttentionKernels(gpu, shape, {role: first(role) for role in ROLES})

@@ -1,6 +1,5 @@
 """What runs in a child process: looking for devices, the self-test, and tuning."""
 
-import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -32,7 +31,7 @@ def self_test(driver: str, index: int, fields: Sequence[Any], features: Sequence
 def tune(driver: str, index: int, fields: Sequence[Any], features: Sequence[Feature]) -> dict[Role, Tiling]:
     """The fastest tilings that give right results, of those that there was time to try."""
     gpu, shape = Gpu(load_driver(driver), index), Shape(*fields)
-    best = {role: next(tilings(shape, role, gpu.description, features)) for role in ROLES}
+    best = {role: tilings(shape, role, gpu.description, features)[0] for role in ROLES}
 
     def seconds(role: Role, tiling: Tiling) -> float:
         trial = Trial(gpu, shape, AttentionKernels(gpu, shape, best | {role: tiling}))
@@ -41,8 +40,8 @@ def tune(driver: str, index: int, fields: Sequence[Any], features: Sequence[Feat
 
     def rivals(role: Role) -> Iterator[Tiling]:
         if best[role].features:  # a driver may only emulate them
-            yield next(tilings(shape, role, gpu.description, ()))
-        yield from itertools.islice(tilings(shape, role, gpu.description, best[role].features), 1, None)
+            yield tilings(shape, role, gpu.description, ())[0]
+        yield from tilings(shape, role, gpu.description, best[role].features)[1:]
 
     return search(best, rivals, seconds)
 

@@ -181,7 +181,7 @@ def _device_record(layout: PageLayout) -> np.dtype[np.void]:
     size, dim = layout.page_size, round_up(layout.head_dim, 4)
     fields: list[tuple[str, str, tuple[int, ...]]] = [
         ("keys", layout.kv, (dim // 4, size, 4)),
-        ("values", layout.kv, (size // 4, layout.value_dim, 4)),
+        ("values", layout.kv, (size // 4, round_up(layout.value_dim, 4), 4)),
     ]
     if layout.kv == "int8":
         fields += [(name, "float32", (size,)) for name in _PER_TOKEN] + [("key_offset", "float32", (dim,))]
@@ -192,9 +192,9 @@ def _pack(records: Array, stored: Array) -> None:
     def padded(x: Array) -> Array:
         return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % 4)])
 
-    *leading, size, value_dim = records["values"].shape
+    *leading, size, _ = records["values"].shape
     stored["keys"] = padded(records["keys"]).reshape(*leading, size, -1, 4).swapaxes(2, 3)
-    stored["values"] = records["values"].reshape(*leading, -1, 4, value_dim).swapaxes(3, 4)
+    stored["values"] = padded(records["values"]).reshape(*leading, size // 4, 4, -1).swapaxes(3, 4)
     if records["keys"].dtype == np.int8:
         stored["key_offset"] = padded(records["key_offset"])
         for name in _PER_TOKEN:
@@ -204,7 +204,8 @@ def _pack(records: Array, stored: Array) -> None:
 def _unpack(stored: Array, records: Array) -> None:
     *leading, size, dim = records["keys"].shape
     records["keys"] = stored["keys"].swapaxes(2, 3).reshape(*leading, size, -1)[..., :dim]
-    records["values"] = stored["values"].swapaxes(3, 4).reshape(*leading, size, -1)
+    values = stored["values"].swapaxes(3, 4).reshape(*leading, size, -1)
+    records["values"] = values[..., : records["values"].shape[-1]]
     if records["keys"].dtype == np.int8:
         records["key_offset"] = stored["key_offset"][..., :dim]
         for name in _PER_TOKEN:

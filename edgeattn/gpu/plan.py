@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edgeattn.gpu.slices import Part
-from edgeattn.gpu.tiling import KEY_GRAIN, ROLES, Role, role_of, splits_of
+from edgeattn.gpu.tiling import ROLES, Role, role_of
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.op.rounding import ceil_div, round_up
 from edgeattn.op.spec import MAX_TOKENS
@@ -17,7 +17,7 @@ from edgeattn.plugin import SequencePlan, records
 
 _PLACES = ("q_at", "k_at", "v_at", "pitch", "result_at")
 _ROOMY_WORDS = 2**16  # a larger plan, which only a mask makes, has its room doubled as it grows
-_KEYS_A_ROW = 96  # in a split at least, or its queries and partial results would rival its keys in bytes
+_KEYS_A_ROW = 20  # in a split at least: its queries and partial results then add a fifth to int8's bytes
 
 
 class Args(NamedTuple):
@@ -114,7 +114,13 @@ class Grain(NamedTuple):
 
     page_size: int
     rows: Mapping[Role, int]
+    tiles: Mapping[Role, int]
+    splits: Mapping[Role, int]
     stride: int
+
+    def splits_of(self, role: Role, rows: int) -> int:
+        """The most that each block of so many rows has. Few blocks alone would leave the device idle."""
+        return max(self.splits[role] // max(ceil_div(rows, self.rows[role]), 1), 1)
 
 
 class Plan(NamedTuple):
@@ -148,13 +154,13 @@ def make(
         mask, mask_rows = _add_mask(words, part, spec)
         room += max(capacity, len(sequence.pages)) * (1 + mask_rows * grain.page_size)
         all_rows = len(part.queries) * spec.group
-        most_splits = splits_of(ceil_div(all_rows, rows))
+        most_splits = grain.splits_of(role, all_rows)
         for first in range(0, all_rows, rows):
             live = min(rows, all_rows - first)
             positions = (position + first // spec.group, position + (first + live - 1) // spec.group)
             begin, end = _visible(sequence, positions, args.window, grain.page_size)
-            span = max(ceil_div(end - begin, most_splits), _KEYS_A_ROW * min(rows, spec.group))
-            keys = (begin, end, round_up(span, KEY_GRAIN))
+            span = max(ceil_div(end - begin, most_splits), _KEYS_A_ROW * live)
+            keys = (begin, end, round_up(span, grain.tiles[role]))
             blocks[role].append(
                 QueryBlock(pages_at, first, live, first_query, position, *keys, partial_rows, *mask)
             )
@@ -212,14 +218,16 @@ class _Words:
 def _places(parts: Sequence[Part], spec: AttentionSpec, band: int | None) -> tuple[int, ...]:
     """The Args of `_PLACES`.
 
-    Without `band`, `qkv` has the parts' queries, then their keys, then their values, and no other rows.
+    Without `band`, `qkv` has the parts' queries, then their keys, then their values, and no other rows. With
+    it, a row has all three of a token, or only the queries in a step that appends nothing.
     """
     q, k, v = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim, spec.kv_heads * spec.value_dim
     if band is None:
         k_at = q * sum(len(part.queries) for part in parts)
         return 0, k_at, k_at + k * sum(len(part.appended) for part in parts), 0, 0
     query = next((part.query_rows.start for part in parts if part.queries), 0) % band
-    key, pitch = next((part.key_rows.start for part in parts if part.appended), 0) % band, q + k + v
+    key = next((part.key_rows.start for part in parts if part.appended), 0) % band
+    pitch = q + k + v if any(part.sequence.appended for part in parts) else q
     places = (query * pitch, key * pitch + q, key * pitch + q + k)
     return *places, pitch, query * spec.heads * spec.value_dim
 

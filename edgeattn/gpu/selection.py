@@ -80,7 +80,7 @@ class Selector:
         return ways
 
     def _fused(self, shape: Shape) -> Iterator[Way]:
-        for features in dict.fromkeys([useful(self._description.features, shape.kv, "decode"), ()]):
+        for features in dict.fromkeys([useful(self._description.features, shape.kv), ()]):
             if all(any(tilings(shape, role, self._description, features)) for role in ROLES):
                 yield Way(f"fused with {' and '.join(features)}" if features else "fused", features)
 

@@ -68,7 +68,7 @@ def _ranges(total: int, load: Callable[[int], float], borders: range) -> list[ra
     size = 1 << total.bit_length()  # a power of two fills whole blocks
     while size > 1 and load(size) > 1:
         size //= 2
-    starts = sorted({*range(0, total, size), *borders})
+    starts = sorted({*range(0, total, size), *(border for border in borders if border < total)})
     return list(itertools.starmap(range, itertools.pairwise([*starts, total])))
 
 

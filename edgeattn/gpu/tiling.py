@@ -1,8 +1,7 @@
 """How attention is cut into groups and tiles on one device, and which kernels then compute it."""
 
-import itertools
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple, TypeAlias, get_args
+from typing import Literal, NamedTuple, TypeAlias
 
 from edgeattn.gpu.device import Description, Feature, Variant
 from edgeattn.op import KV, KV_TYPES
@@ -11,13 +10,16 @@ from edgeattn.op.rounding import ceil_div, round_up
 Role: TypeAlias = Literal["decode", "prefill"]
 ROLES: tuple[Role, ...] = ("decode", "prefill")
 
-PREFILL_ROWS = 32
 STAGES = ("rearrange_mask", "qk", "softmax", "qkv")
 STAGED_ROWS = 4
 KEY_GRAIN = 256  # every tile divides it
+SMALLEST_TILE = 64  # every page size divides it
 
+_DECODE_ROWS = 16  # at most
+_PREFILL_BAND = 4  # at most: a wider one saves few loads, and halves the waves
+_SIZES = ((64, 64), (128, 64), (256, 64), (128, 128), (32, 64))  # threads and tile, the likeliest first
 _KV_BITS = {"int8": 8, "float16": 16, "float32": 32}
-_NARROW: dict[KV, Feature] = {"int8": "integer_dot", "float16": "fp16"}
+_DOTS: tuple[Feature, ...] = ("integer_dot", "mixed_dot")  # the better first
 
 
 class Shape(NamedTuple):
@@ -31,34 +33,89 @@ class Shape(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """The constants of flash.cl."""
+    """How flash.cl is built."""
 
     threads: int
-    keys: int
+    tile: int
+    """Keys."""
     rows: int
-    channels: int
-    slab: int
+    band: int
+    """The rows of one thread."""
+    kept: bool
+    """Whether the float queries lie in local memory."""
+    parked: bool
+    """Whether the values' sums do, between tiles."""
     features: tuple[Feature, ...]
 
+    @property
+    def band_threads(self) -> int:
+        return self.threads * self.band // self.rows
+
+    def sweeps(self, shape: Shape) -> int:
+        """How many quads of a value each thread sums."""
+        return ceil_div(_quads(shape.value_dim), self.band_threads)
+
     def local_bytes(self, shape: Shape) -> int:
-        tile, quads = self.threads * self.keys, self.slab * self.rows
-        pages = tile // shape.page_size
+        pages, quads = self.tile // shape.page_size, _quads(shape.head_dim)
+        of_int8 = (12 * self.tile, 16 * pages * quads, 16 * pages * self.rows)
         arrays = (
-            16 * (1 if "fp16" in self.features else quads),
-            _KV_BITS[shape.kv] // 2 * (quads if _NARROW.get(shape.kv) in self.features else 1),
-            16 * (pages * self.slab if shape.kv == "int8" else 1),
-            *(4 * words for words in (pages * self.rows, self.rows * (tile + 4), tile, 2 * pages)),
-            *(4 * words for words in (4 * self.rows, self.rows, self.rows, 12)),
+            16 * self.threads * self.band,
+            16 * (quads * self.rows if self.kept else 1),
+            16 * (self.threads * self.band * self.sweeps(shape) if self.parked else 1),
+            *((4 * quads * self.rows, 4 * self.rows) if self.features else (4, 4)),
+            *(of_int8 if shape.kv == "int8" else (16, 16, 4)),
+            self.rows * self.tile,
+            *(4 * words for words in (4 * self.rows, self.rows, self.rows, self.rows, 2 * pages, 12)),
         )
         return sum(round_up(nbytes, 16) for nbytes in arrays)
 
     def variant(self, shape: Shape) -> Variant:
-        sizes = {"ROWS": self.rows, "KEYS": self.keys, "CHANNELS": self.channels, "SLAB": self.slab}
+        sizes = {
+            "ROWS": self.rows,
+            "BAND": self.band,
+            "TILE": self.tile,
+            "QUADS": _quads(shape.head_dim),
+            "VALUE_LANES": min(_power_of_two(_quads(shape.value_dim)), self.band_threads),
+            "SWEEPS": self.sweeps(shape),
+            "KEPT": int(self.kept),
+            "PARKED": int(self.parked),
+        }
         plain = variant("flash", shape, self.threads)
         return plain._replace(
-            switches=plain.switches + tuple((feature.upper(), 1) for feature in sorted(self.features)),
+            switches=plain.switches + tuple((feature.upper(), 1) for feature in self.features),
             constants=plain.constants + tuple(sizes.items()),
         )
+
+
+class _Budget(NamedTuple):
+    """What one vendor's GPUs run with no spills and many waves, as `.ci/gpu-compilers` checks."""
+
+    band: int = 4
+    """With integer dot products."""
+    float_band: int = 4
+    sums: int = 8
+    """The most quads of values that a thread sums: its band times its sweeps."""
+    parks: bool = False
+    threads: int = 256
+    decode_threads: int = 64
+    """The fewest that a decode should have."""
+    local_bytes: int = 2**14
+    """The most that a group should take."""
+    prefill_bands: int = 4
+    splits: int = 32
+
+
+_DESKTOP = _Budget(
+    band=8, float_band=8, sums=16, decode_threads=128, local_bytes=24 * 2**10, prefill_bands=8, splits=64
+)
+_BUDGETS = {
+    # Two waves run for each group that fits its 32 KB, and a group of over 64 threads has half the registers.
+    "qualcomm": _Budget(threads=64, local_bytes=2**13),
+    # A thread has 64 registers, and local memory is ordinary memory.
+    "arm": _Budget(float_band=3, sums=4, parks=True, local_bytes=2**15),
+    "amd": _DESKTOP,
+    "nvidia": _DESKTOP,
+}
 
 
 def variant(name: str, shape: Shape, threads: int) -> Variant:
@@ -67,58 +124,85 @@ def variant(name: str, shape: Shape, threads: int) -> Variant:
         shape = shape._replace(kv="float32", page_size=64)
     elif name == "rearrange_mask":
         shape = shape._replace(kv="float32")
-    return Variant(
-        name, (("KV_BITS", _KV_BITS[shape.kv]),), (("THREADS", threads), ("PAGE", shape.page_size))
-    )
+    constants = {"THREADS": threads, "PAGE": shape.page_size}
+    if name == "rearrange":
+        constants["QUADS"] = _quads(shape.head_dim) if shape.kv == "int8" else 1
+    return Variant(name, (("KV_BITS", _KV_BITS[shape.kv]),), tuple(constants.items()))
 
 
 def variants() -> Iterator[Variant]:
     for kv in KV_TYPES:
         shape = Shape(kv, 64, 1, 64, 64)
         yield from (variant(name, shape, 64) for name in ("rearrange", "merge", *STAGES))
-        features = useful(get_args(Feature), kv, "decode")
-        for count in range(len(features) + 1):
-            for some in itertools.combinations(features, count):
-                yield Tiling(64, 1, 1, 1, 16, some).variant(shape)
+        for features in dict.fromkeys([(), *(useful([dot], kv) for dot in _DOTS)]):
+            yield Tiling(64, 64, 1, 1, True, False, features).variant(shape)
 
 
 def role_of(queries: int) -> Role:
     return "decode" if queries == 1 else "prefill"
 
 
-def splits_of(blocks: int) -> int:
-    """The most that each of a sequence's blocks has. Few blocks alone would leave the device idle."""
-    return max(32 // max(blocks, 1), 1)
+def most_splits(device: Description) -> dict[Role, int]:
+    """Of one block's keys. merge.cl has room for a quarter of its rows times these."""
+    return {"decode": _BUDGETS.get(device.vendor, _Budget()).splits, "prefill": 32}
 
 
 def plain_threads(device: Description) -> int:
     return min(64, 2 ** (device.threads.bit_length() - 1))
 
 
-def useful(features: Sequence[Feature], kv: KV, role: Role) -> tuple[Feature, ...]:
-    """A subgroup's reductions pay for a few rows. For many, threads that share a row do less in all."""
-    wanted = (_NARROW.get(kv), "subgroups" if role == "decode" else None)
-    return tuple(feature for feature in features if feature in wanted)
+def useful(features: Sequence[Feature], kv: KV) -> tuple[Feature, ...]:
+    """One of the integer dot products, for int8. Sums in float16 would be too coarse."""
+    return tuple(dot for dot in _DOTS if dot in features and kv == "int8")[:1]
 
 
-def tilings(shape: Shape, role: Role, device: Description, features: Sequence[Feature]) -> Iterator[Tiling]:
-    """Those that fit the device, the likeliest first. There may be none."""
-    rows = PREFILL_ROWS if role == "prefill" else _decode_rows(shape.group)
-    sizes = ((64, 1), (32, 2), (64, 2), (128, 1), (32, 4), (64, 4), (128, 2), (256, 1), (32, 1))
-    for threads, keys in sizes:
-        if not rows <= threads <= device.threads or threads * keys % shape.page_size:
-            continue
-        channels = _power_of_two(ceil_div(shape.value_dim, threads))
-        slab = max(_power_of_two(ceil_div(shape.head_dim, 4)), 16)
-        tiling = Tiling(threads, keys, rows, channels, slab, useful(features, shape.kv, role))
-        while tiling.slab > 4 and tiling.local_bytes(shape) > device.local_bytes:
-            tiling = tiling._replace(slab=tiling.slab // 2)
-        if tiling.local_bytes(shape) <= device.local_bytes:
-            yield tiling
+def tilings(shape: Shape, role: Role, device: Description, features: Sequence[Feature]) -> list[Tiling]:
+    """The default for this device's vendor, and then its rivals. There may be none."""
+    budget, dots = _BUDGETS.get(device.vendor, _Budget()), useful(features, shape.kv)
+
+    def fits(tiling: Tiling) -> bool:
+        return (
+            tiling.tile // 4 <= tiling.band_threads
+            and tiling.threads <= min(budget.threads, device.threads)
+            and tiling.band * tiling.sweeps(shape) <= budget.sums
+            and tiling.local_bytes(shape) <= device.local_bytes
+        )
+
+    def drawbacks(tiling: Tiling) -> tuple[bool, ...]:
+        large = tiling.local_bytes(shape) > budget.local_bytes
+        few_threads = role == "decode" and tiling.threads < budget.decode_threads
+        return large or tiling.sweeps(shape) > 1, large and tiling.kept, few_threads
+
+    band, rows = budget.band if dots else budget.float_band, min(shape.group, _DECODE_ROWS)
+    if role == "prefill":
+        band = min(band, _PREFILL_BAND)
+        rows = band * budget.prefill_bands
+    # Integer dots need the float queries only for the keys' offsets, which a prefill hardly notices.
+    keeps = (False,) if dots and role == "prefill" else (True, False)
+    found: list[Tiling] = []
+    for widest, count in ((band, 3), (ceil_div(band, 2), 2)):
+        candidates = (
+            Tiling(threads, tile, *block, kept, budget.parks, dots)
+            for block in _blocks(rows, widest)
+            for threads, tile in _SIZES
+            for kept in keeps
+        )
+        found += sorted(filter(fits, candidates), key=drawbacks)[:count]
+    return list(dict.fromkeys(found))
 
 
-def _decode_rows(group: int) -> int:
-    return group if group <= 8 else min(_power_of_two(group), PREFILL_ROWS)
+def _blocks(rows: int, widest: int) -> Iterator[tuple[int, int]]:
+    """So many rows and then fewer, each with its band. Bands come in powers of two, as threads do."""
+    bands = _power_of_two(ceil_div(rows, widest))
+    band = ceil_div(rows, bands)
+    while bands:
+        yield bands * band, band
+        bands //= 2
+
+
+def _quads(dim: int) -> int:
+    """Rounded up, so that heads of many sizes share a build."""
+    return round_up(ceil_div(dim, 4), 16)
 
 
 def _power_of_two(least: int) -> int:

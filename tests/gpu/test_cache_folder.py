@@ -94,20 +94,20 @@ def test_a_refusal_is_kept_for_a_day_and_bad_luck_not_at_all(new_cache_folder, m
 
 def test_tuning_takes_the_fastest_tiling_that_is_right(monkeypatch):
     def check(trial):
-        if trial._kernels["decode"].threads == 128:
+        if trial._kernels["decode"].threads == 256:
             raise edgeattn.Unsupported("wrong")
 
     def seconds(trial, role):
         tiling = trial._kernels[role]
-        return 1 / tiling.threads / tiling.keys + len(tiling.features) + (role == "prefill") * tiling.keys
+        return (tiling.threads if role == "prefill" else 1 / tiling.threads) + len(tiling.features)
 
     gpus.need("vulkan")
     monkeypatch.setattr(jobs, "AttentionKernels", lambda gpu, shape, tiled: tiled)
     monkeypatch.setattr(Trial, "check", check)
     monkeypatch.setattr(Trial, "seconds", seconds)
-    best = jobs.tune("drivers:small_vulkan", 0, SHAPE, ["subgroups"])
-    assert (best["decode"].threads, best["decode"].keys, best["decode"].features) == (64, 4, ())
-    assert (best["prefill"].threads, best["prefill"].keys) == (64, 1)  # more threads would pass 16 KB
+    best = jobs.tune("drivers:small_vulkan", 0, SHAPE, ["integer_dot"])
+    assert (best["decode"].threads, best["decode"].features) == (128, ())
+    assert (best["prefill"].threads, best["prefill"].features) == (64, ())
 
 
 @pytest.mark.slow

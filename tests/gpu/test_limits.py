@@ -49,17 +49,15 @@ def test_every_shape_has_a_fused_tiling_in_16_kb(kv, page_size):
     device = Description("small", "", False, True, 2**30, 2**27, 16384, 256, ())
     for group in (1, 3, 8, 32, 71):
         for role in ROLES:
-            found = list(tilings(Shape(kv, page_size, group, 512, 512), role, device, ()))
-            assert found and all(
-                each.threads <= 256 and each.threads * each.channels >= 512 for each in found
-            )
+            found = tilings(Shape(kv, page_size, group, 512, 512), role, device, ())
+            assert found and all(each.threads <= 256 for each in found)
 
 
 def test_a_tiling_counts_all_the_local_memory_that_the_compiler_does():
     device, shape = gpus.need("opencl").gpu(0).device, Shape("int8", 16, 1, 8, 8)
     import pyopencl as cl
 
-    tiling = Tiling(threads=256, keys=1, rows=4, channels=1, slab=4, features=())
+    tiling = Tiling(threads=64, tile=64, rows=8, band=4, kept=True, parked=True, features=())
     kernel = cl.Kernel(device.build(tiling.variant(shape), None).program, "run")
     taken = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device._device)
     assert 0.99 * tiling.local_bytes(shape) < taken <= tiling.local_bytes(shape)

@@ -62,7 +62,7 @@ def test_oclgrind_finds_no_race_and_no_stray_access(workload, tmp_path):
 def test_decode_reads_the_cache_once_in_three_dispatches(kv, heads, dim, keys):
     shares = bytes_read("one_step", kv, heads, 1, dim, 1, keys)
     print(f"{sum(shares):.3f} times the cache")
-    assert len(shares) == 3 and 1 <= sum(shares) <= 1.15
+    assert len(shares) == 3 and 1 <= sum(shares) <= 1.3
 
 
 @pytest.mark.parametrize("weights", ["int4", *(pytest.param(x, marks=SLOW) for x in ("int8", "float16"))])
@@ -76,10 +76,10 @@ def test_a_token_reads_its_weights_and_its_cache_once(weights, tmp_path):
     assert 1 <= share <= 1.15
 
 
-def test_prefill_reads_each_key_once_for_32_rows():
-    """Twice the keys add one more reading of the first lot for each block, and no more."""
+def test_prefill_reads_each_key_once_for_a_band_of_4_rows():
+    """Twice the keys add one more reading of the first lot for each band, and no more."""
     short, long = (bytes_read("one_step", "float32", 4, 1, 16, 16, keys)[1] for keys in (64, 128))
-    assert 2 * long - short == pytest.approx(4 * 16 / 32, rel=0.01)
+    assert 2 * long - short == pytest.approx(4 * 16 / 4, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,7 @@ layout(local_size_x_id = 100) in;  // the host gives it the value of THREADS
 #define convert_half4 f16vec4
 #define convert_float float
 #define convert_float4 vec4
+#define convert_int int
 #define convert_int4 ivec4
 #define convert_uint4 uvec4
 
