@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from edgeattn.gpu.gpu import Gpu
     from edgeattn.gpu.selection import Selector
     from edgeattn.plugin.compiling import Executable
+    from edgeattn.plugin.states import StatePool
     from edgeattn.program.ops import Program
     from edgeattn.program.weights import Files
 
@@ -77,6 +78,11 @@ class GpuBackend:
         selector = self._selector(target.device, gpu.description)
         return GpuPool(gpu, layout, allocator, functools.partial(selector.kernels, gpu, layout.layers))
 
+    def states(self, sizes: Sequence[int], allocator: Allocator, target: Target) -> "StatePool":
+        from edgeattn.gpu.states import GpuStates
+
+        return GpuStates(self.gpu(target.device), sizes, allocator)
+
     def compile(
         self,
         program: "Program",
@@ -86,10 +92,13 @@ class GpuBackend:
         target: Target,
     ) -> "Executable":
         from edgeattn.gpu.model.executable import GpuExecutable
+        from edgeattn.gpu.model.recurrent_trial import require_passed
         from edgeattn.gpu.model.selection import kernels_for
 
         gpu = self.gpu(target.device)
-        kernels = kernels_for(gpu, self._selector(target.device, gpu.description), program, len(specs))
+        selector = self._selector(target.device, gpu.description)
+        kernels = kernels_for(gpu, selector, program, len(specs))
+        require_passed(selector, program)
         return GpuExecutable(gpu, kernels, program, files, specs, allocators)
 
     def profile(self, target: Target) -> AbstractContextManager[dict[str, float]]:

@@ -1,18 +1,16 @@
 """The Pool of every GPU backend: the cache stays on the device, and each step's tokens go there and back."""
 
 import functools
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from edgeattn.errors import OutOfMemory
 from edgeattn.gpu import plan as planning
 from edgeattn.gpu.attention import AttentionKernels, Buffers, LayerPages
 from edgeattn.gpu.gpu import Gpu, Submit
 from edgeattn.gpu.memory import Memory, StagedBuffer
 from edgeattn.gpu.pages import Pages
-from edgeattn.gpu.scratch import GpuScratch
+from edgeattn.gpu.scratch import GpuScratch, Scratches
 from edgeattn.gpu.slices import Part, cut
 from edgeattn.gpu.tiling import Shape
 from edgeattn.op import Array, AttentionSpec
@@ -20,7 +18,6 @@ from edgeattn.op.rounding import ceil_div
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import Allocator, PageLayout, StepPlan, smoothing
 
-_FEW_TOKENS = 8  # for each sequence. A step with more reads a prompt, and is unlikely to be replayed
 _LEAST_TABLE = 256  # pages that a plan has room for, so that few growths change its size
 
 
@@ -36,31 +33,24 @@ class GpuPool:
         self._memory = Memory(gpu, allocator)
         self._pages = Pages(self._memory, layout)
         self._scratch = GpuScratch(Memory(gpu, allocator))
-        self._scratches = weakref.WeakSet([self._scratch])
-        self._decoding = False
-        self.share = self._scratches.add
-        """Another's scratch, whose submits name this pool's buffers."""
+        self.scratches = Scratches(self._pages)
+        self.scratches.add(self._scratch)
         self.page_nbytes = self._pages.nbytes * layout.layers
         self.read, self.write, self.copy = self._pages.read, self._pages.write, self._pages.copy
 
     def resize(self, pages: int) -> None:
         with self._gpu.in_use():
-            if pages > self._pages.capacity:
-                self._grow(pages)
-                return
-            if pages <= self._pages.count:
-                self._release()
-            self._pages.resize(pages)
+            self.scratches.resize(pages)
 
     def working_memory(self, keys: int) -> dict[object, int]:
         """See `SizesSteps`. Of a step's scratch, only the page table grows with the keys."""
         pages = ceil_div(keys, self._layout.page_size)
         tables = 2 * 4 * _table_room(pages + pages // 8)  # on both sides of its port
-        return {self: self._pages.spare_nbytes(pages) + tables, **{x: x.nbytes for x in self._scratches}}
+        return {self: self._pages.spare_nbytes(pages) + tables, **{x: x.nbytes for x in self.scratches}}
 
     def close(self) -> None:
         with self._gpu.closing():
-            self._release()
+            self.scratches.release()
             self._memory.close()
 
     def kernels(self, spec: AttentionSpec) -> AttentionKernels:
@@ -74,7 +64,6 @@ class GpuPool:
         self, step: StepPlan, spec: AttentionSpec, band: int | None = None
     ) -> Iterator[tuple[list[Part], planning.Plan]]:
         """With `band`, each token's queries, keys and values are a row, in buffers of that many rows."""
-        self._decoding = step.queries <= _FEW_TOKENS * len(step.sequences)
         kernels, capacity = self.kernels(spec), self._pages.capacity
         limits = (_table_room(capacity) if spec.mask is None else capacity, self._memory.buffer_bytes)
         for parts in cut(step, functools.partial(kernels.load, spec), band or MAX_TOKENS):
@@ -90,6 +79,7 @@ class GpuPool:
             spec = spec.with_smoothing(factors[:, layer, None])  # so the plan has only one row to send
         kernels = self.kernels(spec)
         with self._gpu.in_use():
+            self._scratch.tokens = len(k) / max(len(plan.sequences), 1)
             try:
                 for parts, planned in self.slices(plan, spec):
                     self._run(kernels, parts, planned, layer, (q, k, v), out)
@@ -97,35 +87,6 @@ class GpuPool:
                 self._scratch.release()
                 raise
         return out
-
-    def _grow(self, pages: int) -> None:
-        """A decode keeps its recording, with new buffers in the place of the old, unless memory is short."""
-        before = [list(segments) for segments in self._pages.layers]
-        try:
-            if not self._decoding:
-                self._release()
-            try:
-                self._pages.resize(pages)
-            except OutOfMemory:
-                if not any(scratch.nbytes for scratch in self._scratches):
-                    raise
-                self._release()
-                self._pages.resize(pages)
-            layers = list(zip(before, self._pages.layers, strict=True))
-            if any(len(old) != len(new) for old, new in layers):
-                self._release()
-                return
-            moved = {old[-1].buffer: new[-1].buffer for old, new in layers}
-            for scratch in self._scratches:
-                scratch.rebind(moved)
-        except BaseException:
-            self._release()
-            raise
-
-    def _release(self) -> None:
-        """The submits name buffers that are about to go."""
-        for scratch in self._scratches:
-            scratch.release()
 
     def _run(
         self,

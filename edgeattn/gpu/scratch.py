@@ -1,12 +1,16 @@
 """Buffers that serve one step after another, and the submits that were last recorded over them."""
 
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 
+from edgeattn.errors import OutOfMemory
 from edgeattn.gpu.device import Buffer
 from edgeattn.gpu.gpu import Submit
 from edgeattn.gpu.memory import Memory, StagedBuffer
+from edgeattn.gpu.slabs import Slabs
 
-_SPARE_BYTES = 2**18  # it may be this much more than four times what is needed, before it shrinks
+_SPARE_BYTES = 2**16  # it may be this much more than four times what is needed, before it shrinks
+_FEW_TOKENS = 8  # for each sequence. A step with more reads a prompt, and is unlikely to be replayed
 
 
 class GpuScratch:
@@ -20,6 +24,8 @@ class GpuScratch:
         self.keys: dict[int, Hashable] = {}
         """All that each layer's submits depend on."""
         self.submits: dict[int, list[Submit]] = {}
+        self.tokens = 0.0
+        """For each sequence of the last step, on average."""
 
     @property
     def nbytes(self) -> int:
@@ -61,3 +67,49 @@ class GpuScratch:
         self.keys.pop(layer, None)
         for submit in self.submits.pop(layer, ()):
             submit.free()
+
+
+class Scratches(weakref.WeakSet[GpuScratch]):
+    """Those whose submits name the buffers of some slabs, and so must follow when they are resized."""
+
+    def __init__(self, slabs: Slabs) -> None:
+        super().__init__()
+        self._slabs = slabs
+
+    def resize(self, count: int) -> None:
+        """Unless it grows, this frees the scratches too."""
+        if count > self._slabs.capacity:
+            try:
+                self._grow(count)
+            except BaseException:
+                self.release()
+                raise
+            return
+        if count <= self._slabs.count:
+            self.release()
+        self._slabs.resize(count)
+
+    def release(self) -> None:
+        for scratch in self:
+            scratch.release()
+
+    def _grow(self, count: int) -> None:
+        """A decode keeps its recording, with new buffers in the place of the old, unless memory is short."""
+        before = [list(segments) for segments in self._slabs.layers]
+        for scratch in self:
+            if scratch.tokens > _FEW_TOKENS:
+                scratch.release()
+        try:
+            self._slabs.resize(count)
+        except OutOfMemory:
+            if not any(scratch.nbytes for scratch in self):
+                raise
+            self.release()
+            self._slabs.resize(count)
+        layers = list(zip(before, self._slabs.layers, strict=True))
+        if any(len(old) != len(new) for old, new in layers):
+            self.release()
+            return
+        moved = {old[-1].buffer: new[-1].buffer for old, new in layers}
+        for scratch in self:
+            scratch.rebind(moved)

@@ -12,6 +12,7 @@ from edgeattn.gpu import child, tiling
 from edgeattn.gpu.attention import AttentionKernels, first_that_builds
 from edgeattn.gpu.device import Description, Feature, Variant, load_driver
 from edgeattn.gpu.gpu import Gpu
+from edgeattn.gpu.model import recurrent_tiling
 from edgeattn.gpu.model import tiling as model_tiling
 from edgeattn.gpu.tiling import ROLES, Shape, Tiling, tilings, useful
 from edgeattn.op import KV, checks
@@ -128,7 +129,7 @@ class Selector:
 
 def every_variant() -> list[Variant]:
     """Each kernel with each combination of switches, for an API that compiles them ahead of time."""
-    return list(dict.fromkeys([*tiling.variants(), *model_tiling.variants()]))
+    return list(dict.fromkeys([*tiling.variants(), *model_tiling.variants(), *recurrent_tiling.variants()]))
 
 
 def _sample(kv: KV) -> Shape:

@@ -11,7 +11,7 @@ import pytest
 import edgeattn
 import gpus
 from edgeattn.cache import RuntimeManager
-from edgeattn.gpu import pages
+from edgeattn.gpu import slabs
 from edgeattn.testing import FailingAllocator, GuardedAllocator
 
 SLOW = pytest.mark.slow
@@ -71,7 +71,7 @@ def test_growth_leaves_an_eighth_and_moves_as_many_layers_at_once_as_it_may(
     with manager_on(backend, allocator=allocator, capacity_hint=32 * 64) as manager:
         pool, _ = manager.pool(0)
         layer, before = 32 * pool.page_nbytes // LAYERS, backend.counts["submits"]
-        monkeypatch.setattr(pages, "_MOVING_BYTES", moving * layer)
+        monkeypatch.setattr(slabs, "_MOVING_BYTES", moving * layer)
         pool.resize(33)
         assert backend.counts["submits"] == before + submits
         assert allocator.held == 36 * pool.page_nbytes
@@ -85,7 +85,7 @@ def test_growth_leaves_an_eighth_and_moves_as_many_layers_at_once_as_it_may(
 @pytest.mark.parametrize("api", [pytest.param("opencl", marks=SLOW), "vulkan"])
 def test_memory_is_the_tokens_bytes_and_15_percent_with_one_more_layer_while_growing(api, monkeypatch):
     """Scratch included, at the fullest moment: the token that makes the pool grow."""
-    monkeypatch.setattr(pages, "_MOVING_BYTES", 0)  # as for a cache whose layers are each beyond it
+    monkeypatch.setattr(slabs, "_MOVING_BYTES", 0)  # as for a cache whose layers are each beyond it
     layers, allocator, shares = 8, GuardedAllocator(), []
     token_bytes = layers * 2 * (2 * 32 + 12 + 4 * 32 / 64)  # keys, values, three scales, a page's offset
     with edgeattn.CacheManager(

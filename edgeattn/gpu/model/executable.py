@@ -15,20 +15,23 @@ from edgeattn.gpu.gpu import Gpu, Submit
 from edgeattn.gpu.memory import Memory, StagedBuffer
 from edgeattn.gpu.model import rows
 from edgeattn.gpu.model.commands import CommandWriter, Kernels, Placed, Work
+from edgeattn.gpu.model.recurrent import Batch, RecurrentLayers
 from edgeattn.gpu.model.weights import GpuWeights
 from edgeattn.gpu.pool import GpuPool
 from edgeattn.gpu.scratch import GpuScratch
+from edgeattn.gpu.states import GpuStates
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.plugin import Allocator
 from edgeattn.plugin.compiling import Attending
+from edgeattn.plugin.states import Recurring
 from edgeattn.program.memory_planning import assign_regions
-from edgeattn.program.ops import Attend, Gather, Input, Program, Routine, widths
+from edgeattn.program.ops import Attend, Gather, Input, Program, Recurrent, Routine, widths
 from edgeattn.program.weights import Files
 
 _Need: TypeAlias = tuple[Hashable, int]
 """A buffer, by what it is for, and the bytes that one use takes of it."""
 
-_INDICES, _FOR_ATTENTION = "indices", ("queries", "partials", "scores")
+_WORDS, _FOR_ATTENTION = "words", ("queries", "partials", "scores")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +52,11 @@ class _PlacedRoutine:
         self.inputs = {name: op for name, op in routine.ops.items() if isinstance(op, Input)}
         self.gathers = {name: op for name, op in routine.ops.items() if isinstance(op, Gather)}
         self.attends = {op.index: name for name, op in routine.ops.items() if isinstance(op, Attend)}
+        self.recurrent = [name for name, op in routine.ops.items() if isinstance(op, Recurrent)]
         self.outputs = list(dict.fromkeys(each.source for each in routine.outputs.values()))
         self.regions: dict[str, Hashable] = {**assign_regions(routine, self.widths)}
         # What the host reads lies apart, in memory that suits the host better than it does the kernels.
-        self.regions |= {name: name for name in self.outputs if name not in self.inputs}
+        self.regions |= {name: ("output", name) for name in self.outputs if name not in self.inputs}
         self.given: dict[str, int] = {}
         self.extents: dict[str, rows.Extent] = {}
 
@@ -69,9 +73,17 @@ class _PlacedRoutine:
         return Placed(self.widths[name], self.extents[name].bands(), bound)
 
 
+class _Step(NamedTuple):
+    """What a step's commands depend on, beside its routine's rows."""
+
+    slices: Mapping[Attending, Sequence[_Slice]]
+    batches: tuple[Batch, ...]
+    states: GpuStates | None
+
+
 class _Recorded(NamedTuple):
     ports: list[StagedBuffer]
-    """For what a run sends: indices, each slice's plan, and each band of each Input."""
+    """For what a run sends: indices and spans, each slice's plan, and each band of each Input."""
     results: list[StagedBuffer]
     """Each band of each output."""
 
@@ -94,6 +106,7 @@ class GpuExecutable:
         try:
             ops = [op for each in program.routines for op in each.ops.values()]
             self._weights = GpuWeights(self._memory, ops, files)
+            self._recurrent = RecurrentLayers(self._memory, ops, files)
         except BaseException:
             self.close()
             raise
@@ -104,7 +117,11 @@ class GpuExecutable:
             self._memory.close()
 
     def run(
-        self, routine: int, host: Mapping[str, Array], attendings: Sequence[Attending]
+        self,
+        routine: int,
+        host: Mapping[str, Array],
+        attendings: Sequence[Attending],
+        recurring: Recurring | None = None,
     ) -> dict[str, Array]:
         own = self._routines[routine]
         inputs = {
@@ -116,22 +133,23 @@ class GpuExecutable:
         if given != own.given or not own.extents:
             own.extents = rows.extents(own.routine, own.widths, given, self._memory.buffer_bytes)
             own.given = given
-        indices = np.array(
-            [0, *(x for op in own.gathers.values() for x in _indices(own, op, host))], np.int32
-        )
+        listed = [0, *(x for op in own.gathers.values() for x in _indices(own, op, host))]
+        batches = self._batches(own, recurring, listed)
+        words = np.array(listed, np.int32)
 
-        slices = {each: self._plan(each, own.extents[own.attends[min(each.layers)]]) for each in attendings}
+        slices = {each: self._plan(each, own) for each in attendings}
         every = list(itertools.chain(*slices.values()))
-        key = (routine, *given.values(), *((x.band, x.plan.outline, x.plan.nbytes) for x in every))
+        key = (routine, *given.values(), batches, *((x.band, x.plan.outline, x.plan.nbytes) for x in every))
 
         results = {
             name: np.empty((own.extents[name].rows, own.widths[name]), np.float32) for name in own.outputs
         }
-        sent = [indices, *(each.plan.words for each in every), *_in_bands(own, inputs)]
+        sent = [words, *(each.plan.words for each in every), *_in_bands(own, inputs)]
         with self._gpu.in_use():
             try:
                 if self._scratch.keys.get(0) != key:
-                    self._record(own, slices, indices.nbytes, key)
+                    states = cast(GpuStates, recurring.pool) if recurring else None
+                    self._record(own, _Step(slices, batches, states), words.nbytes, key)
                 ports, outputs = self._recorded
                 writes = [Transfer(port.host, x) for port, x in zip(ports, sent, strict=True)]
                 reads = [
@@ -143,11 +161,24 @@ class GpuExecutable:
                 raise
         return {name: results[each.source] for name, each in own.routine.outputs.items()}
 
-    def _plan(self, attending: Attending, extent: rows.Extent) -> list[_Slice]:
+    def _batches(
+        self, own: _PlacedRoutine, recurring: Recurring | None, words: list[int]
+    ) -> tuple[Batch, ...]:
+        if not own.recurrent:
+            return ()
+        transitions = recurring.transitions if recurring else ()
+        tokens, extents = sum(x.tokens for x in transitions), {own.extents[name] for name in own.recurrent}
+        if recurring is None or {each.rows for each in extents} != {tokens}:
+            raise BadInput(f"the inputs do not fit the model: its recurrent layers do not get {tokens} rows")
+        cast(GpuStates, recurring.pool).require(transitions)
+        return self._recurrent.plan(transitions, extents.pop().band, words)
+
+    def _plan(self, attending: Attending, own: _PlacedRoutine) -> list[_Slice]:
         pool, step, spec = cast(GpuPool, attending.pool), attending.plan, attending.spec
-        if not extent.rows == step.queries == step.appended:
+        name = own.attends[min(attending.layers)]
+        extent, shared = own.extents[name], cast(Attend, own.routine.ops[name]).shared
+        if extent.rows != step.queries or step.appended != (0 if shared else step.queries):
             raise BadInput(f"the inputs do not fit the model: {extent.rows} rows meet {step.queries} tokens")
-        pool.share(self._scratch)
         kernels = pool.kernels(spec)
         slices = []
         for parts, plan in pool.slices(step, spec, extent.band):
@@ -156,16 +187,16 @@ class GpuExecutable:
             slices.append(_Slice(kernels, parts[0].first_row // extent.band, plan, multiplies))
         return slices
 
-    def _record(
-        self,
-        own: _PlacedRoutine,
-        slices: Mapping[Attending, Sequence[_Slice]],
-        index_bytes: int,
-        key: Hashable,
-    ) -> None:
-        every = list(itertools.chain(*slices.values()))
+    def _record(self, own: _PlacedRoutine, step: _Step, word_bytes: int, key: Hashable) -> None:
+        for attending in step.slices:
+            cast(GpuPool, attending.pool).scratches.add(self._scratch)
+        if step.states:
+            step.states.scratches.add(self._scratch)
+        plans = [each.plan for each in step.slices]
+        self._scratch.tokens = max((x.appended / len(x.sequences) for x in plans if x.sequences), default=0)
+        every = list(itertools.chain(*step.slices.values()))
         sent = [
-            (_INDICES, index_bytes),
+            (_WORDS, word_bytes),
             *((each, each.plan.nbytes) for each in every),
             *own.needs(own.inputs),
         ]
@@ -176,7 +207,7 @@ class GpuExecutable:
 
         works = [
             Work([copy for place, nbytes in sent for copy in ports[place].upload(nbytes)]),
-            *self._works(own, slices, buffers),
+            *self._works(own, step, buffers),
             Work([copy for place, nbytes in read for copy in ports[place].download(nbytes)]),
         ]
         self._recorded = _Recorded([ports[place] for place, _ in sent], [ports[place] for place, _ in read])
@@ -196,18 +227,19 @@ class GpuExecutable:
         buffers = dict(zip(sizes, self._scratch.buffers, strict=True))
         return ports, buffers | {place: port.device for place, port in ports.items()}
 
-    def _works(
-        self,
-        own: _PlacedRoutine,
-        slices: Mapping[Attending, Sequence[_Slice]],
-        buffers: Mapping[Hashable, Buffer],
-    ) -> Iterator[Work]:
+    def _works(self, own: _PlacedRoutine, step: _Step, buffers: Mapping[Hashable, Buffer]) -> Iterator[Work]:
         placed = {name: own.placed(name, buffers) for name in own.regions}
         writer, indices_at = CommandWriter(self._kernels, self._weights, placed), 1
+        needed, (slices, batches, states) = rows.needed(own.routine, own.extents), step
         for name, op in own.routine.ops.items():
             if isinstance(op, Gather):
-                yield from writer.gather(name, op, buffers[_INDICES], indices_at)
+                yield from writer.gather(name, op, buffers[_WORDS], indices_at) if name in needed else ()
                 indices_at += own.given[name]
+            elif name not in needed:
+                continue
+            elif isinstance(op, Recurrent):
+                assert states is not None
+                yield from self._recurrent.works(name, op, batches, placed, buffers[_WORDS], states)
             elif isinstance(op, Attend):
                 attending = next(each for each in slices if op.index in each.layers)
                 pages = cast(GpuPool, attending.pool).segments(attending.layers[op.index])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from edgeattn.errors import BadInput
 from edgeattn.gpu.device import MAX_GROUPS
-from edgeattn.program.ops import Gather, Input, Routine, operands
+from edgeattn.program.ops import Attend, Gather, Input, Recurrent, Routine, operands
 
 
 class Extent(NamedTuple):
@@ -32,3 +32,14 @@ def extents(
         widest[count] = max(widest.get(count, 0), widths[name])
     fitting = {count: min(max(buffer_bytes // (4 * width), 1), MAX_GROUPS) for count, width in widest.items()}
     return {name: Extent(count, 1 << fitting[count].bit_length() - 1) for name, count in rows.items()}
+
+
+def needed(routine: Routine, sizes: Mapping[str, Extent]) -> set[str]:
+    """The ops that lead to rows of an output or into the cache. A slice with no logits needs no last MLP."""
+    found = {each.source for each in routine.outputs.values()}
+    for name, op in reversed(routine.ops.items()):
+        if not sizes[name].rows:
+            found.discard(name)
+        elif name in found or isinstance(op, Recurrent) or (isinstance(op, Attend) and not op.shared):
+            found.update([name, *operands(op)])
+    return found
