@@ -68,7 +68,6 @@ INLINE uint2 pack_halves(float4 x) {
 #if FP16
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 #define splat_half2(x) ((half2)((half)(x)))
-INLINE float dot_halves(uint2 a, uint2 b) { return dot(as_half4(a), as_half4(b)); }
 #endif
 
 #if INTEGER_DOT
@@ -82,11 +81,4 @@ INLINE int dot_bytes(uint a, uint b) { return arm_dot(as_char4(a), as_char4(b));
 
 #if MIXED_DOT  // `a` has signed bytes, and `b` unsigned ones
 INLINE int dot_mixed_bytes(uint a, uint b) { return dot_4x8packed_su_int(a, b); }
-#endif
-
-#if SUBGROUPS
-#ifdef cl_khr_subgroups
-#pragma OPENCL EXTENSION cl_khr_subgroups : enable
-#endif
-#define leads_sub_group() (get_sub_group_local_id() == 0)
 #endif

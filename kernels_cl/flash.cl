@@ -71,7 +71,8 @@ DERIVED(VALUE_SUMS, SWEEPS * BAND)
     array(float4, scales, IF(INT8, 3 * LANES)) array(float4, offsets, IF(INT8, PAGES * QUADS))          \
     array(int4, rows, ROWS) array(float, shifts, IF(INT8, 4 * PAGES * ROWS))                            \
     array(int, peaks, ROWS) array(float, earlier_peaks, ROWS) array(float, decays, ROWS)                \
-    array(float, totals, ROWS * LANES) array(int, heaviest, IF(DOTS, ROWS)) array(int, starts, 2 * PAGES) array(int, words, BLOCK_WORDS)
+    array(float, totals, ROWS * LANES) array(int, heaviest, IF(DOTS, ROWS))                             \
+    array(int, starts, 2 * PAGES) array(int, words, BLOCK_WORDS)
 DECLARE
 
 #include "bias.h"

@@ -23,7 +23,8 @@ DERIVED(SUMS, DOWN * ACROSS)
 #define Rows coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseA>
 #define Weights coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseB>
 #define Sums coopmat<float, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseAccumulator>
-#define FIRST_OUTPUT (int(gl_SubgroupID) * SUBGROUP)  // among the group's
+// Among the group's. Subgroups that are smaller than SUBGROUP repeat each other's work.
+#define FIRST_OUTPUT (int(gl_SubgroupID * gl_SubgroupSize) & -SUBGROUP)
 
 // edgeattn.gpu.model.tiling.Tile.local_bytes adds these up.
 #define LOCALS(array)                                                                     \
@@ -110,8 +111,8 @@ void multiply(inout Sums sums[SUMS], int eight) {
     UNROLL for (int i = 0; i < TERMS * DOWN; i++) {
         Rows left;
         coopMatLoad(left, slab, i * SIDE * PITCH + eight, PITCH, gl_CooperativeMatrixLayoutRowMajor);
-        UNROLL for (int j = 0; j < ACROSS; j++)
-            sums[i % SUMS + j] = coopMatMulAdd(left, right[j], sums[i % SUMS + j]);
+        int first = i % DOWN * ACROSS;
+        UNROLL for (int j = 0; j < ACROSS; j++) sums[first + j] = coopMatMulAdd(left, right[j], sums[first + j]);
     }
 }
 

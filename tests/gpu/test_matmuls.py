@@ -37,7 +37,7 @@ def first_tiles(gpu, kind, arithmetic):
 
 
 def _cases():
-    quick = [(INT4, "integer_dot"), (INT4, "cooperative_matrix"), (MatMulKind(8, False, True), "integer_dot")]
+    quick = [(INT4, "integer_dot"), (MatMulKind(8, False, True), "integer_dot")]
     everything = SimpleNamespace(vendor="other", features=get_args(Arithmetic))
     for kind in KINDS:
         for arithmetic in arithmetics(kind, everything):
@@ -49,6 +49,14 @@ def _cases():
 def test_each_arithmetic_agrees_with_float64(kind, arithmetic):
     gpu = gpus.need("vulkan").gpu(0)
     ProgramTrial(gpu, kind, first_tiles(gpu, kind, arithmetic)).check()
+
+
+@pytest.mark.parametrize("kind", [INT4, pytest.param(MatMulKind(16, True, False), marks=SLOW)], ids=str)
+def test_a_subgroup_may_be_wider_than_a_cooperative_matrix(kind, monkeypatch):
+    """As on AMD and NVIDIA. The software driver has matrices only where the two are equal."""
+    gpu = gpus.need("vulkan").gpu(0)
+    monkeypatch.setattr(gpu, "description", replace(gpu.description, subgroup_size=16))
+    ProgramTrial(gpu, kind, first_tiles(gpu, kind, "cooperative_matrix")).check(wide=200, counts=[67])
 
 
 @SLOW

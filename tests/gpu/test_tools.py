@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 import edgeattn_models
@@ -14,10 +15,17 @@ from checkpoints import write_checkpoint
 from edgeattn import graph
 
 SLOW = pytest.mark.slow
+OP_TYPE_FLOAT, OP_CONSTANT = 22, 43
 QUICK = [("everything", "int8", "fused"), ("everything", "float16", "staged"), ("every_op", 4, "decode")]
 WORKLOADS = [
     *(("everything", kv, way) for kv in ("int8", "float16", "float32") for way in ("fused", "staged")),
     *(("every_op", bits, role) for bits in (4, 8, 16, 32) for role in ("decode", "prefill")),
+]
+PHONES = [("as_on", "qualcomm", "mixed_dot"), ("as_on", "arm", "integer_dot")]
+ON_PHONES = [
+    (*phone, *workload)
+    for phone in PHONES
+    for workload in (QUICK[0], ("every_op", 4, "decode"), ("every_op", 8, "prefill"))
 ]
 
 
@@ -40,7 +48,7 @@ def bytes_read(*workload):
 
 
 @pytest.mark.parametrize(
-    "workload", [pytest.param(x, marks=() if x in QUICK else SLOW) for x in WORKLOADS], ids=str
+    "workload", [pytest.param(x, marks=() if x in QUICK else SLOW) for x in WORKLOADS + ON_PHONES], ids=str
 )
 def test_oclgrind_finds_no_race_and_no_stray_access(workload, tmp_path):
     log = tmp_path / "log"
@@ -49,18 +57,21 @@ def test_oclgrind_finds_no_race_and_no_stray_access(workload, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kv", "heads", "dim", "keys"),
+    ("phone", "kv", "heads", "dim", "keys"),
     [
-        ("int8", 3, 64, 1024),
-        *(pytest.param(kv, 3, 64, 1024, marks=SLOW) for kv in ("float16", "float32")),
+        ((), "int8", 3, 64, 1024),
+        *(pytest.param((), kv, 3, 64, 1024, marks=SLOW) for kv in ("float16", "float32")),
+        *(pytest.param((), "int8", *sizes, marks=SLOW) for sizes in ((3, 64, 4096), (8, 64, 1024))),
         *(
-            pytest.param("int8", *sizes, marks=SLOW)
-            for sizes in ((4, 128, 1024), (8, 64, 1024), (3, 64, 4096), (16, 128, 2048))
+            pytest.param(phone, "int8", *sizes, 1024, marks=SLOW)
+            for phone in PHONES
+            for sizes in ((3, 64), (4, 64), (4, 128))
         ),
     ],
+    ids=str,
 )
-def test_decode_reads_the_cache_once_in_three_dispatches(kv, heads, dim, keys):
-    shares = bytes_read("one_step", kv, heads, 1, dim, 1, keys)
+def test_decode_reads_the_cache_once_in_three_dispatches(phone, kv, heads, dim, keys):
+    shares = bytes_read(*phone, "one_step", kv, heads, 1, dim, 1, keys)
     print(f"{sum(shares):.3f} times the cache")
     assert len(shares) == 3 and 1 <= sum(shares) <= 1.3
 
@@ -128,8 +139,8 @@ def test_vulkan_s_features_work_with_subgroups_of_any_size(bits, kvs):
     assert gpus.features_in(output) >= {"fp16", "integer_dot", "mixed_dot", "subgroups"}
 
 
-def test_opencl_s_subgroups_work_on_pocl_7():
-    output = gpus.workload("opencl", "features", "float32", OCL_ICD_VENDORS=variable("EDGEATTN_TEST_POCL7"))
+def test_the_kernels_work_on_pocl_7():
+    output = gpus.workload("opencl", "features", "int8", OCL_ICD_VENDORS=variable("EDGEATTN_TEST_POCL7"))
     assert "subgroups" in gpus.features_in(output)
 
 
@@ -150,3 +161,23 @@ def test_the_committed_spir_v_is_what_the_kernels_compile_to():
     compiled = build.compile_all(variable("GLSLC"))
     committed = {path.name: path.read_bytes() for path in folder.glob("*.spv")}
     assert [name for name in compiled | committed if compiled.get(name) != committed.get(name)] == []
+
+
+def test_no_shader_has_an_infinite_constant():
+    """Vulkan lets a compiler assume that there are none."""
+    for path in (support.ROOT / "plugins/edgeattn_vulkan/shaders").glob("*.spv"):
+        words, at, floats = np.fromfile(path, "<u4").tolist(), 5, set()
+        while at < len(words):
+            count, opcode = divmod(words[at], 2**16)
+            if opcode == OP_TYPE_FLOAT:
+                floats.add(words[at + 1])
+            elif opcode == OP_CONSTANT and words[at + 1] in floats:
+                assert words[at + 3] & 0x7F800000 != 0x7F800000, path.name
+            at += count
+
+
+def test_no_kernel_uses_a_name_that_opencl_c_reserves():
+    """The software drivers' compiler takes them, and others do not."""
+    reserved = re.compile(r"\b(quad|ulonglong|bool)(2|3|4|8|16)\b|\b(quad|ulonglong|complex|imaginary)\b")
+    for path in (support.ROOT / "kernels_cl").glob("*.[ch]*"):
+        assert not reserved.search(re.sub("//.*", "", path.read_text())), path.name

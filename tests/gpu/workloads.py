@@ -79,9 +79,25 @@ def everything(gpu, kv, way):
         assert np.linalg.norm(rows - right) < 2.5e-2 * np.linalg.norm(right)
 
 
+def as_on(gpu, vendor, dot, workload, *arguments):
+    """That workload with a vendor's tiles, and a dot product spelt out for an OpenCL driver that has none."""
+    from edgeattn_opencl import device
+
+    real = device.source
+    prefix = b"""
+        #define cl_khr_integer_dot_product 1
+        int added(int4 x) { return x.x + x.y + x.z + x.w; }
+        #define dot_4x8packed_ss_int(a, b) added(convert_int4(as_char4(a)) * convert_int4(as_char4(b)))
+        #define dot_4x8packed_su_int(a, b) added(convert_int4(as_char4(a)) * convert_int4(as_uchar4(b)))
+    """
+    device.source = lambda variant: prefix + real(variant)
+    gpu.description = replace(gpu.description, vendor=vendor, features=(dot,))
+    globals()[workload](gpu, *arguments)
+
+
 def every_op(gpu, bits, role):
     """Of a program, with the tile that a phone starts from for this role. Decode gets uneven sizes."""
-    kind = MatMulKind(int(bits), role == "prefill", False)
+    kind = MatMulKind(int(bits), role == "prefill", int(bits) <= 8)
     tile = tiles(kind, role, replace(gpu.description, software=False))[0]
     ProgramTrial(gpu, kind, dict.fromkeys(ROLES, tile)).check(wide=40, counts=[1 + 4 * (role == "prefill")])
 

@@ -24,11 +24,6 @@
 #extension GL_KHR_shader_subgroup_basic : require
 #pragma use_vulkan_memory_model
 #endif
-#ifdef SUBGROUPS
-#extension GL_KHR_shader_subgroup_arithmetic : require
-#else
-#define SUBGROUPS 0
-#endif
 
 #define CONSTANT(id, name) layout(constant_id = id) const int name = 64;
 #define DERIVED(name, value) const int name = value;
@@ -83,13 +78,10 @@ layout(local_size_x_id = 100) in;  // the host gives it the value of THREADS
 #define as_float4 uintBitsToFloat
 #define as_float(bits) uintBitsToFloat(uint(bits))
 
-#define INFINITY as_float(0x7f800000)
 #define fmax max
 #define rsqrt inversesqrt
 #define rint roundEven
 #define atomic_raise atomicMax
-#define sub_group_reduce_max subgroupMax
-#define leads_sub_group subgroupElect
 #define dot_bytes(a, b) dotPacked4x8EXT(int(a), int(b))
 #define dot_mixed_bytes(a, b) dotPacked4x8EXT(int(a), uint(b))
 
@@ -109,8 +101,3 @@ uvec2 pack_halves(vec4 x) {
     x = mix(x, nearest, lessThan(bits & 0x7fffffff, uvec4(0x7f800000)));
     return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
 }
-
-#if FP16
-f16vec4 as_halves(uvec2 words) { return f16vec4(unpackFloat2x16(words.x), unpackFloat2x16(words.y)); }
-float dot_halves(uvec2 a, uvec2 b) { return float(dot(as_halves(a), as_halves(b))); }
-#endif
