@@ -3,6 +3,7 @@
 A kernel with no function here is compiled as `every_variant` gives it. One that has sizes joins `SOURCES`.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple, get_args
 
@@ -12,8 +13,8 @@ from edgeattn.gpu.model import tiling as model_tiling
 from edgeattn.gpu.selection import every_variant
 from edgeattn.op import KV_TYPES
 
-# The query heads to a key head, and a head's size: SmolLM2, Llama 3.2 1B, Llama 3.1 8B and Gemma 3 1B.
-HEADS = ((3, 64), (4, 64), (4, 128), (4, 256))
+# The query heads to a key head, and a head's size. The last two are Gemma's.
+HEADS = (*itertools.product(range(1, 9), (64, 128)), (4, 256), (8, 512))
 
 
 class Build(NamedTuple):
@@ -31,7 +32,7 @@ def attention(device: Description) -> Iterator[Build]:
         for group, size in HEADS:
             shape, name, held = tiling.Shape(kv, 64, group, size, size), f"{kv} {group}x{size}", size <= 128
             for role in tiling.ROLES:
-                for features in (device.features, ()):
+                for features in (device.features, *((each,) for each in device.features), ()):
                     for place, each in enumerate(tiling.tilings(shape, role, device, features)):
                         default = not place and features == device.features
                         yield Build(f"flash {role} {name}", each.variant(shape), default, held)

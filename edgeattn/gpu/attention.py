@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from edgeattn.gpu.device import MAX_GROUPS, Buffer, Command, Dispatch, Feature
 from edgeattn.gpu.gpu import Gpu
-from edgeattn.gpu.pages import Segment
 from edgeattn.gpu.plan import Args, Grain, Launch, Outline
+from edgeattn.gpu.slabs import Segment
 from edgeattn.gpu.tiling import (
     KEY_GRAIN,
     ROLES,
