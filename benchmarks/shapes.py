@@ -1,4 +1,4 @@
-"""Models with random weights, which take as long to run as the real ones of their shape.
+"""Files with random weights for the peers to read. For edgeattn alone, `edgeattn bench SHAPE` needs none.
 
 python benchmarks/shapes.py gguf CONFIG.json OUT.gguf    # for llama.cpp, in Q4_0
 python benchmarks/shapes.py llama-3.2-1b FOLDER          # a checkpoint, with SmolLM2's tokenizer
@@ -13,38 +13,21 @@ from pathlib import Path
 
 import numpy as np
 
+from edgeattn.bench import shapes
 from edgeattn_models import locate, read_json
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LLAMA_3_2_1B = {
+_LLAMA = {
     "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
     "hidden_act": "silu",
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-    "vocab_size": 128_256,
-    "max_position_embeddings": 131_072,
     "rms_norm_eps": 1e-5,
     "rope_theta": 500_000.0,
     "tie_word_embeddings": True,
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-_SMOLLM2_SIZES = LLAMA_3_2_1B | {
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "vocab_size": 49_152,
-    "max_position_embeddings": 8192,
-}
-SHAPES = {
-    "llama-3.2-1b": LLAMA_3_2_1B,
+_SMOLLM2_SIZES = _LLAMA | shapes.SHAPES["smollm2-135m"]
+SHAPES = {name: _LLAMA | sizes for name, sizes in shapes.SHAPES.items() if sizes["model_type"] == "llama"} | {
     "qwen3-135m": _SMOLLM2_SIZES | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"},
     "gemma3-135m": {key: value for key, value in _SMOLLM2_SIZES.items() if key != "hidden_act"}
     | {"architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text", "sliding_window": 512},

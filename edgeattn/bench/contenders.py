@@ -1,17 +1,19 @@
 """edgeattn and plain onnxruntime on a workload, each in a process of its own."""
 
 from collections.abc import Generator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from edgeattn.bench.run import BenchmarkRun, Workload, measure
-from edgeattn.decode.decoder import PREFILL_SIZE
+from edgeattn.decode.decoder import PREFILL_SIZE, Decoder
 from edgeattn.op import Array
 from edgeattn.ort.graph_session import translated
 from edgeattn.ort.loading import FATAL, onnxruntime_session
 from edgeattn.ort.probes import Probe
+from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import Manifest
 from edgeattn.text.model import load
 
@@ -30,6 +32,19 @@ def run_edgeattn(model: str, vocab_size: int, workload: Workload, **options: Any
                 conversation.close()
 
         return measure(continued, vocab_size, workload)
+
+
+def run_program(fused: Fused, workload: Workload, **options: Any) -> BenchmarkRun:
+    """For a model that has no tokenizer, and so cannot be loaded. `options` are the decoder's."""
+    with closing(Decoder(fused, **options)) as decoder:
+
+        def continued(tokens: Any) -> Generator[int, None, None]:
+            with decoder.manager.new() as cache:
+                while True:
+                    tokens = [int(decoder.forward([(cache, tokens)]).argmax())]
+                    yield tokens[0]
+
+        return measure(continued, decoder.vocab_size, workload)
 
 
 def run_onnxruntime(path: Path, manifest: Manifest, workload: Workload, *, threads: int) -> BenchmarkRun:

@@ -1,4 +1,4 @@
-"""Where the time of a prefill and of a decode goes, and how near the decode comes to memory's limit."""
+"""Where the time of a prefill and of a decode goes, and what limits them."""
 
 import json
 import tempfile
@@ -18,10 +18,12 @@ from edgeattn.bench.run import Workload
 from edgeattn.decode.decoder import Decoder
 from edgeattn.gpu import GpuBackend
 from edgeattn.gpu.bandwidth import bandwidth
+from edgeattn.gpu.peak import peak
 from edgeattn.op.rounding import ceil_div
 from edgeattn.plugin.choice import Choice, choose
 from edgeattn.plugin.compiling import Profiles
 from edgeattn.program.fused import Fused
+from edgeattn.program.ops import Attend, Gather, MatMul, operands
 
 _BEYOND_CACHES = 256 * 2**20
 _KERNEL = "_kernel_time"
@@ -46,6 +48,10 @@ class Profile:
     cache_nbytes: int
     bandwidth: float
     """Bytes a second: in a plain read, or for a model that is wholly on a GPU in a copy there."""
+    multiply_adds: float
+    """For each token of the prompt, or 0 if onnxruntime runs the model."""
+    peak: dict[str, float]
+    """The multiply-adds a second that a GPU can do at best, by its arithmetic."""
 
 
 class _Timed(NamedTuple):
@@ -76,7 +82,30 @@ def profile(fused: Fused, workload: Workload, *, backend: str, kv: str, threads:
         else:
             phases.append(Phase(_per_token(islice(traced, runs), tokens), own))
     *_, prefill, decode = phases
-    return Profile(prefill, decode, decoder.executor.weight_nbytes, cache_nbytes, _bandwidth(decoder, choice))
+    weight_nbytes = decoder.executor.weight_nbytes
+    work = multiply_adds(fused, workload.context) if decoder.report.whole_model else 0
+    if decoder.report.on_device and isinstance(choice.backend, GpuBackend):
+        gpu = choice.backend.gpu(choice.target.device)
+        return Profile(prefill, decode, weight_nbytes, cache_nbytes, bandwidth(gpu), work, peak(gpu))
+    return Profile(
+        prefill, decode, weight_nbytes, cache_nbytes, host_bandwidth(choice.target.threads), work, {}
+    )
+
+
+def multiply_adds(fused: Fused, context: int) -> float:
+    """Of matmuls and attention, for the average token of such a prompt. The head's are left out."""
+    assert fused.lowered is not None
+    total, last_only = 0.0, set()
+    for name, op in fused.lowered.program().routines[0].ops.items():
+        if operands(op) and (isinstance(op, Gather) or operands(op)[0] in last_only):
+            last_only.add(name)
+        elif isinstance(op, MatMul):
+            total += sum(each.inputs * each.outputs for each in op.matrices)
+        elif isinstance(op, Attend):
+            own = fused.manifest.attentions[op.index]
+            keys = np.minimum(np.arange(1, context + 1), own.window or context).mean()
+            total += own.heads * (own.head_dim + own.value_dim) * float(keys)
+    return total
 
 
 def host_bandwidth(threads: int) -> float:
@@ -100,12 +129,6 @@ def _run(decoder: Decoder, choice: Choice, workload: Workload) -> Iterator[_Time
                 for _ in range(times):
                     decoder.forward([(cache, rng.integers(decoder.vocab_size, size=tokens))])
             yield _Timed(tokens * times, times * ceil_div(tokens, decoder.prefill_size), seconds)
-
-
-def _bandwidth(decoder: Decoder, choice: Choice) -> float:
-    if decoder.report.on_device and isinstance(choice.backend, GpuBackend):
-        return bandwidth(choice.backend.gpu(choice.target.device))
-    return host_bandwidth(choice.target.threads)
 
 
 def _traced_runs(folder: Path) -> Iterator[dict[str, float]]:

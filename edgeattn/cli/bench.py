@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import json
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -48,20 +50,28 @@ _WORTH_LISTING = 0.005  # of a phase's time
 @_options.threads
 @click.option("--profile", "profiled", is_flag=True, help="Time each kernel too, at the longest context.")
 @click.option("--plot", "picture", metavar="FILE", help="Draw speed and memory, as .png, .svg or .pdf.")
+@click.option(
+    "--report", metavar="FILE", help="Check and profile each backend too, and write all of it there as JSON."
+)
 @_options.as_json
-def command(model: str, picture: str | None, as_json: bool, **settings: Any) -> None:
-    """Measure MODEL's speed and memory on this device, beside plain onnxruntime."""
+def command(model: str, picture: str | None, report: str | None, as_json: bool, **settings: Any) -> None:
+    """Measure MODEL's speed and memory on this device, beside plain onnxruntime.
+
+    MODEL may also be a shape, which gets random weights and needs no download: smollm2-135m, smollm2-360m,
+    llama-3.2-1b, lfm2.5-350m, qwen3.5-0.8b or gemma-4-e2b.
+    """
     from edgeattn.bench.plot import plot, require_plottable
     from edgeattn.bench.survey import PLAIN, survey
-    from edgeattn.files import as_path
+    from edgeattn.files import as_path, writing_file
 
     if path := picture is not None and as_path(picture):
         require_plottable(path)
-    bar = ProgressBar()
-    try:
-        found = survey(model, progress=bar, **settings)
-    finally:
-        bar.clear()
+    settings["profiled"] |= report is not None
+    # The report is opened first, so that a path that cannot be written wastes no measuring.
+    with nullcontext() if report is None else writing_file(as_path(report)) as stream, ProgressBar() as bar:
+        found = survey(model, checked=report is not None, progress=bar, **settings)
+        if stream:
+            stream.write(json.dumps(_as_json(found), indent=1).encode())
     if as_json:
         say_json(_as_json(found))
     else:
@@ -71,17 +81,22 @@ def command(model: str, picture: str | None, as_json: bool, **settings: Any) -> 
         note(f"edgeattn: {each.contender} failed at {each.context} tokens: {each.failure}")
     if path and len(failed) < len(found.results):
         plot(found.results, f"{model}, {found.threads} threads", path)
-    if any(each.contender != PLAIN for each in failed):
+    if any(each.contender != PLAIN for each in failed) or any(x.failures for x in found.checks.values()):
         raise click.exceptions.Exit(FAILED)
 
 
 def _as_json(found: Survey) -> dict[str, Any]:
+    from edgeattn.plugin.registry import backends
+
     data = asdict(found)
+    if found.checks:
+        data["backends"] = [asdict(each) for each in backends()]
     for result, row in zip(found.results, data["results"], strict=True):
         if not result.failure:
             row.update(prefill=result.prefill, decode=result.decode)
     for name, row in data["profiles"].items():
         row["share_of_bandwidth"] = found.share_of_bandwidth(name)
+        row["share_of_compute"] = found.share_of_compute(name)
     return data
 
 
@@ -109,6 +124,15 @@ def _show(found: Survey) -> None:
     for name, profile in found.profiles.items():
         say(f"\n{name} at {found.results[-1].context} tokens")
         _show_profile(profile, found.share_of_bandwidth(name))
+        if (share := found.share_of_compute(name)) is not None:
+            best = max(profile.peak, key=profile.peak.__getitem__)
+            say(
+                f"A token of the prompt takes {profile.multiply_adds / 1e6:,.0f} million multiply-adds: {share:.0%} "
+                f"of the {profile.peak[best] / 1e9:,.0f} billion a second that {best} was measured to give."
+            )
+    for name, checks in found.checks.items():
+        tally = ", ".join(f"{count} {outcome}" for outcome, count in checks.outcomes.items())
+        say("\n".join([f"\nChecks of {name}: {tally}", *checks.failures]))
 
 
 def _show_profile(profile: Profile, share: float) -> None:
