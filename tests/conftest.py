@@ -26,4 +26,3 @@ def pytest_collection_modifyitems(config, items):
 def private_cache_folder(tmp_path_factory):
     """Tests neither read nor fill the user's cache folder."""
     os.environ["EDGEATTN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ.setdefault("EDGEATTN_GPU_TUNE", "0")  # a search for each new folder would take seconds

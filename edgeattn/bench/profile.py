@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from edgeattn.bench.run import Workload
 from edgeattn.decode.decoder import Decoder
 from edgeattn.gpu import GpuBackend
 from edgeattn.gpu.bandwidth import bandwidth
+from edgeattn.gpu.device import Variant
 from edgeattn.gpu.peak import peak
 from edgeattn.op.rounding import ceil_div
 from edgeattn.plugin.choice import Choice, choose
@@ -50,8 +51,10 @@ class Profile:
     """Bytes a second: in a plain read, or for a model that is wholly on a GPU in a copy there."""
     multiply_adds: float
     """For each token of the prompt, or 0 if onnxruntime runs the model."""
-    peak: dict[str, float]
+    peak: dict[str, float] = field(default_factory=dict)
     """The multiply-adds a second that a GPU can do at best, by its arithmetic."""
+    spills: dict[str, int] = field(default_factory=dict)
+    """For each build of a kernel on a GPU. The unit is the driver's, and it is 0 if the driver is silent."""
 
 
 class _Timed(NamedTuple):
@@ -86,10 +89,9 @@ def profile(fused: Fused, workload: Workload, *, backend: str, kv: str, threads:
     work = multiply_adds(fused, workload.context) if decoder.report.whole_model else 0
     if decoder.report.on_device and isinstance(choice.backend, GpuBackend):
         gpu = choice.backend.gpu(choice.target.device)
-        return Profile(prefill, decode, weight_nbytes, cache_nbytes, bandwidth(gpu), work, peak(gpu))
-    return Profile(
-        prefill, decode, weight_nbytes, cache_nbytes, host_bandwidth(choice.target.threads), work, {}
-    )
+        spills = {_spelled(each): gpu.spills(each) for each in gpu.built}
+        return Profile(prefill, decode, weight_nbytes, cache_nbytes, bandwidth(gpu), work, peak(gpu), spills)
+    return Profile(prefill, decode, weight_nbytes, cache_nbytes, host_bandwidth(choice.target.threads), work)
 
 
 def multiply_adds(fused: Fused, context: int) -> float:
@@ -129,6 +131,10 @@ def _run(decoder: Decoder, choice: Choice, workload: Workload) -> Iterator[_Time
                 for _ in range(times):
                     decoder.forward([(cache, rng.integers(decoder.vocab_size, size=tokens))])
             yield _Timed(tokens * times, times * ceil_div(tokens, decoder.prefill_size), seconds)
+
+
+def _spelled(variant: Variant) -> str:
+    return " ".join([variant.name, *(f"{name}={x}" for name, x in variant.switches + variant.constants)])
 
 
 def _traced_runs(folder: Path) -> Iterator[dict[str, float]]:

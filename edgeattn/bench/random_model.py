@@ -94,7 +94,7 @@ class _ProgramWriter:
                 mixed, x = (self._add(Gather((each,), "rows")) for each in (mixed, x))
                 own_inputs = own_inputs and self._add(Gather((own_inputs,), "rows"))
             x = self._project_onto(mixed, x)
-            inner = config["intermediate_size"] * (2 if shared else 1)
+            inner = config["intermediate_size"] * (2 if shared and config["use_double_wide_mlp"] else 1)
             x = self._project_onto(
                 self._normed(x, inner, gated=True, activation=_GELU if gemma else _SILU), x
             )
@@ -104,7 +104,8 @@ class _ProgramWriter:
                 gate = self._matmul(x, self._weights.matrix(self._hidden, size), activation=_GELU)
                 x = self._project_onto(self._add(Elementwise(gate, times=own)), x)
                 x = self._add(Elementwise(x, gain=self._ones(self._hidden)))
-        cap = Activation("tanh", 1 / 30, 30) if gemma else None
+        limit = config.get("final_logit_softcapping")
+        cap = Activation("tanh", 1 / limit, limit) if limit else None
         return self._matmul(x, table, epsilon=_EPSILON, gain=self._ones(self._hidden), activation=cap)
 
     def _attention(self, x: str, kind: str, shared: bool) -> str:

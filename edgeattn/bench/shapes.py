@@ -1,4 +1,4 @@
-"""The sizes of some well-known models, under the names that their config.json gives them."""
+"""The sizes of some well-known models, as their config.json gives them."""
 
 from typing import Any, TypeAlias
 
@@ -19,6 +19,7 @@ def _sizes(hidden: int, inner: int, layers: int, heads: int, kv_heads: int) -> C
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
+        "tie_word_embeddings": True,
     }
 
 
@@ -40,6 +41,7 @@ SHAPES: dict[str, Config] = {
         "max_position_embeddings": 128_000,
         "layer_types": ["full_attention" if at in (2, 5, 8, 10, 12, 14) else "conv" for at in range(16)],
         "conv_L_cache": 3,
+        "block_auto_adjust_ff_dim": False,
     },
     "qwen3.5-0.8b": {
         "model_type": "qwen3_5_text",
@@ -65,7 +67,8 @@ SHAPES: dict[str, Config] = {
         "sliding_window": 512,
         "global_head_dim": 512,
         "num_kv_shared_layers": 20,
+        "use_double_wide_mlp": True,
+        "final_logit_softcapping": 30.0,
         "hidden_size_per_layer_input": 256,
     },
 }
-"""In all of them, the embeddings are also the head."""

@@ -3,6 +3,7 @@
 import logging
 import platform
 import re
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from edgeattn.bench.contenders import run_edgeattn, run_onnxruntime, run_program
 from edgeattn.bench.profile import Profile, profile
@@ -19,15 +20,17 @@ from edgeattn.bench.random_model import random_model
 from edgeattn.bench.results import Measurements, in_turns
 from edgeattn.bench.run import BenchmarkRun, Workload, apart
 from edgeattn.bench.shapes import SHAPES
+from edgeattn.decode.decoder import Decoder
 from edgeattn.errors import BadInput, Error
 from edgeattn.files import cache_folder
+from edgeattn.gpu.tuning import tuning_setting
 from edgeattn.op import checks
 from edgeattn.plugin.choice import choose
 from edgeattn.plugin.compiling import Compiles
 from edgeattn.plugin.registry import backends as installed
 from edgeattn.plugin.registry import registry
 from edgeattn.program.fused import Fused
-from edgeattn.progress import Progress
+from edgeattn.progress import Progress, reporting_to
 from edgeattn.text.folder import TextFiles
 from edgeattn_models.loading.find import find
 from edgeattn_models.loading.source_model import SourceModel
@@ -116,11 +119,15 @@ def survey(
         for choice in choices:
             if is_shape and not isinstance(choice.backend, Compiles):
                 raise BadInput(f"backend {choice.name} provides only attention: give it a real model")
-        settings = {
+        settings: dict[str, dict[str, Any]] = {
             f"{each.name} {kv}": {"backend": each.name, "kv": kv, "threads": threads}
             for each in choices
             for kv in kvs
         }
+        if tuning_setting() == "1":  # here, where it can show its progress
+            with reporting_to(progress):
+                for options in settings.values():
+                    Decoder(subject.fused, **options).close()
         contenders: dict[str, Callable[[Workload], BenchmarkRun]] = {
             name: partial(apart, subject.run, **options) for name, options in settings.items()
         }
@@ -180,6 +187,9 @@ def machine(*packages: str) -> dict[str, str]:
     with suppress(OSError):
         if found := re.search(r"^(?:model name|Hardware)\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
             processor = found[1]
+    if sys.platform == "android":  # whose kernels no longer name the chip
+        phone = platform.android_ver()
+        processor = f"{processor}, in a {phone.manufacturer} {phone.model} with Android {phone.release}"
     versions = {each: metadata.version(each) for each in ("edgeattn", *packages)}
     return {"processor": processor, "Python": platform.python_version(), **versions}
 

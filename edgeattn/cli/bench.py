@@ -127,9 +127,11 @@ def _show(found: Survey) -> None:
         if (share := found.share_of_compute(name)) is not None:
             best = max(profile.peak, key=profile.peak.__getitem__)
             say(
-                f"A token of the prompt takes {profile.multiply_adds / 1e6:,.0f} million multiply-adds: {share:.0%} "
-                f"of the {profile.peak[best] / 1e9:,.0f} billion a second that {best} was measured to give."
+                f"A token of the prompt takes {profile.multiply_adds / 1e6:,.0f} million multiply-adds: "
+                f"{share:.0%} of the {profile.peak[best] / 1e9:,.0f} billion a second that {best} gives."
             )
+        for build in (build for build, count in profile.spills.items() if count):
+            say(f"The driver's compiler spills registers in {build}")
     for name, checks in found.checks.items():
         tally = ", ".join(f"{count} {outcome}" for outcome, count in checks.outcomes.items())
         say("\n".join([f"\nChecks of {name}: {tally}", *checks.failures]))

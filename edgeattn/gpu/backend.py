@@ -97,7 +97,7 @@ class GpuBackend:
 
         gpu = self.gpu(target.device)
         selector = self._selector(target.device, gpu.description)
-        kernels = kernels_for(gpu, selector, program, len(specs))
+        kernels = kernels_for(gpu, selector, program, specs)
         require_passed(selector, program)
         return GpuExecutable(gpu, kernels, program, files, specs, allocators)
 

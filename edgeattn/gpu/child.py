@@ -17,14 +17,14 @@ _MARK = "edgeattn answers: "  # drivers print too
 _START = "import sys; sys.path[:] = sys.argv[1:]; from edgeattn.gpu import child; child.serve()"
 
 
-def call(function: str, *arguments: object) -> Any:
+def call(function: str, *arguments: object, seconds: float = TIMEOUT_SECONDS) -> Any:
     """`function` is "module:name". Its arguments and result cross as JSON. Any failure is Unsupported."""
     command = [sys.executable, "-c", _START, *map(str, sys.path)]
     request = json.dumps([function, arguments]).encode()
     try:
-        done = subprocess.run(command, input=request, capture_output=True, timeout=TIMEOUT_SECONDS)
+        done = subprocess.run(command, input=request, capture_output=True, timeout=seconds)
     except subprocess.TimeoutExpired:
-        raise Unsupported(f"the driver did not answer in {TIMEOUT_SECONDS} seconds") from None
+        raise Unsupported(f"the driver did not answer in {seconds:.0f} seconds") from None
     except (OSError, TypeError) as error:  # an embedded Python has no executable
         raise NotNow(f"no child process starts: {error}") from error
 

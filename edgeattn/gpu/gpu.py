@@ -19,7 +19,7 @@ from edgeattn.gpu.device import (
     Transfer,
     Variant,
 )
-from edgeattn.gpu.optional import QueuesAhead, Rebinds, rebound
+from edgeattn.gpu.optional import QueuesAhead, Rebinds, TellsSpills, rebound
 from edgeattn.plugin import disk_cache
 
 T = TypeVar("T")
@@ -73,6 +73,14 @@ class Gpu:
                 self._kernels[variant] = self._build(variant)
                 self.counts["builds"] += 1
             return self._kernels[variant]
+
+    @property
+    def built(self) -> list[Variant]:
+        return list(self._kernels)
+
+    def spills(self, variant: Variant) -> int:
+        with self.in_use():
+            return self.device.spills(variant) if isinstance(self.device, TellsSpills) else 0
 
     def first_that_builds(self, choices: Mapping[Variant, T]) -> T:
         """A group that needs too many registers fails only as it is built."""

@@ -1,9 +1,9 @@
-"""What a Device may provide beyond `device.py`, to spare the host. Each is found by its method's name."""
+"""What a Device may provide beyond `device.py`. Each is found by its method's name."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
-from edgeattn.gpu.device import Buffer, Command, Dispatch, Recording, Transfer
+from edgeattn.gpu.device import Buffer, Command, Dispatch, Recording, Transfer, Variant
 
 IN_FLIGHT = 3
 """Submits that are queued at once. More would keep the device no busier, and an interrupt waiting longer."""
@@ -33,6 +33,14 @@ class Rebinds(Protocol):
 
     def rebind(self, moved: Mapping[Buffer, Buffer]) -> None:
         """From now on, its dispatches get these values in place of the keys, which are freed already."""
+
+
+@runtime_checkable
+class TellsSpills(Protocol):
+    """For a Device. Without it, the tuner goes by time alone."""
+
+    def spills(self, variant: Variant) -> int:
+        """More than 0 if the compiler says that the kernel keeps variables in memory."""
 
 
 def rebound(commands: Sequence[Command], moved: Mapping[Buffer, Buffer]) -> list[tuple[int, Dispatch]]:

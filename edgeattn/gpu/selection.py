@@ -1,10 +1,9 @@
-"""Which kernels a device gets: the best that fit it and have passed its self-test, tuned if that will pay."""
+"""Which kernels a device gets: the best that fit it and have passed its self-test, or those tuned for it."""
 
 import functools
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from edgeattn.errors import Unsupported
@@ -14,13 +13,14 @@ from edgeattn.gpu.device import Description, Feature, Variant, load_driver
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.model import recurrent_tiling
 from edgeattn.gpu.model import tiling as model_tiling
-from edgeattn.gpu.tiling import ROLES, Shape, Tiling, tilings, useful
+from edgeattn.gpu.tiling import ROLES, Role, Shape, Tiling, tilings, useful
+from edgeattn.gpu.tuning import Search, Tuner, tuning_setting
 from edgeattn.op import KV, checks
 from edgeattn.plugin import disk_cache
 
 _log = logging.getLogger("edgeattn")
 
-_TUNE_FROM_LAYERS = 8  # a model repays the search, and one call of the op does not
+_MODEL_LAYERS = 8  # a model repays a self-test on its own shape, and one call of the op does not
 
 
 class Way(NamedTuple):
@@ -33,15 +33,15 @@ class Selector:
     def __init__(self, driver: str, index: int, description: Description) -> None:
         self._where = (driver, index)
         self._description = description
-        self._problems: dict[tuple[KV, Way], str | None] = {}
+        self._problems: dict[tuple[Shape, Way], str | None] = {}
         self._warned: set[str] = set()
-        self._tuned = functools.cache(self._tune)
+        self.tuner = Tuner(self._where, description.name, lambda: (driver, description, _sources(driver)))
 
     def verdict(self) -> str:
         """For the default cache type; the others are tested on first use. Raises Unsupported if all fails."""
         failures: list[str] = []
         for way in self._ways(_sample("int8")):
-            if (problem := self._problem("int8", way)) is None:
+            if (problem := self._problem(_sample("int8"), way)) is None:
                 return "; ".join([f"passed ({way.name})", *failures])
             failures.append(f"{way.name} failed: {problem}")
         raise Unsupported(f"it failed the self-test: {'; '.join(failures)}")
@@ -50,14 +50,9 @@ class Selector:
         failures = []
         for way in self._ways(shape):
             try:
-                if problem := self._problem(shape.kv, way):
+                if problem := self._problem_of(layers, shape, way):
                     raise Unsupported(problem)
-                tuned = way.features is not None and tunes(layers) and self._tuned(shape, way)
-                kernels = (
-                    AttentionKernels(gpu, shape, tuned)
-                    if tuned
-                    else first_that_builds(gpu, shape, way.features)
-                )
+                kernels = self._built(gpu, shape, way)
             except Unsupported as error:
                 failures.append(f"{way.name} failed: {error}")
                 continue
@@ -68,6 +63,29 @@ class Selector:
         raise Unsupported(
             f"{self._description.name} has no {shape.kv} kernels that work: {'; '.join(failures)}"
         )
+
+    def searches(self, layers: int, shape: Shape) -> list[Search[Tiling]]:
+        """The one that `kernels` will go by, so that a model can have it made along with its matmuls'."""
+        way = next((each for each in self._ways(shape) if not self._problem_of(layers, shape, each)), None)
+        return [] if way is None or way.features is None else [self._search(shape, way.features)]
+
+    def _built(self, gpu: Gpu, shape: Shape, way: Way) -> AttentionKernels:
+        if way.features is not None:
+            self.tuner.tune([search := self._search(shape, way.features)])
+            if search.best != search.defaults:
+                return AttentionKernels(gpu, shape, search.best)
+        return first_that_builds(gpu, shape, way.features)
+
+    def _search(self, shape: Shape, features: tuple[Feature, ...]) -> Search[Tiling]:
+        """A driver may only emulate a feature, so each is tried alone, and so is none."""
+        alone = [(each,) for each in self._description.features if features]
+
+        def families(role: Role) -> list[tuple[Tiling, ...]]:
+            found = (tuple(tilings(shape, role, self._description, each)) for each in (features, *alone, ()))
+            return list(dict.fromkeys(filter(None, found)))
+
+        every = {role: families(role) for role in ROLES}
+        return Search("jobs:tiling_wins", shape, {role: every[role][0][0] for role in ROLES}, every)
 
     def _ways(self, shape: Shape) -> list[Way]:
         """The best first."""
@@ -85,40 +103,29 @@ class Selector:
             if all(any(tilings(shape, role, self._description, features)) for role in ROLES):
                 yield Way(f"fused with {' and '.join(features)}" if features else "fused", features)
 
-    def _problem(self, kv: KV, way: Way) -> str | None:
-        if (kv, way) not in self._problems:
+    def _problem_of(self, layers: int, shape: Shape, way: Way) -> str | None:
+        problem = self._problem(_sample(shape.kv), way)
+        if problem is None and (layers >= _MODEL_LAYERS or tuning_setting() == "1"):
+            return self._problem(shape, way)
+        return problem
+
+    def _problem(self, shape: Shape, way: Way) -> str | None:
+        if (shape, way) not in self._problems:
             try:
-                self._problems[kv, way] = self.in_child(
-                    "verdicts", "jobs:self_test", kv, _sample(kv), way.features
+                self._problems[shape, way] = self.in_child(
+                    "verdicts", "jobs:self_test", shape.kv, shape, way.features
                 )
             except disk_cache.NotNow as error:
                 return str(error)
             except Unsupported as error:
-                self._problems[kv, way] = str(error)
-        return self._problems[kv, way]
-
-    def _tune(self, shape: Shape, way: Way) -> dict[Any, Tiling] | None:
-        """Raises Unsupported if this way fails on this shape, though it passed on the sample."""
-        try:
-            found = self.in_child("tunings", "jobs:tune", shape.kv, shape, way.features)
-        except Unsupported as error:
-            # The search starts from the untuned kernels, which may be what crashed or was wrong.
-            with suppress(disk_cache.NotNow):
-                self.in_child("verdicts", "jobs:self_test", shape.kv, shape, way.features)
-            _log.info("%s stays untuned: %s", self._description.name, error)
-            return None
-        return {role: Tiling._make([*sizes, tuple(features)]) for role, (*sizes, features) in found.items()}
+                self._problems[shape, way] = str(error)
+        return self._problems[shape, way]
 
     def in_child(self, kind: str, job: str, what: str, *arguments: object) -> Any:
-        """The remembered result of a job, which is "module:function" within this package."""
+        """The remembered result of a self-test, which is "module:function" within this package."""
 
         def run() -> Any:
-            _log.info(
-                "%s of %s on %s, once",
-                "self-test" if kind == "verdicts" else "tuning",
-                what,
-                self._description.name,
-            )
+            _log.info("self-test of %s on %s, once", what, self._description.name)
             return child.call(f"edgeattn.gpu.{job}", *self._where, *arguments)
 
         driver = self._where[0]
@@ -137,17 +144,9 @@ def _sample(kv: KV) -> Shape:
     return Shape(kv, 64, 3, 42, 22)
 
 
-def tunes(layers: int) -> bool:
-    wanted = _setting("EDGEATTN_GPU_TUNE", "0", "1")
-    return layers >= _TUNE_FROM_LAYERS if wanted == "auto" else wanted == "1"
-
-
 def wanted_kernels() -> str:
-    return _setting("EDGEATTN_GPU_KERNELS", "fused", "baseline", "staged")
-
-
-def _setting(name: str, *choices: str) -> str:
-    return checks.one_of(name, os.environ.get(name) or "auto", ("auto", *choices))
+    given = os.environ.get("EDGEATTN_GPU_KERNELS") or "auto"
+    return checks.one_of("EDGEATTN_GPU_KERNELS", given, ("auto", "fused", "baseline", "staged"))
 
 
 @functools.cache

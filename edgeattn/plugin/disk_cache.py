@@ -6,6 +6,7 @@ SHA-256 of FORMAT, key and content, and then the content.
 
 import hashlib
 import json
+import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -62,6 +63,10 @@ def remembered(kind: str, key: str, find: Callable[[], Any]) -> Any:
     if "refusal" in entry:
         raise Unsupported(entry["refusal"])
     return entry["value"]
+
+
+def forget(kind: str) -> None:
+    shutil.rmtree(_path(kind, ""), ignore_errors=True)
 
 
 def _path(kind: str, key: str) -> Path:

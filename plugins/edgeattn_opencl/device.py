@@ -72,6 +72,14 @@ class OpenClDevice:
             )
         return OpenClKernel(variant, program, handle, defined["THREADS"], self.gives_binaries)
 
+    def spills(self, variant: Variant) -> int:
+        """The bytes of a thread's private memory. On a CPU that is the stack, which every kernel has."""
+        if self.description.software:
+            return 0
+        handle, wanted = self.build(variant, None).handle, cl.kernel_work_group_info.PRIVATE_MEM_SIZE
+        with checked("asking about a kernel"):
+            return cast(int, handle.get_work_group_info(wanted, self._device))
+
     def record(self, commands: Sequence[Command], *, timed: bool) -> "OpenClRecording":
         return OpenClRecording(self._timed_queue if timed else self._queue, commands, timed)
 

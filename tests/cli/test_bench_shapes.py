@@ -1,6 +1,7 @@
 """`edgeattn bench SHAPE`: models with random weights, and the report on a device."""
 
 import json
+import os
 import subprocess
 import sys
 from contextlib import closing
@@ -20,6 +21,7 @@ from edgeattn.bench.random_weights import RandomWeights
 from edgeattn.bench.run import Workload
 from edgeattn.bench.shapes import SHAPES
 from edgeattn.decode.decoder import Decoder
+from edgeattn.errors import Unsupported
 from edgeattn.graph import fuse_decoder
 from edgeattn.plugin.registry import registry
 from edgeattn.program import ops
@@ -90,6 +92,7 @@ def test_a_gpu_s_profile_has_its_limits(api, tmp_path):
     found = profile(random_model(TINY, "int4", tmp_path), Workload(9, 2), backend=api, kv="int8", threads=1)
     dots = {"integer_dot", "mixed_dot"} & set(backend.gpu(0).description.features)
     assert found.peak.keys() == {"float32", *dots} and min(found.peak.values()) > 0 < found.bandwidth
+    assert any(each.startswith("matmul BITS=4") for each in found.spills)
 
 
 def test_the_report_has_the_device_its_checks_its_speeds_and_its_kernels(tmp_path, monkeypatch):
@@ -124,11 +127,27 @@ def test_the_help_names_every_shape():
     assert all(name in words for name in SHAPES)
 
 
-def test_it_needs_only_a_phone_s_packages():
-    script = """
-import sys
-sys.modules.update(dict.fromkeys(["onnx", "onnxruntime", "safetensors", "huggingface_hub", "ml_dtypes"]))
-from edgeattn.bench import survey
-import edgeattn.testing
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
+@pytest.mark.slow
+def test_it_needs_only_a_phone_s_packages(tmp_path):
+    lacking = ["onnx", "onnxruntime", "safetensors", "huggingface_hub", "ml_dtypes", "llguidance", "pyopencl"]
+    for name in lacking:  # so that they are missing in the measuring processes too
+        (tmp_path / f"{name}.py").write_text(
+            "raise ModuleNotFoundError(f'No module named {__name__}', name=__name__)"
+        )
+    command = [
+        sys.executable,
+        "-m",
+        "edgeattn",
+        "bench",
+        "smollm2-135m",
+        *QUICK,
+        "--report",
+        tmp_path / "report",
+    ]
+    subprocess.run([*map(str, command)], check=True, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert json.loads((tmp_path / "report").read_text())["checks"]["cpu"]["outcomes"]["passed"] > 0
+
+
+def test_a_backend_that_cannot_run_a_shape_whole_says_why(tmp_path):
+    with pytest.raises(Unsupported, match="backend reference provides only attention"):
+        Decoder(random_model(TINY, "int4", tmp_path), backend="reference")

@@ -1,19 +1,16 @@
-"""Kernel binaries, verdicts and tunings on disk: used when whole, and never needed."""
+"""Kernel binaries and verdicts on disk: used when whole, and never needed."""
 
 import os
 import time
 
-import numpy as np
 import platformdirs
 import pytest
 
 import edgeattn
 import gpus
-from edgeattn.gpu import child, jobs
 from edgeattn.gpu.device import load_driver
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.tiling import Shape, variant
-from edgeattn.gpu.trial import Trial
 from edgeattn.plugin import disk_cache
 
 SHAPE = Shape("int8", 64, 3, 32, 32)
@@ -90,40 +87,6 @@ def test_a_refusal_is_kept_for_a_day_and_bad_luck_not_at_all(new_cache_folder, m
     tomorrow = time.time() + 25 * 3600
     monkeypatch.setattr(time, "time", lambda: tomorrow)
     assert disk_cache.remembered("verdicts", "Unsupported", lambda: 1) == 1
-
-
-def test_tuning_takes_the_fastest_tiling_that_is_right(monkeypatch):
-    def check(trial):
-        if trial._kernels["decode"].threads == 256:
-            raise edgeattn.Unsupported("wrong")
-
-    def seconds(trial, role):
-        tiling = trial._kernels[role]
-        return (tiling.threads if role == "prefill" else 1 / tiling.threads) + len(tiling.features)
-
-    gpus.need("vulkan")
-    monkeypatch.setattr(jobs, "AttentionKernels", lambda gpu, shape, tiled: tiled)
-    monkeypatch.setattr(Trial, "check", check)
-    monkeypatch.setattr(Trial, "seconds", seconds)
-    best = jobs.tune("drivers:small_vulkan", 0, SHAPE, ["integer_dot"])
-    assert (best["decode"].threads, best["decode"].features) == (128, ())
-    assert (best["prefill"].threads, best["prefill"].features) == (64, ())
-
-
-@pytest.mark.slow
-def test_a_tuning_is_searched_once_and_gives_right_results(monkeypatch):
-    def result(name):
-        with edgeattn.CacheManager(layers=1, kv_heads=2, head_dim=32, backend=name) as manager:
-            cache = manager.new()
-            return np.concatenate([gpus.step(manager, cache, tokens) for tokens in (70, 1)])
-
-    jobs_run, call = [], child.call
-    monkeypatch.setenv("EDGEATTN_GPU_TUNE", "1")
-    monkeypatch.setattr(child, "call", lambda job, *rest: jobs_run.append(job) or call(job, *rest))
-    first, second = (result(gpus.register(monkeypatch, "vulkan").name) for _ in range(2))
-    assert jobs_run.count("edgeattn.gpu.jobs:tune") == 1
-    np.testing.assert_array_equal(first, second)
-    np.testing.assert_allclose(first, result("reference"), atol=0.05)
 
 
 def test_opencl_needs_no_home_folder_but_its_driver_s(tmp_path):

@@ -72,12 +72,11 @@ def test_a_verdict_is_found_once(driver, monkeypatch):
     assert gpus.register(monkeypatch, driver).probe() == first
 
 
-def test_a_child_that_hangs_or_is_killed_is_an_error(monkeypatch):
+def test_a_child_that_hangs_or_is_killed_is_an_error():
     with pytest.raises(NotNow, match="SIGKILL"):
         child.call("signal:raise_signal", 9)
-    monkeypatch.setattr(child, "TIMEOUT_SECONDS", 0.5)
     with pytest.raises(edgeattn.Unsupported, match="did not answer"):
-        child.call("time:sleep", 60)
+        child.call("time:sleep", 60, seconds=0.5)
 
 
 def test_a_kernel_that_does_not_build_has_the_compiler_s_log(monkeypatch):

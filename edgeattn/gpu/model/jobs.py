@@ -1,14 +1,15 @@
 """What runs in a child process for a program's kernels: their self-test, and tuning."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from edgeattn.gpu.device import load_driver
 from edgeattn.gpu.gpu import Gpu
-from edgeattn.gpu.jobs import search
 from edgeattn.gpu.model.tiling import Arithmetic, MatMulKind, Tile, tiles
 from edgeattn.gpu.model.trial import ProgramTrial
 from edgeattn.gpu.tiling import ROLES, Role
+from edgeattn.gpu.tuning import wins
 
 
 def test_matmuls(
@@ -26,24 +27,9 @@ def test_matmuls(
     return found
 
 
-def tune_matmuls(
-    driver: str, index: int, fields: Sequence[Any], untuned: dict[Role, list[Any]], failed: list[Arithmetic]
-) -> dict[Role, Tile]:
-    """Tries each arithmetic that has not `failed`, and then the other tiles of the fastest."""
+def tile_wins(
+    driver: str, index: int, fields: Sequence[Any], best: dict[Role, list[Any]], role: Role, rival: list[Any]
+) -> bool:
     gpu, kind = Gpu(load_driver(driver), index), MatMulKind(*fields)
-    best = {role: Tile(*sizes) for role, sizes in untuned.items()}
-
-    def seconds(role: Role, tile: Tile) -> float:
-        trial = ProgramTrial(gpu, kind, best | {role: tile})
-        trial.check()
-        return trial.seconds(role)
-
-    def rivals(role: Role) -> Iterator[Tile]:
-        families: dict[Arithmetic, list[Tile]] = {}
-        for tile in tiles(kind, role, gpu.description):
-            families.setdefault(tile.arithmetic, []).append(tile)
-        left_out = {*failed, best[role].arithmetic}
-        yield from (family[0] for arithmetic, family in families.items() if arithmetic not in left_out)
-        yield from families[best[role].arithmetic][1:]
-
-    return search(best, rivals, seconds)
+    held, tile = {each: Tile(*best[each]) for each in best}, Tile(*rival)
+    return wins(gpu, tile.variant(kind, gpu.description), partial(ProgramTrial, gpu, kind), held, role, tile)
