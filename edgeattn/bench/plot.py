@@ -14,8 +14,6 @@ def require_plottable(path: Path) -> None:
     """For before the measuring, which takes minutes."""
     if path.suffix.lower() not in FORMATS:
         raise BadInput(f"{path} is no picture's name: end it in {', '.join(FORMATS)}")
-    if path.is_dir() or not path.parent.is_dir():
-        raise BadInput(f"cannot write {path}: name a file in a folder that exists")
     try:
         import matplotlib  # noqa: F401
     except ImportError:

@@ -3,6 +3,7 @@ from __future__ import annotations
 import json
 from contextlib import nullcontext
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -10,6 +11,7 @@ import click
 from edgeattn.cli import FAILED, _options
 from edgeattn.cli._output import note, say, say_json, say_table
 from edgeattn.cli._progress import ProgressBar
+from edgeattn.errors import BadInput
 
 if TYPE_CHECKING:
     from edgeattn.bench.profile import Profile
@@ -62,13 +64,16 @@ def command(model: str, picture: str | None, report: str | None, as_json: bool, 
     """
     from edgeattn.bench.plot import plot, require_plottable
     from edgeattn.bench.survey import PLAIN, survey
-    from edgeattn.files import as_path, writing_file
+    from edgeattn.files import writing_file
 
-    if path := picture is not None and as_path(picture):
+    if path := picture is not None and _output_path(picture):
         require_plottable(path)
     settings["profiled"] |= report is not None
     # The report is opened first, so that a path that cannot be written wastes no measuring.
-    with nullcontext() if report is None else writing_file(as_path(report)) as stream, ProgressBar() as bar:
+    with (
+        nullcontext() if report is None else writing_file(_output_path(report)) as stream,
+        ProgressBar() as bar,
+    ):
         found = survey(model, checked=report is not None, progress=bar, **settings)
         if stream:
             stream.write(json.dumps(_as_json(found), indent=1).encode())
@@ -83,6 +88,15 @@ def command(model: str, picture: str | None, report: str | None, as_json: bool, 
         plot(found.results, f"{model}, {found.threads} threads", path)
     if any(each.contender != PLAIN for each in failed) or any(x.failures for x in found.checks.values()):
         raise click.exceptions.Exit(FAILED)
+
+
+def _output_path(given: str) -> Path:
+    from edgeattn.files import as_path
+
+    path = as_path(given)
+    if path.is_dir() or not path.parent.is_dir():
+        raise BadInput(f"cannot write {path}: name a file in a folder that exists")
+    return path
 
 
 def _as_json(found: Survey) -> dict[str, Any]:

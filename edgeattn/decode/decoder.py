@@ -10,11 +10,12 @@ from edgeattn.cache import KVCache, RuntimeManager
 from edgeattn.cache.budget import checked_allocator
 from edgeattn.decode.executor import Chunk, Executor
 from edgeattn.decode.program_executor import ProgramExecutor
-from edgeattn.errors import BadInput, memory_errors
+from edgeattn.errors import BadInput, Unsupported, memory_errors
 from edgeattn.op import Array, checks
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import Allocator
-from edgeattn.plugin.compiled import choose_for, require_smoothing, whole_model
+from edgeattn.plugin.choice import choose
+from edgeattn.plugin.compiled import require_smoothing, whole_model
 from edgeattn.plugin.compiling import compiles_for_gpu
 from edgeattn.plugin.mapping import trim_heap
 from edgeattn.program.fused import Fused
@@ -61,7 +62,7 @@ class Decoder:
         attentions = _attentions(manifest, generation)
         layers = [each for each in attentions if not each.shared]
         specs = [each.spec(checks.kv_type(kv)) for each in attentions]
-        choice = choose_for(fused, backend, threads, specs)
+        choice = choose(backend, threads, specs)
         stored = zip(attentions, stored_factors(manifest, specs), strict=True)
         factors = [own for each, own in stored if not each.shared]
         self.manager = RuntimeManager(
@@ -95,6 +96,8 @@ class Decoder:
             found = whole_model(fused, choice, compiled)
             self.executor: Executor
             if isinstance(found, str):
+                if not fused.graph:
+                    raise Unsupported(f"this model has no graph for onnxruntime, and {found}")
                 from edgeattn.decode.graph_executor import GraphExecutor
 
                 threads = choice.target.threads

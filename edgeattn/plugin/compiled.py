@@ -3,7 +3,7 @@
 import logging
 import os
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar, cast
 from edgeattn.errors import BadInput, Unsupported
 from edgeattn.op import Array, AttentionSpec, Rotation, checks
 from edgeattn.plugin import Allocator, Pool, StepPlan, smoothing
-from edgeattn.plugin.choice import Choice, choose
+from edgeattn.plugin.choice import Choice
 from edgeattn.plugin.compiling import Attending, Compiles, RecurrentExecutable, compiles_for_gpu
 from edgeattn.plugin.states import KeepsStates, Recurring
 from edgeattn.program.fused import Fused
@@ -53,19 +53,6 @@ class AttentionGroup(NamedTuple):
 def gpus_get_models() -> bool:
     given = os.environ.get("EDGEATTN_GPU_OFFLOAD") or "model"
     return checks.one_of("EDGEATTN_GPU_OFFLOAD", given, ("model", "attention")) == "model"
-
-
-def choose_for(
-    fused: Fused,
-    backend: str,
-    threads: int | None,
-    specs: Sequence[AttentionSpec],
-    without: Collection[str] = (),
-) -> Choice:
-    """A GPU that would get only the attention must beat the CPU at it. One that gets it all need not."""
-    return choose(
-        backend, threads, specs, without=without, race=fused.lowered is None or not gpus_get_models()
-    )
 
 
 def whole_model(fused: Fused, choice: Choice, compile_it: Callable[[], T]) -> T | str:

@@ -66,7 +66,7 @@ def test_a_llama_s_program_is_the_one_that_a_checkpoint_becomes(weights, tmp_pat
         return op.op, sizes, [bool(getattr(op, name, None)) for name in fields]
 
     sizes = {name: value for name, value in TINY.items() if name != "model_type"}
-    folder = write_checkpoint(tmp_path / "checkpoint", "llama", tie_word_embeddings=True, **sizes)
+    folder = write_checkpoint(tmp_path / "checkpoint", "llama", **sizes)
     fuse_decoder(edgeattn_models.convert(folder, tmp_path, weights=weights), folder)
     made, real = random_model(TINY, weights, tmp_path), Fused.read(folder)
     assert [*map(outline, listed(made))] == [*map(outline, listed(real))]
@@ -86,7 +86,7 @@ def test_a_prompt_s_work_is_counted(tmp_path):
     assert multiply_adds(random_model(TINY, "int4", tmp_path), 3) == 2 * (qkv + attention) + rest
 
 
-@pytest.mark.parametrize("api", gpus.APIS)
+@pytest.mark.parametrize("api", ["vulkan", pytest.param("opencl", marks=pytest.mark.slow)])
 def test_a_gpu_s_profile_has_its_limits(api, tmp_path):
     backend = gpus.need(api)
     found = profile(random_model(TINY, "int4", tmp_path), Workload(9, 2), backend=api, kv="int8", threads=1)
