@@ -112,16 +112,14 @@ class Selector:
     def _problem(self, shape: Shape, way: Way) -> str | None:
         if (shape, way) not in self._problems:
             try:
-                self._problems[shape, way] = self.in_child(
-                    "verdicts", "jobs:self_test", shape.kv, shape, way.features
-                )
+                self._problems[shape, way] = self.in_child("jobs:self_test", shape.kv, shape, way.features)
             except disk_cache.NotNow as error:
                 return str(error)
             except Unsupported as error:
                 self._problems[shape, way] = str(error)
         return self._problems[shape, way]
 
-    def in_child(self, kind: str, job: str, what: str, *arguments: object) -> Any:
+    def in_child(self, job: str, what: str, *arguments: object) -> Any:
         """The remembered result of a self-test, which is "module:function" within this package."""
 
         def run() -> Any:
@@ -130,7 +128,7 @@ class Selector:
 
         driver = self._where[0]
         return disk_cache.remembered(
-            kind, disk_cache.digest(driver, self._description, _sources(driver), job, arguments), run
+            "verdicts", disk_cache.digest(driver, self._description, _sources(driver), job, arguments), run
         )
 
 

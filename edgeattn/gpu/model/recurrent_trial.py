@@ -41,9 +41,7 @@ def require_passed(selector: Selector, program: Program) -> None:
     key_dims = sorted({op.key_dim for op in ops if isinstance(op, DeltaRule)})
     if taps or key_dims:
         try:
-            selector.in_child(
-                "verdicts", "model.recurrent_trial:self_test", "recurrent layers", taps, key_dims
-            )
+            selector.in_child("model.recurrent_trial:self_test", "recurrent layers", taps, key_dims)
         except Unsupported as error:
             raise Unsupported(f"the device failed the self-test of recurrent layers: {error}") from error
 

@@ -53,7 +53,7 @@ def _search(gpu: Gpu, selector: Selector, kind: MatMulKind) -> Search[Tile]:
         """The tiles, or None if `prefill` has to give way."""
         chosen = {"decode": decode, "prefill": prefill}
         try:
-            return selector.in_child("verdicts", "model.jobs:test_matmuls", str(kind), kind, chosen)
+            return selector.in_child("model.jobs:test_matmuls", str(kind), kind, chosen)
         except Unsupported as error:
             if prefill == "float32":
                 raise Unsupported(f"{name} failed the self-test of {kind}: {error}") from error
