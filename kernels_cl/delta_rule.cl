@@ -25,6 +25,7 @@ CONSTANT(2, QUADS)
 CONSTANT(3, TILE)  // tokens whose queries and keys are in local memory at once
 DERIVED(COLUMNS, THREADS / SPLITS)
 DERIVED(KEY_QUADS, SPLITS * QUADS)
+#define KEY(i) ((i) / 4 * 4 * SPLITS + (i) % 4)  // of a thread's number i, counted from its first
 
 // Mirrors edgeattn.gpu.model.recurrent.
 STRUCT(Args) {
@@ -93,16 +94,17 @@ INLINE void stage(BOUND int first, int count) {
 KERNEL {
     READ_SPAN(span, args.spans_at + 4 * GROUP(2));
     int head = GROUP(1), split = THREAD / COLUMNS, lane = THREAD % COLUMNS, wanted = GROUP(0) * COLUMNS + lane;
-    // A thread past the last column still meets the barriers. It has no keys, and writes nothing.
-    int column = min(wanted, args.value_dim - 1), live_keys = wanted < args.value_dim ? args.key_dim : 0;
-    int state_at = head * args.key_dim * args.value_dim + column;
+    // A thread past the last column still meets the barriers, and writes nothing.
+    bool live = wanted < args.value_dim;
+    int column = min(wanted, args.value_dim - 1), own_keys = args.key_dim - 4 * split;
+    int state_at = (head * args.key_dim + 4 * split) * args.value_dim + column;
 
+    // Past the last key, the state repeats that one's row. There it meets only zeros.
     float state[4 * QUADS];
-    UNROLL for (int i = 0; i < 4 * QUADS; i++) {
-        int key = (i / 4 * SPLITS + split) * 4 + i % 4;
-        state[i] = 0.0f;
-        if (span.source >= 0 && key < live_keys)
-            state[i] = states[span.source * args.slot_floats + state_at + key * args.value_dim];
+    UNROLL for (int i = 0; i < 4 * QUADS; i++) state[i] = 0.0f;
+    if (span.source >= 0) {
+        int at = span.source * args.slot_floats + state_at;
+        UNROLL for (int i = 0; i < 4 * QUADS; i++) state[i] = states[at + min(KEY(i), own_keys - 1) * args.value_dim];
     }
 
     for (int first = span.first; first < span.first + span.rows; first += TILE) {
@@ -124,7 +126,7 @@ KERNEL {
 
             float4 by = factors[2 * token];
             float change = by.y * (v - by.z * sum.x);
-            if (split == 0 && live_keys != 0)
+            if (split == 0 && live)
                 y[((first + token) * args.value_heads + head) * args.value_dim + column] =
                     factors[2 * token + 1].x * sum.y + factors[2 * token + 1].y * change;
             UNROLL for (int i = 0; i < QUADS; i++) {
@@ -134,8 +136,8 @@ KERNEL {
         }
     }
 
-    UNROLL for (int i = 0; i < 4 * QUADS; i++) {
-        int key = (i / 4 * SPLITS + split) * 4 + i % 4;
-        if (key < live_keys) states[span.target * args.slot_floats + state_at + key * args.value_dim] = state[i];
-    }
+    SYNC_ALL();  // the target may be the source, of which several threads have read the last row and column
+    int at = span.target * args.slot_floats + state_at;
+    UNROLL for (int i = 0; i < 4 * QUADS; i++)
+        if (live && KEY(i) < own_keys) states[at + KEY(i) * args.value_dim] = state[i];
 }

@@ -9,12 +9,15 @@ from typing import NamedTuple, get_args
 
 from edgeattn.gpu import tiling
 from edgeattn.gpu.device import Description, Feature, Variant
+from edgeattn.gpu.model import recurrent_tiling
 from edgeattn.gpu.model import tiling as model_tiling
 from edgeattn.gpu.selection import every_variant
 from edgeattn.op import KV_TYPES
 
 # The query heads to a key head, and a head's size. The last two are Gemma's.
 HEADS = (*itertools.product(range(1, 9), (64, 128)), (4, 256), (8, 512))
+TAPS = (3, 4, 16)  # LFM2, Qwen3.5, and the most that a program may have
+STATE_KEYS = (16, 32, 64, 128, 256)  # every build of the delta rule. Qwen3.5 has 128
 
 
 class Build(NamedTuple):
@@ -51,7 +54,14 @@ def matmuls(device: Description) -> Iterator[Build]:
                 yield Build(f"matmul {role} {name}", variant, not place, True, most if counted else None)
 
 
-SOURCES = (attention, matmuls)
+def recurrent(device: Description) -> Iterator[Build]:
+    for taps in TAPS:
+        yield Build(f"convolve {taps} taps", recurrent_tiling.convolve(taps, device))
+    for size in STATE_KEYS:
+        yield Build(f"delta_rule keys of {size}", recurrent_tiling.delta_rule(size, device))
+
+
+SOURCES = (attention, matmuls, recurrent)
 
 
 def builds(device: Description) -> list[Build]:
