@@ -110,6 +110,27 @@ class RuntimeManager(CacheManager):
         where = self._state.layer(layer)
         return self._state.groups[where.group].pool, where.number
 
+    @property
+    def keeps_states(self) -> bool:
+        return bool(self._state.slots.shapes)
+
+    def can_truncate(self, cache: KVCache, length: int) -> bool:
+        sequence = self._state.sequence(cache._key)
+        if self.keeps_states:
+            return length in (0, sequence.length)
+        both = zip(self._state.groups, sequence.tables, strict=True)
+        return not length or all(table.first <= group.first_needed(length) for group, table in both)
+
+    @property
+    def snapshot_nbytes(self) -> int:
+        """The most that a fork holds on to as its source goes on: its states, and its sliding windows."""
+        state = self._state
+        return state.slots.pool.slot_nbytes + sum(
+            (ceil_div(group.window, state.page_size) + 1) * group.pool.page_nbytes
+            for group in state.groups
+            if group.window
+        )
+
     def nbytes_for(self, tokens: int) -> int:
         """The least that the pages and states of one sequence take, in the step that gives it this length."""
         layout = self._state.groups[0].layout

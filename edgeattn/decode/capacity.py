@@ -9,7 +9,7 @@ from typing import Protocol, runtime_checkable
 from edgeattn.decode import slide
 from edgeattn.decode.decoder import Decoder
 from edgeattn.decode.prefix_cache import CachedSequence
-from edgeattn.errors import BadInput, OutOfMemory, OverBudget
+from edgeattn.errors import ContextFull, OutOfMemory, OverBudget
 from edgeattn.op import Array
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin.memory import format_bytes
@@ -72,7 +72,7 @@ class Capacity:
         if self.slides:
             return
         if self.context is not None and tokens > self.context:
-            raise BadInput(
+            raise ContextFull(
                 f"{tokens} tokens are beyond the model's context of {self.context}: shorten the prompt"
                 + ", or set on_full to slide" * slide.keeps_most(tokens, self.tokens),
                 about="on_full",

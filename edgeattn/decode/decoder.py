@@ -1,6 +1,6 @@
 """Tokens in, logits out: a fused decoder and the cache that feeds it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from edgeattn.cache import KVCache, RuntimeManager
 from edgeattn.cache.budget import checked_allocator
 from edgeattn.decode.executor import Chunk, Executor
 from edgeattn.decode.program_executor import ProgramExecutor
-from edgeattn.errors import BadInput, Unsupported, memory_errors
+from edgeattn.errors import BadInput, ContextFull, Unsupported, memory_errors
 from edgeattn.op import Array, checks
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import Allocator
@@ -120,12 +120,11 @@ class Decoder:
         *,
         lengths: Sequence[int] | None = None,
         all_logits: bool = False,
-        progress: Callable[[int, int], None] | None = None,
     ) -> Array:
         """Add each sequence's tokens to its cache, all or nothing.
 
         Returns float32 (sequences, vocab), the logits after each sequence's last token, or with `all_logits`
-        (tokens, vocab). `progress(done, total)` counts tokens, and is called after each slice.
+        (tokens, vocab).
 
         A caller that cuts prompts itself gives `lengths`: each sequence's once its whole prompt is in.
         That chooses its side of `rope_switch`, and a sequence that is not whole yet gets no row of its own.
@@ -137,20 +136,18 @@ class Decoder:
         alone = len(chunks) == 1
         if not alone and len({id(each.cache) for each in chunks}) < len(chunks):
             raise BadInput("a cache can be in a batch only once: join its tokens, or fork it")
-        if 0 < total <= self.prefill_size and progress is None and (alone or self.executor.mixes_sequences):
+        if 0 < total <= self.prefill_size and (alone or self.executor.mixes_sequences):
             return self._step(chunks, all_logits)
 
         with memory_errors():
             count = total if all_logits else sum(each.is_last for each in chunks)
             logits = np.empty((count, self.vocab_size), np.float32)
             with self.manager.atomically([each.cache for each in chunks]) if chunks else nullcontext():
-                done = filled = 0
+                filled = 0
                 for some in self._slices(chunks):
                     rows = self._step(some, all_logits)
                     logits[filled : filled + len(rows)] = rows
-                    done, filled = done + sum(len(each.tokens) for each in some), filled + len(rows)
-                    if progress is not None:
-                        progress(done, total)
+                    filled += len(rows)
             return logits
 
     def close(self) -> None:
@@ -171,7 +168,7 @@ class Decoder:
             if not 0 <= token < self.vocab_size:
                 raise BadInput(f"token id {token} is outside the model's vocabulary of {self.vocab_size}")
         if (end := len(cache) + len(ids)) > (self.context_length or MAX_TOKENS):
-            raise BadInput(
+            raise ContextFull(
                 f"the context is full at {self.context_length} tokens: it holds {len(cache)}, and {len(ids)} "
                 "more do not fit. Shorten the text or start again"
             )

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgeattn.cache import CacheManager, KVCache
+from edgeattn.cache import KVCache, RuntimeManager
 from edgeattn.decode.capacity import Capacity
 from edgeattn.decode.prefix_cache import WORTH_SHARING, PrefixCache, common_prefix
 from edgeattn.decode.request import DecodeRequest, Prefill
+from edgeattn.decode.snapshots import INTERVAL
 from edgeattn.errors import memory_errors
 from edgeattn.op import Array
 
@@ -35,6 +36,7 @@ class PromptChunk:
         """The size that it could use. Where every token's logits are computed, all should be wanted."""
         stops_short = self.request.rows > 1 and self.start < self.first_wanted
         end = self.first_wanted if stops_short else len(self.window)
+        end = min([end, *(each for each in self.prefill.stops if each > self.start)])
         return min(end - self.start, self.prefill.chunk_size)
 
     @property
@@ -64,7 +66,11 @@ class PromptChunk:
 
 
 def plan_chunks(
-    requests: list[DecodeRequest], room: int, prefixes: PrefixCache, capacity: Capacity, manager: CacheManager
+    requests: list[DecodeRequest],
+    room: int,
+    prefixes: PrefixCache,
+    capacity: Capacity,
+    manager: RuntimeManager,
 ) -> list[PromptChunk]:
     """Share `room` tokens among requests, which come oldest first.
 
@@ -74,7 +80,7 @@ def plan_chunks(
     chunks: list[PromptChunk] = []
     for request in requests:
         chunk = _next_chunk(request, prefixes, capacity, manager)
-        if not any(_can_wait_for(chunk, older, prefixes) for older in chunks):
+        if not any(_waits_for(chunk, older, prefixes) for older in chunks):
             chunks.append(chunk)
     if oldest := next((each for each in chunks if each.most > 1), None):
         oldest.size = min(oldest.most, (room + 1) // 2)
@@ -87,20 +93,38 @@ def plan_chunks(
     return [each for each in chunks if each.size]
 
 
+def begin(request: DecodeRequest, prefixes: PrefixCache) -> None:
+    """Before a request's first step, so that it can be undone. Only once: memory may refuse the snapshot."""
+    request.has_begun = True
+    prefixes.snapshot(request.sequence)
+
+
 def _next_chunk(
-    request: DecodeRequest, prefixes: PrefixCache, capacity: Capacity, manager: CacheManager
+    request: DecodeRequest, prefixes: PrefixCache, capacity: Capacity, manager: RuntimeManager
 ) -> PromptChunk:
     sequence, prefill = request.sequence, request.prefill
     position = len(request.tokens) - request.rows + (prefill.rows_done if prefill else 0)
     window, skipped = capacity.window(sequence, request.tokens, position)
     cache = prefixes.align(sequence, window, position - skipped, manager)
+    if not request.has_begun:
+        begin(request, prefixes)
     if prefill is None:
         prefill = request.prefill = Prefill(sequence.limit, reused=skipped + len(cache))
+    if prefixes.most_snapshots:
+        prefill.stops.add((len(cache) // INTERVAL + 1) * INTERVAL)
+        if request.settled - skipped < len(window):
+            prefill.stops.add(request.settled - skipped)
+        if sequence.known - len(cache) >= WORTH_SHARING:  # a third prompt may well part there too
+            prefill.stops.add(sequence.known)
     return PromptChunk(request, prefill, cache, window, len(cache), position - skipped)
 
 
-def _can_wait_for(chunk: PromptChunk, older: PromptChunk, prefixes: PrefixCache) -> bool:
-    """Whether the older one is about to compute tokens whose pages this one could then share."""
+def _waits_for(chunk: PromptChunk, older: PromptChunk, prefixes: PrefixCache) -> bool:
+    """Whether the older one is about to compute tokens whose cache this one could then share."""
     shared = min(common_prefix(chunk.window, older.window), chunk.first_wanted)
     worth_it = shared - max(chunk.start, older.start) >= WORTH_SHARING
-    return worth_it and prefixes.same_angles(len(chunk.window), len(older.window))
+    if not (worth_it and prefixes.same_angles(len(chunk.window), len(older.window))):
+        return False
+    if prefixes.most_snapshots:
+        older.prefill.stops.add(shared)
+    return True

@@ -1,18 +1,19 @@
 """Which tokens each cache holds, so that a prompt that starts like another reuses its pages.
 
 Tokens are the truth, and a cache is only work that has been done on them: any cache can be dropped.
+A cache that cannot be truncated goes back to one of its sequence's snapshots.
 
 Some models, such as Phi-3, turn all of a sequence's keys by other angles once it is longer than their RoPE's
 switch. So a cache serves only sequences that are on the same side of the switch as the one it was made for.
 """
 
 import weakref
-from contextlib import suppress
+from collections.abc import Iterable
 
 import numpy as np
 
-from edgeattn.cache import CacheManager, KVCache
-from edgeattn.errors import BadInput
+from edgeattn.cache import KVCache, RuntimeManager
+from edgeattn.decode import snapshots
 from edgeattn.op import Array
 
 NO_TOKENS: Array = np.empty(0, np.int32)
@@ -30,6 +31,10 @@ class CachedSequence:
 
         Its keys are those of a sequence of this length, however few of them it holds.
         """
+        self.snapshots: list[KVCache] = []
+        """Forks of the cache as it once was, the shortest first. They never step, and may be shared."""
+        self.known = 0
+        """How many first tokens it had in common with any sequence, when it was last aligned."""
         self.head = head
         """How many first tokens a slide should keep."""
         self.limit: int | None = None
@@ -40,16 +45,21 @@ class CachedSequence:
         """Tokens that a slide had taken out of view for its latest logits."""
 
     @property
-    def cached_tokens(self) -> Array:
-        return self.tokens[: len(self.cache)] if self.cache else NO_TOKENS
+    def caches(self) -> list[KVCache]:
+        """The shortest first."""
+        return [*self.snapshots, self.cache] if self.cache else self.snapshots
 
-    def hold(self, cache: KVCache, tokens: Array) -> None:
-        self.cache = None  # an interrupt must not leave one cache with another's tokens
+    @property
+    def cached_tokens(self) -> Array:
+        return self.tokens[: len(caches[-1])] if (caches := self.caches) else NO_TOKENS
+
+    def hold(self, cache: KVCache, tokens: Array, snapshots: Iterable[KVCache] = ()) -> None:
+        self.cache, self.snapshots = None, []  # an interrupt must not leave one cache with another's tokens
         self.tokens = tokens
-        self.cache = cache
+        self.cache, self.snapshots = cache, sorted(snapshots, key=len)
 
     def drop(self) -> None:
-        cache, self.cache = self.cache, None
+        cache, self.cache, self.snapshots = self.cache, None, []
         if cache:
             cache.close()
 
@@ -57,7 +67,9 @@ class CachedSequence:
 class PrefixCache:
     """Knows every live sequence, and keeps the latest finished ones alive."""
 
-    def __init__(self, rope_switch: int | None) -> None:
+    def __init__(self, rope_switch: int | None, most_snapshots: int) -> None:
+        self.most_snapshots = most_snapshots
+        """Of all sequences together."""
         self._all: list[weakref.ref[CachedSequence]] = []
         self._retired: list[CachedSequence] = []
         self._rope_switch = rope_switch
@@ -72,19 +84,41 @@ class PrefixCache:
         switch = self._rope_switch
         return switch is None or (length > switch) == (other > switch)
 
-    def align(self, sequence: CachedSequence, tokens: Array, most: int, manager: CacheManager) -> KVCache:
+    def align(self, sequence: CachedSequence, tokens: Array, most: int, manager: RuntimeManager) -> KVCache:
         """The sequence's cache, with as many as can be had of the first `most` tokens and nothing else."""
+        known = min(self._shared(sequence, tokens), most)
+        lender, (length, origin) = sequence, nearest(sequence, known, manager)
+        kept = {len(each): each for each in sequence.snapshots if len(each) <= length}
+        if most >= (least := length + WORTH_SHARING):
+            for other in self._sequences():
+                if other is not sequence and (shared := min(self._shared(other, tokens), most)) >= least:
+                    known = max(known, shared)
+                    if (found := nearest(other, shared, manager))[0] >= least:
+                        lender, (length, origin), least = other, found, found[0] + 1
+        kept |= {len(each): each for each in lender.snapshots if len(each) <= length}
 
-        def reusable(source: CachedSequence) -> int:
-            return min(self._shared(source, tokens), most)
-
-        cache = _truncated(sequence.cache, reusable(sequence)) or manager.new()
-        if most >= (least := len(cache) + WORTH_SHARING):
-            best = max(self._sequences(), key=lambda each: 0 if each is sequence else reusable(each))
-            if best.cache and best is not sequence and (length := reusable(best)) >= least:
-                cache = _truncated(best.cache.fork(), length) or cache
-        sequence.hold(cache, tokens)
+        cache = manager.new() if origin is None else origin if origin is sequence.cache else origin.fork()
+        if length < len(cache):
+            sequence.snapshots = []  # none may be longer than the cache
+            cache.truncate(length)
+        sequence.hold(cache, tokens, kept.values())
+        sequence.known = known
         return cache
+
+    def snapshot(self, sequence: CachedSequence) -> None:
+        """Let the sequence come back to where its cache is now."""
+        if self.most_snapshots and (forks := _with_snapshot(sequence)):
+            sequence.snapshots = snapshots.without_old_turns(forks, self.most_snapshots)
+            self._thin(sequence)
+
+    def drop_a_snapshot(self, latest: CachedSequence) -> bool:
+        """The least useful of any sequence, if there is one. Those of the last turn of `latest` go last."""
+        sequences = [each for each in self._sequences() if each.snapshots]
+        listed = (snapshots.Listed(each.snapshots, len(each.tokens)) for each in sequences)
+        dropped = snapshots.least_useful(listed, latest.snapshots)
+        for sequence in sequences:
+            sequence.snapshots = [each for each in sequence.snapshots if each is not dropped]
+        return dropped is not None
 
     def retire(self, sequence: CachedSequence) -> None:
         """Its owner is done with it. It stays until its room is needed."""
@@ -96,9 +130,18 @@ class PrefixCache:
             if length - self._shared(sequence, other.tokens) >= WORTH_SHARING and length <= room:
                 retired.append(other)
                 room -= length
+        for other in self._retired:
+            if other not in retired[:_MOST_RETIRED]:
+                other.drop()
         self._retired = retired[:_MOST_RETIRED]
+        if self.most_snapshots:  # its cache takes as much as one, so it counts as one
+            sequence.snapshots, sequence.cache = _with_snapshot(sequence), None
+            self._thin(sequence)
 
-    def drop_retired(self) -> None:
+    def drop_spare(self) -> None:
+        """All that is kept only in case it is wanted again."""
+        for sequence in self._sequences():
+            sequence.snapshots = []
         for sequence in self._retired:
             sequence.drop()
         self._retired = []
@@ -106,6 +149,11 @@ class PrefixCache:
     def drop_all(self) -> None:
         for sequence in self._sequences():
             sequence.drop()
+
+    def _thin(self, latest: CachedSequence) -> None:
+        count = len({each for sequence in self._sequences() for each in sequence.snapshots})
+        for _ in range(count - self.most_snapshots):
+            self.drop_a_snapshot(latest)
 
     def _shared(self, source: CachedSequence, tokens: Array) -> int:
         """How many of these tokens have their keys in the source's cache."""
@@ -122,10 +170,15 @@ def common_prefix(a: Array, b: Array) -> int:
     return int(differ[0]) if len(differ) else length
 
 
-def _truncated(cache: KVCache | None, length: int) -> KVCache | None:
-    """None if a sliding window has dropped what the tokens after the cut would attend to."""
-    with suppress(BadInput):
-        if cache and length < len(cache):
-            cache.truncate(length)
-        return cache
-    return None
+def nearest(source: CachedSequence, most: int, manager: RuntimeManager) -> tuple[int, KVCache | None]:
+    """How many of its first `most` tokens the source can go back to, and with which of its caches."""
+    for cache in reversed(source.caches):
+        if manager.can_truncate(cache, length := min(len(cache), most)):
+            return length, cache
+    return 0, None
+
+
+def _with_snapshot(sequence: CachedSequence) -> list[KVCache]:
+    cache, before = sequence.cache, sequence.snapshots
+    is_new = cache and len(cache) > (len(before[-1]) if before else 0)
+    return [*before, cache.fork()] if cache and is_new else before

@@ -1,6 +1,6 @@
 """What a caller asks of the scheduler, and how far that has got."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from edgeattn.decode.prefix_cache import NO_TOKENS, CachedSequence
 from edgeattn.op import Array
@@ -21,13 +21,17 @@ class Prefill:
     last_chunk: int = 1
     """How many tokens its latest step tried."""
     rows_done: int = 0
+    stops: set[int] = field(default_factory=set)
+    """Lengths of the cache at which a slice ends, for a snapshot."""
 
 
 class DecodeRequest:
     """One answer, or one `feed`. It is added to the scheduler anew for each token that it wants."""
 
-    def __init__(self, sequence: CachedSequence) -> None:
-        self.sequence = sequence
+    def __init__(self, sequence: CachedSequence, settled: int = 0) -> None:
+        """`settled` counts the tokens of an answer's prompt with which a retry or the next turn starts."""
+        self.sequence, self.settled = sequence, settled
+        self.has_begun = False
         self.tokens, self.rows = NO_TOKENS, 1
         self.after: Array | None = None
         self.pending = False

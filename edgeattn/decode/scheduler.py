@@ -20,9 +20,10 @@ from edgeattn.cache import KVCache
 from edgeattn.decode.capacity import Capacity, sliding_room
 from edgeattn.decode.failover import Failover
 from edgeattn.decode.fair_lock import FairLock
-from edgeattn.decode.prefill import PromptChunk, plan_chunks
+from edgeattn.decode.prefill import PromptChunk, begin, plan_chunks
 from edgeattn.decode.prefix_cache import CachedSequence, PrefixCache
 from edgeattn.decode.request import DecodeRequest
+from edgeattn.decode.snapshots import INTERVAL, most_snapshots
 from edgeattn.errors import BadInput, DeviceLost, Error
 from edgeattn.op import Array
 from edgeattn.op.spec import MAX_TOKENS
@@ -50,7 +51,9 @@ class Scheduler:
         self.capacity = Capacity(context, budget, slides, lambda n: failover.decoder.manager.nbytes_for(n))
         if slides and budget is not None:
             self.capacity.tokens = sliding_room(failover.decoder, budget, self.capacity.tokens)
-        self.prefixes = PrefixCache(failover.decoder.rope_switch)
+        self.prefixes = PrefixCache(
+            failover.decoder.rope_switch, most_snapshots(failover.decoder.manager, budget)
+        )
         self.lock = FairLock()
         """Held during a step, and by whoever else touches a cache."""
         self._steps = 0
@@ -154,9 +157,8 @@ class Scheduler:
     def trim(self) -> None:
         """Free all that no one holds."""
         with self.lock:
-            self.prefixes.drop_retired()
-            with suppress(MemoryError, DeviceLost):  # a device needs room even to shrink
-                self.failover.decoder.manager.trim()
+            self.prefixes.drop_spare()
+            self._shrink_pools()
 
     def close(self) -> None:
         with self.lock:
@@ -189,6 +191,9 @@ class Scheduler:
             except Exception as error:
                 running = [each for each in running if each.pending]
                 if isinstance(error, MemoryError) and running:
+                    if self.prefixes.drop_a_snapshot(running[0].sequence):
+                        self._shrink_pools()
+                        continue
                     if not trimmed:
                         self.trim()
                     elif not (self._preempt(running) or self._make_room(running[0], error)):
@@ -216,6 +221,8 @@ class Scheduler:
                 and before != decoder.rope_switch
             ):
                 sequence.tokens = tokens
+                if not request.has_begun:
+                    begin(request, self.prefixes)
                 batch.append((cache, [tokens.item(before)]))
                 served.append(request)
             else:
@@ -236,6 +243,8 @@ class Scheduler:
         for request in served:
             request.logits = logits[row]
             request.sequence.computed += 1
+            if not len(request.tokens) % INTERVAL:
+                self.prefixes.snapshot(request.sequence)
             row += 1
         if chunks:
             served += self._take(chunks, logits[row:], all_logits)
@@ -256,6 +265,8 @@ class Scheduler:
             rows = chunk.size if all_logits else int(chunk.ends_prompt)
             try:
                 complete = chunk.take(logits[:rows])
+                if len(chunk.cache) in chunk.prefill.stops:
+                    self.prefixes.snapshot(chunk.request.sequence)
                 done = chunk.prefill.computed
                 total = done + len(chunk.window) - chunk.start - chunk.size
                 if self._progress and total > _SMALL_CHUNK:
@@ -289,6 +300,10 @@ class Scheduler:
             return True
         prefill.chunk_size, sequence = MAX_TOKENS, request.sequence
         return self._fail_over(error) or self.capacity.shorten(sequence, len(sequence.cached_tokens))
+
+    def _shrink_pools(self) -> None:
+        with suppress(MemoryError, DeviceLost):  # a device needs room even to shrink
+            self.failover.decoder.manager.trim()
 
     def _fail_over(self, error: Exception) -> bool:
         return self.failover.move(error, self.prefixes.drop_all)

@@ -72,6 +72,8 @@ class Answer:
         """`room` is how many tokens the model's context has left."""
         self.tokens = prompt
         """The prompt, and all that was drawn since."""
+        self.settled = len(prompt) - 1
+        """How many of the prompt's tokens a retry and the next turn can both start from."""
         self._store = prompt
         """`tokens`, and room for more."""
         self.so_far = AnswerSoFar()

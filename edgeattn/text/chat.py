@@ -17,6 +17,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
+from edgeattn.decode.prefix_cache import common_prefix
 from edgeattn.errors import BadInput
 from edgeattn.text.messages import is_continued, message
 from edgeattn.text.syntax import find_reasoning
@@ -26,6 +29,7 @@ from edgeattn.text.tools.formats import PLAIN, find_format
 from edgeattn.text.tools.prompting import as_plain_messages, with_short_ids
 
 _HIDDEN, _SECRET, _MARK = (f"q{secrets.token_hex(12)}" for _ in range(3))
+_LONGEST_OPENING = 32  # tokens, from the end of a message to the start of its answer
 
 
 class Chat:
@@ -55,6 +59,7 @@ class Chat:
         self._longest = max(map(len, self.controls), default=0)
         closing = self._pattern.match(sample.partition(_MARK)[2].lstrip())
         self.end_of_turn = self.controls[closing[0]] if closing else None
+        self._before_old_answer = sample.partition(_MARK)[0].rpartition("?")[2]
         self._secretive: Tokenizer | None = None
         markers: set[str] = set()
         between_turns = sample.partition(_MARK)[2].partition("?")[0]
@@ -90,6 +95,18 @@ class Chat:
         before = self._render(earlier, variables) if earlier else ""
         before += self._with_reasoning(self._hide_message(last), self._is_reasoning(before))
         return self._continue(tail), bool(found) and "".join(head.split()) == "".join(before.split())
+
+    def unsettled(self, prompt: Sequence[int]) -> int:
+        """How many last tokens of a prompt the template leaves out once the answer is an old one.
+
+        Qwen's opens the reasoning with `<think>`, and drops that with the reasoning.
+        """
+        found, last = self._pattern.search(self._before_old_answer), list(prompt[-_LONGEST_OPENING:])
+        if not found or self.controls[found[0]] not in last:
+            return 0
+        opening = last[-1 - last[::-1].index(self.controls[found[0]]) :]
+        old = self._encode(self._before_old_answer[found.start() :])
+        return len(opening) - common_prefix(np.array(opening), np.array(old))
 
     def is_reasoning(self, prompt: Sequence[int]) -> bool:
         """Whether the prompt's last control token opens the reasoning."""

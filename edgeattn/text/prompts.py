@@ -100,7 +100,10 @@ class Prompts:
             () if raw else (*files.chat.markers, *syntax.markers, *syntax.format.inner * bool(syntax.tools))
         )
         detokenizer = Detokenizer(files.tokenizer, tokens.tolist() if raw or begun else (), shown)
-        return Answer(tokens, settings, detokenizer, room, syntax, guide)
+        answer = Answer(tokens, settings, detokenizer, room, syntax, guide)
+        if scheduler.prefixes.most_snapshots and not (raw or begun):
+            answer.settled = min(answer.settled, len(tokens) - files.chat.unsettled(tokens.tolist()))
+        return answer
 
     def check(self, text: Any) -> None:
         """Refuse a text that is far too long without waiting for all of its tokens."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from edgeattn.decode.prefix_cache import CachedSequence
+from edgeattn.decode.prefix_cache import CachedSequence, common_prefix, nearest
 from edgeattn.decode.scheduler import Scheduler
 from edgeattn.decode.slide import LEAST_LIMIT
 from edgeattn.errors import BadInput, DeviceLost, Unsupported
@@ -17,8 +17,9 @@ from edgeattn.files import as_path
 from edgeattn.op import Array
 from edgeattn.text.folder import TextFiles
 from edgeattn.text.history import History, joined
+from edgeattn.text.messages import message
 from edgeattn.text.saved import Record, read_record
-from edgeattn.text.turns import rendered_again
+from edgeattn.text.turns import next_prompt, rendered_again
 from edgeattn_models.loading import digests
 from edgeattn_models.loading.identity import Identity
 
@@ -48,7 +49,7 @@ class Saver:
         with scheduler.lock:
             scheduler.rewind(sequence, history.tokens)
             try:
-                write(sequence.cache)
+                write(self._for_next_turn(history, sequence))
             except (DeviceLost, MemoryError):  # the tokens alone are the conversation
                 write(None)
 
@@ -82,6 +83,19 @@ class Saver:
         if not only_fed and not all(turn.messages for turn in history.turns):
             _log.warning(f"the token ids that were fed to {path} are left out: they are another model's")
         return rendered_again(self._files, history, keep_fed=only_fed), sequence
+
+    def _for_next_turn(self, history: History, sequence: CachedSequence) -> KVCache | None:
+        """A file holds one cache. If the template will rewrite the last answer, it is a snapshot before."""
+        last = history.turns[-1] if history.turns else None
+        if sequence.snapshots and last and last.messages and not last.messages[-1].get("tool_calls"):
+            with suppress(BadInput, Unsupported):
+                following = next_prompt(self._files, history, [message("user", "?")], last.variables)
+                rewritten = len(history.tokens) - common_prefix(history.tokens, following)
+                scheduler, length = self._scheduler, len(sequence.tokens)
+                _, cache = nearest(sequence, max(length - rewritten, 0), scheduler.failover.decoder.manager)
+                if cache and scheduler.prefixes.same_angles(len(cache), length):
+                    return cache
+        return sequence.cache
 
     def _read(self, path: Path, sequence: CachedSequence) -> tuple[Record, str | None]:
         """What the file holds, and how its model differs from this one. Keys that fit go into `sequence`."""

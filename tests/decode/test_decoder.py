@@ -64,19 +64,20 @@ def test_no_past_is_fed_and_all_after_the_last_attention_sees_only_the_wanted_ro
     assert [node.input[1] for node in graph.node if last.output[0] in node.input] == ["edgeattn.rows"]
 
 
-def test_progress_counts_tokens_and_a_failure_in_a_late_slice_undoes_the_early_ones(tmp_path):
+def test_a_failure_in_a_late_slice_undoes_the_early_ones(tmp_path, monkeypatch):
     decoder = open_decoder(tmp_path, "genai011-mistral-fp32")  # its window drops pages on the way
-    cache, counts = decoder.manager.new(), []
+    cache, run = decoder.manager.new(), decoder.executor.run
     decoder.forward([(cache, IDS[:10])])
-    expected = decoder.forward([(cache.fork(), IDS[10:])], progress=lambda *each: counts.append(each))
-    assert counts == [(done, 90) for done in (16, 32, 48, 64, 80, 90)]
+    expected = decoder.forward([(cache.fork(), IDS[10:])])
 
-    def fail(done, total):
-        if done == total:
+    def fail(step, *arguments):
+        if step.sequences[0].length == len(IDS):
             raise KeyboardInterrupt
+        return run(step, *arguments)
 
-    with pytest.raises(KeyboardInterrupt):
-        decoder.forward([(cache, IDS[10:])], progress=fail)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(decoder.executor, "run", fail)
+        decoder.forward([(cache, IDS[10:])])
     assert len(cache) == 10
     np.testing.assert_array_equal(decoder.forward([(cache, IDS[10:])]), expected)
 
