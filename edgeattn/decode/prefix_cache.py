@@ -33,6 +33,8 @@ class CachedSequence:
         """
         self.snapshots: list[KVCache] = []
         """Forks of the cache as it once was, the shortest first. They never step, and may be shared."""
+        self.fallback: KVCache | None = None
+        """One more, from before the latest few tokens, for as long as those may be taken back."""
         self.known = 0
         """How many first tokens it had in common with any sequence, when it was last aligned."""
         self.head = head
@@ -47,19 +49,20 @@ class CachedSequence:
     @property
     def caches(self) -> list[KVCache]:
         """The shortest first."""
-        return [*self.snapshots, self.cache] if self.cache else self.snapshots
+        return sorted(filter(None, [*self.snapshots, self.fallback, self.cache]), key=len)
 
     @property
     def cached_tokens(self) -> Array:
         return self.tokens[: len(caches[-1])] if (caches := self.caches) else NO_TOKENS
 
     def hold(self, cache: KVCache, tokens: Array, snapshots: Iterable[KVCache] = ()) -> None:
-        self.cache, self.snapshots = None, []  # an interrupt must not leave one cache with another's tokens
+        # An interrupt must not leave one cache with another's tokens.
+        self.cache, self.fallback, self.snapshots = None, None, []
         self.tokens = tokens
         self.cache, self.snapshots = cache, sorted(snapshots, key=len)
 
     def drop(self) -> None:
-        cache, self.cache, self.snapshots = self.cache, None, []
+        cache, self.cache, self.fallback, self.snapshots = self.cache, None, None, []
         if cache:
             cache.close()
 
@@ -99,7 +102,7 @@ class PrefixCache:
 
         cache = manager.new() if origin is None else origin if origin is sequence.cache else origin.fork()
         if length < len(cache):
-            sequence.snapshots = []  # none may be longer than the cache
+            sequence.fallback, sequence.snapshots = None, []  # none may be longer than the cache
             cache.truncate(length)
         sequence.hold(cache, tokens, kept.values())
         sequence.known = known
@@ -135,13 +138,13 @@ class PrefixCache:
                 other.drop()
         self._retired = retired[:_MOST_RETIRED]
         if self.most_snapshots:  # its cache takes as much as one, so it counts as one
-            sequence.snapshots, sequence.cache = _with_snapshot(sequence), None
+            sequence.snapshots, sequence.fallback, sequence.cache = _with_snapshot(sequence), None, None
             self._thin(sequence)
 
     def drop_spare(self) -> None:
         """All that is kept only in case it is wanted again."""
         for sequence in self._sequences():
-            sequence.snapshots = []
+            sequence.fallback, sequence.snapshots = None, []
         for sequence in self._retired:
             sequence.drop()
         self._retired = []

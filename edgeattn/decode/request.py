@@ -32,6 +32,8 @@ class DecodeRequest:
         """`settled` counts the tokens of an answer's prompt with which a retry or the next turn starts."""
         self.sequence, self.settled = sequence, settled
         self.has_begun = False
+        self.certain = MAX_TOKENS
+        """How many of its tokens will stay. The others may yet turn out to begin a stop string."""
         self.tokens, self.rows = NO_TOKENS, 1
         self.after: Array | None = None
         self.pending = False

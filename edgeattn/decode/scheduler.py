@@ -223,6 +223,8 @@ class Scheduler:
                 sequence.tokens = tokens
                 if not request.has_begun:
                     begin(request, self.prefixes)
+                if self.prefixes.most_snapshots and request.certain >= before:
+                    sequence.fallback = cache.fork() if request.certain == before else None
                 batch.append((cache, [tokens.item(before)]))
                 served.append(request)
             else:

@@ -115,8 +115,13 @@ class Answer:
 
     def shown(self, written: str) -> tuple[Array, str]:
         """For what was once written: the prompt and it as tokens, and an end that is only part of a token."""
-        characters, tokens = next(end for end in reversed(self._ends) if end[0] <= len(written))
+        characters, tokens = self._end_of(written)
         return self.tokens[:tokens], written[characters:]
+
+    @property
+    def certain(self) -> int:
+        """How many of `tokens` have been shown whole, so that they stay however the answer ends."""
+        return self._end_of(self.so_far.written)[1]
 
     def timed(self, since: float, computed: int) -> None:
         """Count the step that began at `since`, in which the model computed that many tokens."""
@@ -126,6 +131,9 @@ class Answer:
             stats.decode_seconds += seconds
         else:
             stats.prefilled_tokens, stats.prefill_seconds = computed, seconds
+
+    def _end_of(self, written: str) -> tuple[int, int]:
+        return next(end for end in reversed(self._ends) if end[0] <= len(written))
 
     def _ended(self, piece: str) -> str:
         if piece:

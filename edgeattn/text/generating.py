@@ -31,10 +31,11 @@ def steps_of(
     scheduler: Scheduler, sequence: CachedSequence, answer: Answer, *, retire: bool = False
 ) -> Steps:
     """`retire` ends the sequence afterwards."""
-    request, stats, before = DecodeRequest(sequence), answer.stats, None
+    request, stats, before = DecodeRequest(sequence, answer.settled), answer.stats, None
     try:
         while stats.finish is None:
             since, computed, tokens = time.perf_counter(), sequence.computed, answer.tokens
+            request.certain = answer.certain
             scheduler.add(request, tokens, before)
             yield request
             try:
@@ -45,6 +46,8 @@ def steps_of(
             stats.dropped_tokens = sequence.dropped
             if delta:
                 yield delta
+        if sequence.fallback:
+            scheduler.rewind(sequence, answer.tokens[: answer.certain])
     finally:
         scheduler.cancel(request, retire=retire)
 

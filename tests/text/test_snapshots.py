@@ -26,7 +26,9 @@ REWRITING = (
 def folders(tmp_path_factory):
     @functools.cache
     def folder(family, template, context):
-        sizes = {"max_position_embeddings": context, "vocab_size_per_layer_input": 512}
+        sizes = {"max_position_embeddings": context}
+        if family == WINDOWED:
+            sizes["vocab_size_per_layer_input"] = 512
         return write_chat_model(tmp_path_factory.mktemp(family), family, template=template, **sizes)
 
     return folder
@@ -84,6 +86,16 @@ def test_each_turn_reads_only_what_is_new_even_after_resume(open_model, nine, tm
         new = stats.prompt_tokens - shared(before, chat.tokens)
         assert stats.prefilled_tokens - new in (0, 1)  # the last token of an answer has not been read yet
     np.testing.assert_array_equal(chat.feed([9]), afresh(model, chat.tokens))
+
+
+def test_an_answer_that_ends_at_a_stop_string_is_not_read_again(open_model):
+    model = open_model()
+    text = answered(model.generate("?", max_tokens=60)).text
+    chat = model.conversation()
+    assert answered(chat.send("?", stop=text[40:46])).text == text[:40]
+    logits, count = read_for(chat, [7])
+    assert count == 1
+    np.testing.assert_array_equal(logits, afresh(model, chat.tokens))
 
 
 @pytest.mark.parametrize("family", [RECURRENT, WINDOWED])
