@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from edgeattn.errors import Unsupported
-from edgeattn.gpu import child, tiling
+from edgeattn.gpu import child, peak, tiling
 from edgeattn.gpu.attention import AttentionKernels, first_that_builds
 from edgeattn.gpu.device import Description, Feature, Variant, load_driver
 from edgeattn.gpu.gpu import Gpu
@@ -134,7 +134,8 @@ class Selector:
 
 def every_variant() -> list[Variant]:
     """Each kernel with each combination of switches, for an API that compiles them ahead of time."""
-    return list(dict.fromkeys([*tiling.variants(), *model_tiling.variants(), *recurrent_tiling.variants()]))
+    modules = (tiling, model_tiling, recurrent_tiling, peak)
+    return list(dict.fromkeys(variant for each in modules for variant in each.variants()))
 
 
 def _sample(kv: KV) -> Shape:

@@ -7,7 +7,6 @@ import os
 import subprocess
 from pathlib import Path
 
-from edgeattn.gpu import peak
 from edgeattn.gpu.selection import every_variant
 from edgeattn_vulkan.spirv import file_name
 
@@ -34,7 +33,7 @@ def compile_all(glslc: str) -> dict[str, bytes]:
             stdout=subprocess.PIPE,
             check=True,
         ).stdout
-        for variant in (*every_variant(), *peak.variants())
+        for variant in every_variant()
     }
 
 
