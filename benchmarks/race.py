@@ -1,8 +1,9 @@
-"""edgeattn, onnxruntime-genai and llama.cpp in turn, end to end, on one model.
+"""edgeattn, onnxruntime-genai, llama.cpp and ik_llama.cpp in turn, end to end, on one model.
 
-    python benchmarks/race.py FOLDER --llama-bench PATH [--results race.json] [--plot race.svg]
+    python benchmarks/race.py FOLDER --llama-bench PATH --ik-llama-bench PATH [--plot race.svg]
 
-FOLDER comes from genai's builder, and llama.cpp gets a GGUF of its shape. docs/benchmarks.md has the method.
+FOLDER comes from genai's builder, and the other two get a GGUF of its shape. edgeattn is fed a token at a
+time, so it does not speculate. docs/benchmarks.md has the method.
 """
 
 import argparse
@@ -12,9 +13,10 @@ import sys
 import tempfile
 from dataclasses import asdict
 from functools import partial
+from itertools import product
 from pathlib import Path
 
-from peers import run_genai, run_llama
+from peers import run_genai, run_ik_llama, run_llama
 from shapes import SMOLLM2, write_gguf
 from timing import print_header, print_row, print_setting
 
@@ -25,18 +27,18 @@ from edgeattn.bench.results import Measurements, with_spread
 from edgeattn.bench.run import Workload, apart
 from edgeattn_models import locate, read_json
 
-OURS, GENAI, LLAMA = "edgeattn", "genai", "llama.cpp"
+OURS, GENAI, LLAMA, IK_LLAMA = "edgeattn", "genai", "llama.cpp", "ik_llama.cpp"
 GENAI_SETTINGS = {"whole prompt": {}, "chunks of 256": {"chunk_size": 256}}
 LLAMA_SETTINGS = ("-fa 1", "-fa 0", "-fa 1 -ctk q8_0 -ctv q8_0")
 FIGURES = ("prefill", "decode")
 
 
 def contenders(arguments, gguf: Path) -> dict:
-    """Each is named "runtime: setting"."""
+    """A peer is named "runtime: setting". Each type of our cache counts as a runtime."""
     folder, threads, on_gpu = arguments.folder, arguments.threads, arguments.backend != "cpu"
     vocab_size = read_json(folder / "genai_config.json")["model"]["vocab_size"]
     ours = partial(apart, run_edgeattn, folder, vocab_size, backend=arguments.backend, threads=threads)
-    found = {f"{OURS}: {arguments.kv}": partial(ours, kv=arguments.kv)}
+    found = {f"{OURS}, {kv} cache": partial(ours, kv=kv) for kv in arguments.kv}
     for name, search in {} if on_gpu else GENAI_SETTINGS.items():
         found[f"{GENAI}: {name}"] = partial(apart, run_genai, folder, vocab_size, threads=threads, **search)
     for setting in LLAMA_SETTINGS:
@@ -44,6 +46,11 @@ def contenders(arguments, gguf: Path) -> dict:
         flags = f"{setting} {'-ngl 99' if on_gpu else '-ngl 0 -lm none'} {arguments.llama_flags}".split()
         found[f"{LLAMA}: {setting}"] = partial(
             run_llama, arguments.llama_bench, gguf, threads=threads, flags=flags
+        )
+    for setting in LLAMA_SETTINGS if arguments.ik_llama_bench and not on_gpu else ():
+        flags = f"{setting} -rtr 1".split()  # which repacks the weights, and maps no file
+        found[f"{IK_LLAMA}: {setting}"] = partial(
+            run_ik_llama, arguments.ik_llama_bench, gguf, threads=threads, flags=flags
         )
     return {name: run for name, run in found.items() if not any(each in name for each in arguments.skip)}
 
@@ -101,20 +108,21 @@ def bests(results: list[Measurements]) -> list[Measurements]:
 def print_tables(results: list[Measurements]) -> None:
     merged = bests(results)
     names = list(dict.fromkeys(each.contender for each in merged))
-    print_header(["", "Context", *names, "To the better peer"])
-    for figure in (*FIGURES, "peak_nbytes"):
-        for context in sorted({each.context for each in merged}):
-            row = [best(merged, name, context, "prefill") for name in names]
-            if None in row:
-                continue
-            ours, *peers = values = [getattr(each, figure) for each in row]
-            if figure in FIGURES:
-                cells = [with_spread(getattr(each, f"{figure}_rates")) for each in row]
-                label, ratio = f"{figure.capitalize()}, tokens/s", ours / max(peers, default=math.nan)
-            else:
-                cells = [f"{each / 2**20:,.0f}" for each in values]
-                label, ratio = "Peak memory, MiB", ours / min(peers, default=math.nan)
-            print_row([label, f"{context:,}", *cells, f"**{ratio:.2f}x**"])
+    ours, peers = [x for x in names if x.startswith(OURS)], [x for x in names if not x.startswith(OURS)]
+    print_header(["", "Context", "Cache", OURS, *peers, "To the best peer"])
+    contexts = sorted({each.context for each in merged})
+    for figure, context, own in product((*FIGURES, "peak_nbytes"), contexts, ours):
+        row = [best(merged, name, context, "prefill") for name in (own, *peers)]
+        if None in row:
+            continue
+        value, *others = values = [getattr(each, figure) for each in row]
+        if figure in FIGURES:
+            cells = [with_spread(getattr(each, f"{figure}_rates")) for each in row]
+            label, ratio = f"{figure.capitalize()}, tokens/s", value / max(others, default=math.nan)
+        else:
+            cells = [f"{each / 2**20:,.0f}" for each in values]
+            label, ratio = "Peak memory, MiB", value / min(others, default=math.nan)
+        print_row([label, f"{context:,}", own.split()[1], *cells, f"**{ratio:.2f}x**"])
 
     print_header(["Setting", "Context", "Rounds", "Prefill", "Decode", "Peak memory"])
     for each in sorted(results, key=lambda each: each.context):
@@ -126,10 +134,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--llama-bench", type=Path, required=True, help="built for this processor or GPU")
+    parser.add_argument("--ik-llama-bench", type=Path, help="ik_llama.cpp's, which races only on the CPU")
     parser.add_argument("--llama-flags", default="", help="more of them, as --llama-flags='-dev Vulkan1'")
     parser.add_argument("--checkpoint", default=SMOLLM2, help="what FOLDER was built from")
     parser.add_argument("--backend", default="cpu", help="with a GPU, llama.cpp offloads and genai sits out")
-    parser.add_argument("--kv", default="int8")
+    parser.add_argument("--kv", nargs="+", default=["int8"], help="our cache's types, which get a row each")
     parser.add_argument("--contexts", type=int, nargs="+", default=[128, 2048, 7900])
     parser.add_argument("--probe", type=int, default=2048, help="the longest context that all settings run")
     parser.add_argument("--skip", nargs="+", default=[], help="the settings whose names hold any of these")
