@@ -74,7 +74,7 @@ def _tests(flag: str, workload: Workload) -> list[str]:
 def _llama_bench(
     program: Path, gguf: Path, workload: Workload, threads: int, flags: Sequence[str]
 ) -> tuple[list[tuple[str, float]], list[float], int]:
-    """Each line of its log and when it came, the seconds of the last test's repeats, and its peak of memory."""
+    """Each line of its log and when it came, the seconds of the last test's repeats, and its peak memory."""
     command = [program, "-m", gguf, "-t", threads, "-p", 0, "-n", 0, "-r", workload.repeats, "-o", "json"]
     pipe = subprocess.PIPE
     with subprocess.Popen([*map(str, command), *flags], stdout=pipe, stderr=pipe) as process:

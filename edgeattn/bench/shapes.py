@@ -51,6 +51,7 @@ SHAPES: dict[str, Config] = {
         "max_position_embeddings": 262_144,
         "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6,
         "partial_rotary_factor": 0.25,
+        "rope_parameters": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [11, 11, 10]},
         "linear_conv_kernel_dim": 4,
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 16,
