@@ -42,8 +42,8 @@ def _crashing_on(*names):
     return lambda variant: os.abort() if variant.name in names else None
 
 
-def _refusing_features(variant):
-    if len(variant.switches) > 1:
+def _refusing_signed_dots(variant):
+    if "INTEGER_DOT" in dict(variant.switches):
         raise Unsupported("internal compiler error")
 
 
@@ -92,7 +92,7 @@ faulty_desktop = Altered(
 )
 crashing = Altered("vulkan", features=(), on_build=_crashing_on("rearrange"))
 crashing_when_fused = Altered("vulkan", features=(), on_build=_crashing_on("flash"))
-refusing_features = Altered("vulkan", on_build=_refusing_features)
+refusing_signed_dots = Altered("vulkan", on_build=_refusing_signed_dots)
 real_gpu = Altered("vulkan", software=False)
 real_opencl = Altered("opencl", software=False)
 real_but_wrong_gpu = Altered("vulkan", software=False, features=(), on_dispatch=_ungrouping("merge"))

@@ -28,6 +28,8 @@ class Build(NamedTuple):
     held: bool = True
     """To the limits. Otherwise it is only reported."""
     most_per_multiply_add: float | None = None
+    useful: float = 1
+    """The share of its inner loop's multiply-adds that do not just scale a weight."""
 
 
 def attention(device: Description) -> Iterator[Build]:
@@ -35,10 +37,9 @@ def attention(device: Description) -> Iterator[Build]:
         for group, size in HEADS:
             shape, name, held = tiling.Shape(kv, 64, group, size, size), f"{kv} {group}x{size}", size <= 128
             for role in tiling.ROLES:
-                for features in (device.features, *((each,) for each in device.features), ()):
+                for rank, features in enumerate(tiling.arithmetics(device.features, kv)):
                     for place, each in enumerate(tiling.tilings(shape, role, device, features)):
-                        default = not place and features == device.features
-                        yield Build(f"flash {role} {name}", each.variant(shape), default, held)
+                        yield Build(f"flash {role} {name}", each.variant(shape), not (rank or place), held)
             for kernel in ("rearrange", "merge", *tiling.STAGES):
                 variant = tiling.variant(kernel, shape, tiling.plain_threads(device))
                 yield Build(f"{kernel} {name}", variant, kernel not in tiling.STAGES, held)
@@ -50,8 +51,9 @@ def matmuls(device: Description) -> Iterator[Build]:
         for role, most in {"decode": 1.5, "prefill": 0.75}.items():
             for place, tile in enumerate(model_tiling.tiles(kind, role, device)):
                 counted = kind.bits == 4 and kind.regular and tile.arithmetic.endswith("dot") and not place
-                variant = tile.variant(kind, device)
-                yield Build(f"matmul {role} {name}", variant, not place, True, most if counted else None)
+                useful = tile.rows / (tile.rows + (kind.bits <= 8 and tile.arithmetic == "float32"))
+                variant, limit = tile.variant(kind, device), most if counted else None
+                yield Build(f"matmul {role} {name}", variant, not place, True, limit, useful)
 
 
 def recurrent(device: Description) -> Iterator[Build]:

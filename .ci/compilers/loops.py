@@ -19,10 +19,7 @@ class Instruction(NamedTuple):
 
 
 def instructions_per_multiply_add(vendor: str, code: str) -> float | None:
-    """Of the loop whose own body multiplies most. If it has integer dot products, only those are credited.
-
-    A loop on floats is flattered, as the multiply-adds that scale its weights are credited too.
-    """
+    """Of the loop whose own body multiplies most. If it has integer dot products, only those are credited."""
     if vendor not in _READERS:
         return None
     program = list(_READERS[vendor](code))

@@ -28,7 +28,7 @@ def figures(vendor: str, build: Build, result: dict) -> dict[str, float | None]:
     row = {column: next(found[x] for x in names if x in found) for column, names in COLUMNS.items()}
     multiplies = build.variant.name == "matmul" or any("DOT" in name for name, _ in build.variant.switches)
     per = instructions_per_multiply_add(vendor, result["code"]) if multiplies else None
-    return row | {"spills": spills(found), "per multiply-add": per and round(per, 2)}
+    return row | {"spills": spills(found), "per multiply-add": per and round(per / build.useful, 2)}
 
 
 def faults(gpu: str, vendor: str, build: Build, row: dict) -> list[str]:

@@ -13,7 +13,7 @@ from edgeattn.gpu.device import Description, Feature, Variant, load_driver
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.model import recurrent_tiling
 from edgeattn.gpu.model import tiling as model_tiling
-from edgeattn.gpu.tiling import ROLES, Role, Shape, Tiling, tilings, useful
+from edgeattn.gpu.tiling import ROLES, Role, Shape, Tiling, arithmetics, tilings
 from edgeattn.gpu.tuning import Search, Tuner, tuning_setting
 from edgeattn.op import KV, checks
 from edgeattn.plugin import disk_cache
@@ -77,12 +77,13 @@ class Selector:
         return first_that_builds(gpu, shape, way.features)
 
     def _search(self, shape: Shape, features: tuple[Feature, ...]) -> Search[Tiling]:
-        """A driver may only emulate a feature, so each is tried alone, and so is none."""
-        alone = [(each,) for each in self._description.features if features]
+        """A driver may only emulate a feature, so those that rank below `features` are tried too."""
+        ranked = arithmetics(self._description.features, shape.kv)
+        rivals = ranked[ranked.index(features) :]
 
         def families(role: Role) -> list[tuple[Tiling, ...]]:
-            found = (tuple(tilings(shape, role, self._description, each)) for each in (features, *alone, ()))
-            return list(dict.fromkeys(filter(None, found)))
+            found = (tuple(tilings(shape, role, self._description, each)) for each in rivals)
+            return list(filter(None, found))
 
         every = {role: families(role) for role in ROLES}
         return Search("jobs:tiling_wins", shape, {role: every[role][0][0] for role in ROLES}, every)
@@ -99,7 +100,7 @@ class Selector:
         return ways
 
     def _fused(self, shape: Shape) -> Iterator[Way]:
-        for features in dict.fromkeys([useful(self._description.features, shape.kv), ()]):
+        for features in arithmetics(self._description.features, shape.kv):
             if all(any(tilings(shape, role, self._description, features)) for role in ROLES):
                 yield Way(f"fused with {' and '.join(features)}" if features else "fused", features)
 

@@ -134,7 +134,7 @@ def variants() -> Iterator[Variant]:
     for kv in KV_TYPES:
         shape = Shape(kv, 64, 1, 64, 64)
         yield from (variant(name, shape, 64) for name in ("rearrange", "merge", *STAGES))
-        for features in dict.fromkeys([(), *(useful([dot], kv) for dot in _DOTS)]):
+        for features in arithmetics(_DOTS, kv):
             yield Tiling(64, 64, 1, 1, True, False, features).variant(shape)
 
 
@@ -151,14 +151,14 @@ def plain_threads(device: Description) -> int:
     return min(64, 2 ** (device.threads.bit_length() - 1))
 
 
-def useful(features: Sequence[Feature], kv: KV) -> tuple[Feature, ...]:
-    """One of the integer dot products, for int8. Sums in float16 would be too coarse."""
-    return tuple(dot for dot in _DOTS if dot in features and kv == "int8")[:1]
+def arithmetics(features: Sequence[Feature], kv: KV) -> list[tuple[Feature, ...]]:
+    """The best first: each integer dot product, for int8, and then float32. float16 is too coarse."""
+    return [*((dot,) for dot in _DOTS if dot in features and kv == "int8"), ()]
 
 
 def tilings(shape: Shape, role: Role, device: Description, features: Sequence[Feature]) -> list[Tiling]:
     """The default for this device's vendor, and then its rivals. There may be none."""
-    budget, dots = _BUDGETS.get(device.vendor, _Budget()), useful(features, shape.kv)
+    budget, dots = _BUDGETS.get(device.vendor, _Budget()), arithmetics(features, shape.kv)[0]
 
     def fits(tiling: Tiling) -> bool:
         return (

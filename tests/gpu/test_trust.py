@@ -46,7 +46,11 @@ def test_a_bad_driver_is_refused_with_the_reason(driver, words, monkeypatch):
             "passed (staged); fused failed: the driver crashed",
             marks=pytest.mark.slow,
         ),
-        ("refusing_features", "flash", "failed: internal compiler error"),
+        (
+            "refusing_signed_dots",
+            "flash",
+            "passed (fused with mixed_dot); fused with integer_dot failed: internal compiler error",
+        ),
     ],
 )
 def test_what_fails_is_replaced_by_what_passes(driver, kernel, words, monkeypatch, caplog):

@@ -91,6 +91,8 @@ class Tile(NamedTuple):
 def arithmetics(kind: MatMulKind, device: Description) -> list[Arithmetic]:
     """Those that the device has, the likeliest to be fastest first. Only the tuner looks past float32."""
     order: list[Arithmetic] = ["mixed_dot", "integer_dot", "fp16", "float32"]
+    if device.vendor == "qualcomm":  # it takes halves one at a time, and needs more instructions for them
+        order[2:] = ["float32", "fp16"]
     order.insert(0 if device.vendor in _DESKTOPS else len(order), "cooperative_matrix")
     return [each for each in order if _suits(each, kind) and each in (*device.features, "float32")]
 
