@@ -40,5 +40,5 @@ budget = click.option("--budget", metavar="SIZE", help="A limit on cache and scr
 weights = click.option(
     "--weights",
     type=words("int8", "int4", "float16", "float32"),
-    help="What a safetensors model is converted to.  [default: int8]",
+    help="What the weights are converted to.  [default: int8; an ONNX model keeps its own]",
 )

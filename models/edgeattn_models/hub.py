@@ -18,9 +18,8 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progr
 
 from edgeattn.errors import BadInput, Error, Unsupported
 from edgeattn_models.address import Address
-from edgeattn_models.external import external_files
 from edgeattn_models.formats import PICKLES, gguf_error, pickle_error, read_json
-from edgeattn_models.layout import TEXT_FILES, checkpoint_files, choose_graph
+from edgeattn_models.layout import TEXT_FILES, checkpoint_files, choose_graph, external_files
 
 
 class Unreachable(Unsupported):

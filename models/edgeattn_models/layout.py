@@ -1,11 +1,13 @@
 """Which of a folder's files are the model. The same rules serve a local folder and a hub repository."""
 
-from collections.abc import Collection
+import mmap
+from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Protocol
+from typing import Any, Protocol
 
 from edgeattn.errors import BadInput
-from edgeattn_models.formats import PICKLES, gguf_error, pickle_error, read_json
+from edgeattn.graph.messages import Message
+from edgeattn_models.formats import PICKLES, check_file, gguf_error, pickle_error, read_json
 from edgeattn_models.settings import JsonObject
 
 GENAI_CONFIG = "genai_config.json"
@@ -23,6 +25,16 @@ TEXT_FILES = (
 _INDEX = "model.safetensors.index.json"
 # optimum writes the first; older versions wrote the second beside two halves that cannot run alone.
 _USUAL_GRAPHS = ("model.onnx", "decoder_model_merged.onnx")
+# The fields, by their numbers in onnx.proto, that lead from each message to a tensor's external data.
+_TO_EXTERNAL_DATA = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+    "tensor": {13: "entry"},
+}
 
 
 class Listing(Protocol):
@@ -79,6 +91,28 @@ def checkpoint_files(listing: Listing) -> list[str]:
         shards = JsonObject(read_json(path), path).section("weight_map").values.values()
         return sorted({inside(shard, path) for shard in shards})
     return _top_level(listing, ".safetensors")
+
+
+def external_files(graph: Path) -> list[str]:
+    """The files that an ONNX graph keeps its weights in, relative to its folder."""
+
+    def locations(message: Message, kind: str) -> Iterator[str]:
+        if kind == "entry" and message.text(1) == "location":
+            yield message.text(2)
+        for number, inner in _TO_EXTERNAL_DATA.get(kind, {}).items():
+            for each in message.messages(number):
+                yield from locations(each, inner)
+
+    data: Any
+    with (
+        check_file(graph).open("rb") as stream,
+        mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        try:
+            names = set(locations(Message(data, 0, len(data)), "model"))
+        except (ValueError, RecursionError):
+            raise BadInput(f"{graph} is truncated or is not an ONNX model: download it again") from None
+    return sorted(inside(name, graph) for name in names)
 
 
 def inside(name: object, named_by: Path) -> str:

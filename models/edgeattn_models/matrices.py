@@ -24,15 +24,15 @@ _INT8_ACTIVATIONS = 4
 
 class GraphMatrix(Protocol):
     def multiply(self, x: str, output: str) -> str:
-        """(..., inputs) -> (..., outputs), in float32."""
+        """(..., inputs) -> (..., outputs)."""
 
     def gather(self, indices: str, output: str) -> str:
-        """(...) -> (..., inputs), in float32."""
+        """(...) -> (..., inputs)."""
 
 
 def store_matrix(graph: GraphWriter, name: str, tensor: Tensor, weights: str) -> GraphMatrix:
     if weights.startswith("int"):
-        return _Quantized(graph, name, tensor, bits=int(weights.removeprefix("int")))
+        return QuantizedMatrix(graph, name, tensor, bits=int(weights.removeprefix("int")))
     return _Float(graph, name, tensor, weights)
 
 
@@ -56,13 +56,17 @@ class _Float:
         return self._graph.node("Cast", [rows], output, to=TensorProto.FLOAT)
 
 
-class _Quantized:
-    def __init__(self, graph: GraphWriter, name: str, tensor: Tensor, bits: int) -> None:
+class QuantizedMatrix:
+    """`dtype` is that of its inputs and outputs, and so of its scales."""
+
+    def __init__(
+        self, graph: GraphWriter, name: str, tensor: Tensor, bits: int, dtype: str = "float32"
+    ) -> None:
         self._graph, self._bits = graph, bits
         self._outputs, self._inputs = tensor.shape
         blocks = -(-self._inputs // _BLOCK)
         self._codes = ExternalTensor(f"{name}.codes", np.uint8, (self._outputs, blocks, _BLOCK * bits // 8))
-        self._scales = ExternalTensor(f"{name}.scales", np.float32, (self._outputs, blocks))
+        self._scales = ExternalTensor(f"{name}.scales", dtype, (self._outputs, blocks))
         graph.store_together(
             [self._codes, self._scales],
             (quantize(rows, bits, _BLOCK) for rows in tensor.rows()),

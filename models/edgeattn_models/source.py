@@ -6,9 +6,8 @@ from pathlib import Path
 
 from edgeattn.errors import BadInput, desktop_packages
 from edgeattn_models.address import parse_address
-from edgeattn_models.external import external_files
 from edgeattn_models.formats import PICKLES, check_file, pickle_error
-from edgeattn_models.layout import GENAI_CONFIG, Folder, checkpoint_files, choose_graph
+from edgeattn_models.layout import GENAI_CONFIG, Folder, checkpoint_files, choose_graph, external_files
 
 _CONFIGS = ("config.json", GENAI_CONFIG)
 

@@ -1,7 +1,7 @@
 """An ONNX graph under construction. Its weights are read only when it is saved, and go straight to disk."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,15 @@ import numpy as np
 import onnx
 from numpy.typing import DTypeLike, NDArray
 from onnx import helper, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo
+from onnx_ir import DataType
 
 from edgeattn.errors import Error
 
 MICROSOFT = "com.microsoft"
 _ALIGNMENT = 16_384  # the largest page that phones and laptops use, so onnxruntime can map any matrix
+_SMALL_ALIGNMENT = 64  # for a tensor of less than a page
+_CHUNK = 1 << 22
 
 Array = NDArray[Any]
 
@@ -33,14 +37,20 @@ class ExternalTensor:
 
 
 class GraphWriter:
-    def __init__(self) -> None:
-        self._model = helper.make_model(
+    def __init__(self, model: onnx.ModelProto | None = None) -> None:
+        """A new graph, or `model`, which is changed in place."""
+        self._model = model or helper.make_model(
             helper.make_graph([], "decoder", [], []),
-            opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)],
+            opset_imports=[helper.make_opsetid("", 21)],
             ir_version=10,
             producer_name="edgeattn",
         )
+        self._model.ir_version = max(self._model.ir_version, 4)  # before, an initializer had to be an input
+        if all(each.domain != MICROSOFT for each in self._model.opset_import):
+            self._model.opset_import.append(helper.make_opsetid(MICROSOFT, 1))
         self._graph = self._model.graph
+        self._nodes = self._graph.node
+        self._copies: dict[str, onnx.TensorProto] = {}
         self._constants: set[str] = set()
         self._branches: dict[str, onnx.GraphProto] = {}  # of the tensors that an If holds
         self._views: dict[ExternalTensor, ExternalTensor] = {}
@@ -56,8 +66,17 @@ class GraphWriter:
 
     def node(self, op: str, inputs: Sequence[str], *outputs: str, **attributes: Any) -> str:
         """Add a node, named for its first output, and return that output."""
-        self._graph.node.append(helper.make_node(op, inputs, outputs, name=outputs[0], **attributes))
+        self._nodes.append(helper.make_node(op, inputs, outputs, name=outputs[0], **attributes))
         return outputs[0]
+
+    def replace_nodes(self, graph: onnx.GraphProto, replace: Callable[[onnx.NodeProto], bool]) -> None:
+        """In the graph or one of its subgraphs. `replace` adds others in a node's place, or returns False."""
+        old, self._nodes = onnx.GraphProto(node=graph.node), graph.node
+        del graph.node[:]
+        for node in old.node:
+            if not replace(node):
+                graph.node.append(node)
+        self._nodes = self._graph.node
 
     def constant(self, value: float | list[int], dtype: DTypeLike = np.int64) -> str:
         name = f"{np.dtype(dtype)} {value}"
@@ -74,6 +93,19 @@ class GraphWriter:
     def store_together(self, tensors: Sequence[ExternalTensor], rows: Iterable[Sequence[Array]]) -> None:
         """Add tensors that are computed in one pass: each item of `rows` has the next rows of each."""
         self._pending.append((tensors, rows))
+
+    def copy(self, proto: onnx.TensorProto, folder: Path) -> None:
+        """Bring one of the model's tensors from its file in `folder` into the data file."""
+        place, name = ExternalDataInfo(proto), f"copy {len(self._copies)}"
+        nbytes = -(-math.prod(proto.dims) * DataType(proto.data_type).bitwidth // 8)
+
+        def chunks() -> Iterator[Array]:
+            for start in range(0, nbytes, _CHUNK):
+                count, offset = min(_CHUNK, nbytes - start), (place.offset or 0) + start
+                yield np.fromfile(folder / place.location, np.uint8, count, offset=offset)
+
+        self._copies[name] = proto
+        self.store(ExternalTensor(name, np.uint8, (nbytes,)), chunks())
 
     def view(self, tensor: ExternalTensor, name: str, shape: tuple[int, ...]) -> str:
         """A second initializer over `tensor`'s bytes in the file."""
@@ -116,7 +148,9 @@ class GraphWriter:
             for tensors, rows in self._pending:
                 cursors = []
                 for tensor in tensors:
-                    cursors.append(end + -end % _ALIGNMENT)
+                    cursors.append(
+                        end + -end % (_ALIGNMENT if tensor.nbytes >= _ALIGNMENT else _SMALL_ALIGNMENT)
+                    )
                     end = cursors[-1] + tensor.nbytes
                     for declared in (tensor, *(view for view, of in self._views.items() if of is tensor)):
                         self._declare(declared, path.name, cursors[-1])
@@ -130,12 +164,13 @@ class GraphWriter:
                         progress(done, total)
 
     def _declare(self, tensor: ExternalTensor, location: str, offset: int) -> None:
-        proto = self._branches.get(tensor.name, self._graph).initializer.add(
+        proto = self._copies.get(tensor.name) or self._branches.get(tensor.name, self._graph).initializer.add(
             name=tensor.name,
             data_type=_element_type(tensor.dtype),
             dims=tensor.shape,
             data_location=onnx.TensorProto.EXTERNAL,
         )
+        del proto.external_data[:]
         for key, value in (("location", location), ("offset", offset), ("length", tensor.nbytes)):
             proto.external_data.add(key=key, value=str(value))
 

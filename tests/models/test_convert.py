@@ -98,14 +98,15 @@ def test_decoding_on_a_cache_equals_one_pass(family, tmp_path, converted):
 
 
 @pytest.mark.parametrize("weights", WEIGHTS)
-def test_tied_embeddings_are_stored_once_and_every_tensor_starts_a_page(weights, tmp_path, converted):
+def test_tied_embeddings_are_stored_once_and_every_large_tensor_starts_a_page(weights, tmp_path, converted):
     tied, apart = (
         converted(write_checkpoint(tmp_path / f"{tie}", vocab_size=50_000, tie_word_embeddings=tie), weights)
         for tie in (True, False)
     )
     assert len(data(tied)) < 0.6 * len(data(apart))
     tensors = onnx.load(tied, load_external_data=False).graph.initializer
-    offsets = [int(entry.value) for t in tensors for entry in t.external_data if entry.key == "offset"]
+    places = [{entry.key: entry.value for entry in t.external_data} for t in tensors]
+    offsets = [int(place["offset"]) for place in places if int(place.get("length", 0)) >= 16_384]
     assert {offset % 16_384 for offset in offsets} == {0}
 
 
@@ -191,6 +192,32 @@ def test_a_config_saved_by_any_editor_is_read(encoding, model, converted):
 def test_a_wrong_config_is_refused(changes, error, words, model, refused):
     edit_config(model, **changes)
     refused(model, error, words)
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"model_type": "bert"}, "'bert', which does not generate text.*InferenceSession"),
+        ({"model_type": "vit", "architectures": ["ViTModel"]}, "does not generate text"),
+        ({"model_type": "t5", "is_encoder_decoder": True}, "'t5', an encoder with a decoder"),
+        ({"model_type": "whisper", "decoder_layers": 4}, "'whisper', an encoder with a decoder"),
+        ({"model_type": "mamba2"}, "Mamba layers.*transformers"),
+        ({"model_type": "falcon_h1", "mamba_d_state": 256}, "'falcon_h1', with Mamba layers"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["mamba"]}, "layer_types, with Mamba layers"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention"]}, "num_local_experts.*dense"),
+        (
+            {"model_type": "qwen3_5_moe", "text_config": {"num_experts": 256}},
+            "qwen3_5_moe.*num_experts.*dense",
+        ),
+        ({"model_type": "gemma4", "text_config": {"enable_moe_block": True}}, "enable_moe_block.*dense"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "an encoder"),
+    ],
+)
+def test_a_model_that_an_export_would_not_help_is_not_told_to_export(config, words, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(Unsupported, match=words) as caught:
+        read_config(tmp_path)
+    assert "name that file" not in str(caught.value)
 
 
 @pytest.mark.parametrize(

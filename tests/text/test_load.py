@@ -123,4 +123,4 @@ def test_an_onnx_model_keeps_its_weights(load, folder, tmp_path):
     graph = edgeattn_models.convert(folder, tmp_path, weights="float32")
     np.testing.assert_allclose(logits(load(graph, weights=None)), logits(load()), atol=1e-5)
     with pytest.raises(ValueError, match="keeps its own weights"):
-        load(graph, weights="int4")
+        load(graph, weights="float16")

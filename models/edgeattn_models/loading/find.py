@@ -16,7 +16,9 @@ class ModelFiles(Protocol):
     folder: Path
     """Where the configs, the tokenizer and the chat template lie."""
     weights: str | None
-    """What a checkpoint is converted to. None for an ONNX model."""
+    """What the model is converted to. None for an ONNX export that keeps its own."""
+    is_export: bool
+    """Whether another tool is known to have written the graph, which may then contradict the config."""
     snapshot: Snapshot
     """Of all the model's files, from when it was found. Read them within its `unchanged`."""
 

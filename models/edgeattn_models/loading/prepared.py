@@ -72,6 +72,7 @@ class PreparedFolder:
             files = {folder / inside(name, folder / INDEX_FILE): each for name, each in index.files.items()}
             self.snapshot = Snapshot([folder / INDEX_FILE, *files])
         self.folder, self.weights, self._version = folder, index.weights, index.version
+        self.is_export = self.weights is None
         if weights not in (None, self.weights):
             raise BadInput(
                 f"weights is {weights}, but {folder} was prepared with {self.weights or 'its own'}: "

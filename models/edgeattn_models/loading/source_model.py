@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import edgeattn_models
 from edgeattn import graph
-from edgeattn.errors import BadInput
+from edgeattn.errors import BadInput, desktop_packages
 from edgeattn.plugin import disk_cache
 from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import Manifest
@@ -36,14 +36,15 @@ class SourceModel:
     """The ModelFiles."""
 
     def __init__(self, source: Source, weights: str | None) -> None:
-        if source.onnx is not None and weights is not None:
+        if source.onnx is not None and weights not in (None, "int8", "int4"):
             raise BadInput(
-                f"weights is {weights}, but {source.onnx} keeps its own weights: "
-                "leave it out, or name a safetensors model",
+                f"weights is {weights}, but {source.onnx} keeps its own weights unless they are quantized: "
+                "leave it out, choose int8 or int4, or name a safetensors model",
                 about="weights",
             )
         self.source, self.folder = source, source.folder
-        self.weights = None if source.onnx else weights or DEFAULT_WEIGHTS
+        self.is_export = source.onnx is not None
+        self.weights = weights if self.is_export else weights or DEFAULT_WEIGHTS
         self.snapshot = Snapshot([*source.files, *(self.folder / name for name in TEXT_FILES)])
         if not all(self.snapshot.stamps[path] for path in source.files):
             raise changed_while_read(self.folder)
@@ -56,7 +57,7 @@ class SourceModel:
             folder, files = self._fuse(standard)
             with files.unchanged():
                 fused = Fused.read(folder)
-            identity = standard.identity or self._identify_export(standard, fused.manifest)
+            identity = standard.identity or self._identify_export(fused.manifest)
         return FusedModel(_relocated(fused, standard), identity, standard.files)
 
     def onnx(self, progress: Progress | None) -> tuple[Path, KnownFiles]:
@@ -65,13 +66,34 @@ class SourceModel:
             return self._standard(progress)[:2]
 
     def _standard(self, progress: Progress | None) -> _Standard:
-        return self._converted(progress) if self.source.onnx is None else self._exported(self.source.onnx)
+        if not self.is_export:
+            return self._converted(progress)
+        return self._quantized(self.weights, progress) if self.weights else self._exported
 
-    def _exported(self, onnx: Path) -> _Standard:
-        hashes = digests.of_files(self._tensors)
-        return _Standard(onnx, KnownFiles(self.snapshot, dict(zip(self._tensors, hashes, strict=True))))
+    @cached_property
+    def _exported(self) -> _Standard:
+        assert self.source.onnx
+        hashes = dict(zip(self._tensors, digests.of_files(self._tensors), strict=True))
+        return _Standard(self.source.onnx, KnownFiles(self.snapshot, hashes))
 
-    def _identify_export(self, standard: _Standard, manifest: Manifest) -> Identity:
+    def _quantized(self, weights: str, progress: Progress | None) -> _Standard:
+        export = self._exported
+
+        def quantize(target: Path) -> None:
+            with desktop_packages(f"quantizing {export.graph}"):
+                from edgeattn_models.loading.quantizing import quantize_export
+
+            with self.snapshot.unchanged():
+                quantize_export(
+                    export.graph, target, weights, progress and partial(progress, "Quantizing the model")
+                )
+
+        key = digests.of_values([*export.files.hashes.values()], weights, edgeattn_models.VERSION)
+        folder, files = cached(weights, key, export.graph, quantize)
+        return _Standard(folder / "model.onnx", files)
+
+    def _identify_export(self, manifest: Manifest) -> Identity:
+        standard = self._exported
         key = disk_cache.digest("onnx", *standard.files.hashes.values())
         if (content := disk_cache.load("files", key)) is None:
             from edgeattn_models.loading.onnx_digest import of_onnx
@@ -81,7 +103,8 @@ class SourceModel:
             disk_cache.save("files", key, content)
         # The content leaves out the graph's notes on shapes, which can decide what is fused, and how.
         layers = [(each.past, each.layer, each.kv_heads, each.rope_dim) for each in manifest.attentions]
-        computation = digests.of_values(content.decode(), layers, graph.VERSION)
+        quantized = (self.weights, edgeattn_models.VERSION) if self.weights else ()
+        computation = digests.of_values(content.decode(), layers, graph.VERSION, *quantized)
         return Identity(content.decode(), self._sampled, computation)
 
     def _converted(self, progress: Progress | None) -> _Standard:
