@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from edgeattn.ort.session import InferenceSession
     from edgeattn.plugin.registry import backends, register
     from edgeattn.text.conversation import Conversation
+    from edgeattn.text.embedder import Embedder, load_embedder
     from edgeattn.text.model import Model, load
     from edgeattn.text.stream import Stream
 
@@ -21,6 +22,7 @@ __all__ = [
     "ContextFull",
     "Conversation",
     "DeviceLost",
+    "Embedder",
     "Error",
     "InferenceSession",
     "KVCache",
@@ -32,6 +34,7 @@ __all__ = [
     "attention",
     "backends",
     "load",
+    "load_embedder",
     "paged_attention",
     "register",
 ]
@@ -40,6 +43,7 @@ __all__ = [
 _HOMES = {
     "CacheManager": "edgeattn.cache",
     "Conversation": "edgeattn.text.conversation",
+    "Embedder": "edgeattn.text.embedder",
     "InferenceSession": "edgeattn.ort.session",
     "KVCache": "edgeattn.cache",
     "Model": "edgeattn.text.model",
@@ -48,6 +52,7 @@ _HOMES = {
     "attention": "edgeattn.functional",
     "backends": "edgeattn.plugin.registry",
     "load": "edgeattn.text.model",
+    "load_embedder": "edgeattn.text.embedder",
     "paged_attention": "edgeattn.functional",
     "register": "edgeattn.plugin.registry",
 }

@@ -22,7 +22,7 @@ def command(model: str, weights: str | None, as_json: bool) -> None:
     from edgeattn_models.loading.find import find
     from edgeattn_models.loading.source_model import SourceModel
 
-    model_files = find(model, weights, progress=True)
+    model_files = find(model, weights, progress=True, embeds=None)
     with ProgressBar() as bar, model_files.snapshot.unchanged():
         if isinstance(model_files, SourceModel):
             manifest = manifest_of(model_files.onnx(bar)[0])

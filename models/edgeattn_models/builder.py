@@ -25,13 +25,14 @@ class ModelBuilder(GraphWriter):
     embeddings: str
     """The tokens' embeddings, as the first layer gets them."""
 
-    def __init__(self, checkpoint: Checkpoint, weights: str, *, balances: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, weights: str, *, balances: bool, decodes: bool = True) -> None:
         super().__init__()
         self.checkpoint, self.weights, self._balances = checkpoint, weights, balances
         self._made: dict[Hashable, Any] = {}
         self._tables: dict[RopeConfig, list[str]] = {}
         self.ids = self.input("input_ids", np.int64, [_BATCH, _NEW])
-        self.lengths = self._lengths(self.input("attention_mask", np.int64, [_BATCH, _TOTAL]))
+        if decodes:
+            self.lengths = self._lengths(self.input("attention_mask", np.int64, [_BATCH, _TOTAL]))
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """A part of the graph that several layers share."""
@@ -51,9 +52,19 @@ class ModelBuilder(GraphWriter):
     def times(self, x: str, factor: float) -> str:
         return x if factor == 1 else self.node("Mul", [x, self.constant(factor, np.float32)], f"{x}/scaled")
 
+    def as_int32(self, x: str) -> str:
+        return self.node("Cast", [x], f"{x}/int32", to=TensorProto.INT32)
+
     def positions(self) -> str:
         """(batch, tokens). Only a graph that asks for them has this input."""
         return self.once("position_ids", lambda: self.input("position_ids", np.int64, [_BATCH, _NEW]))
+
+    def padding(self) -> str:
+        """An encoder's mask: (batch, tokens), and 0 for padding."""
+        return self.input("attention_mask", np.int64, [_BATCH, _NEW])
+
+    def hidden_states(self, hidden: int) -> str:
+        return self.output("last_hidden_state", [_BATCH, _NEW, hidden])
 
     def logits(self, vocab: int) -> str:
         return self.output("logits", [_BATCH, _NEW, vocab])
@@ -123,4 +134,4 @@ class ModelBuilder(GraphWriter):
         count = self.node("ReduceSum", [mask, self.constant([1])], "mask/count", keepdims=0)
         last = self.node("Sub", [count, self.constant([1])], "mask/last")
         width = self.node("Gather", [self.node("Shape", [mask], "mask/shape"), self.constant(1)], _WIDTH)
-        return [self.node("Cast", [n], f"{n}/int32", to=TensorProto.INT32) for n in (last, width)]
+        return [self.as_int32(last), self.as_int32(width)]

@@ -17,8 +17,17 @@ from edgeattn_models.layout import Folder, checkpoint_files
 from edgeattn_models.settings import JsonObject
 from edgeattn_models.tensor import Floats, Tensor, read_rows
 
-# A multimodal checkpoint keeps its text decoder under one of the first two.
-_PREFIXES = ("model.language_model.", "language_model.", "model.")
+# A multimodal checkpoint keeps its text decoder under one of the first two, and a classifier its encoder
+# under one of the last four.
+_PREFIXES = (
+    "model.language_model.",
+    "language_model.",
+    "model.",
+    "bert.",
+    "roberta.",
+    "mpnet.",
+    "distilbert.",
+)
 _FP8 = "F8_E4M3"
 _DTYPES: dict[str, Any] = {
     "BF16": ml_dtypes.bfloat16,

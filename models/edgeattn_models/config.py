@@ -4,10 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from edgeattn.errors import BadInput
+from edgeattn_models.encoders import read_encoder
 from edgeattn_models.families import model_types
 from edgeattn_models.family import Family, Multimodal
 from edgeattn_models.formats import read_json
 from edgeattn_models.layers import GatedMLP, SelfAttention, Transformer
+from edgeattn_models.layers.encoder import EncoderStack
 from edgeattn_models.refusals import architecture_error, refuse_fields
 from edgeattn_models.rope_parameters import FULL, SLIDING
 from edgeattn_models.settings import JsonObject
@@ -22,6 +24,10 @@ _NULLABLE = {
     "sliding_window",
 }
 _TIED = "tie_word_embeddings"
+
+
+def read_model(folder: Path, *, embeds: bool) -> Transformer | EncoderStack:
+    return read_encoder(folder) if embeds else read_config(folder)
 
 
 def read_config(folder: Path) -> Transformer:

@@ -12,17 +12,28 @@ _MAX_JSON_BYTES = 64 * 2**20
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    content = _parse_json(path)
+    if not isinstance(content, dict):
+        raise BadInput(f"{path} does not hold a JSON object: repair it or download it again")
+    return content
+
+
+def read_json_list(path: Path) -> list[Any]:
+    content = _parse_json(path)
+    if not isinstance(content, list):
+        raise BadInput(f"{path} does not hold a JSON list: repair it or download it again")
+    return content
+
+
+def _parse_json(path: Path) -> object:
+    """In UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     data = _read(path, _MAX_JSON_BYTES + 1)
     if len(data) > _MAX_JSON_BYTES:
         raise BadInput(f"{path} is larger than the limit of {_MAX_JSON_BYTES >> 20} MiB: download it again")
     try:
-        content = json.loads(data)
+        return json.loads(data)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not valid JSON ({error}): repair it or download it again") from None
-    if not isinstance(content, dict):
-        raise BadInput(f"{path} does not hold a JSON object: repair it or download it again")
-    return content
 
 
 class TensorSpan(NamedTuple):

@@ -18,6 +18,7 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progr
 
 from edgeattn.errors import BadInput, Error, Unsupported
 from edgeattn_models.address import Address
+from edgeattn_models.embedding_files import embedding_files, is_embedding_model
 from edgeattn_models.formats import PICKLES, gguf_error, pickle_error, read_json
 from edgeattn_models.layout import TEXT_FILES, checkpoint_files, choose_graph, external_files
 
@@ -26,28 +27,28 @@ class Unreachable(Unsupported):
     """The hub did not answer."""
 
 
-def download(address: Address, *, progress: bool) -> Path:
-    """The model's graph, or its checkpoint's folder."""
+def download(address: Address, *, progress: bool, embeds: bool | None) -> Path:
+    """The model's graph, or its checkpoint's folder. `embeds` is as in `locate`."""
     if address.path.lower().endswith(".gguf"):
         raise gguf_error(address)
     if address.path.lower().endswith(PICKLES):
         raise pickle_error(address)
     snapshot = _cached_snapshot(address)
     if snapshot is None:
-        return _fetch_model(_online(address, None, progress))
+        return _fetch_model(_online(address, None, progress), embeds)
     with suppress(BadInput, OSError, KeyError, TypeError):
         kept = _Repository(address, set(read_json(_list_path(snapshot))["files"]), snapshot, progress)
-        return _fetch_model(kept)
+        return _fetch_model(kept, embeds)
 
     # Another program filled the cache, perhaps with a part of the model only.
     cached = None
     with suppress(Error):
         names = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
-        cached = _fetch_model(_Repository(address, names, snapshot, progress))
+        cached = _fetch_model(_Repository(address, names, snapshot, progress), embeds)
         if (cached.is_dir() or cached == snapshot / address.path) and _can_chat(snapshot):
             return cached
     try:
-        return _fetch_model(_online(address, snapshot, progress))
+        return _fetch_model(_online(address, snapshot, progress), embeds)
     except Unreachable:
         if cached is None:
             raise
@@ -68,6 +69,9 @@ class _Repository:
             graphs = ", ".join(sorted(name for name in files if name.endswith(".onnx"))) or "none"
             raise BadInput(f"{address.repo} has no {address.path}: check the name (its ONNX files: {graphs})")
 
+    def has(self, name: str) -> bool:
+        return self.full_name(name) in self.files
+
     def fetch(self, name: str) -> Path:
         name = self.full_name(name)
         if name not in self.files:
@@ -78,7 +82,10 @@ class _Repository:
             return self.snapshot / name
         # The first file settles the commit, so that a push in between cannot mix two models.
         revision = self.snapshot.name if self.snapshot else self.address.revision
-        with _asking_hub(self.address), _progress_bars(self._progress and not name.endswith(TEXT_FILES)):
+        with (
+            _asking_hub(self.address),
+            _progress_bars(self._progress and not name.endswith((".json", *TEXT_FILES))),
+        ):
             path = Path(hf.hf_hub_download(self.address.repo, name, revision=revision))
         self.snapshot = path.parents[name.count("/")]
         return path
@@ -90,25 +97,28 @@ class _Repository:
         return str(self.address)
 
 
-def _fetch_model(repository: _Repository) -> Path:
+def _fetch_model(repository: _Repository, embeds: bool | None) -> Path:
     named = repository.file.lower().endswith(".onnx")
     graph = repository.file if named else choose_graph(repository)
     folder = posixpath.dirname(graph or "")
     above = posixpath.basename(repository.full_name(folder)) == "onnx"
     for place in (folder, posixpath.join(folder, "..")) if above else (folder,):
-        for name in (posixpath.join(place, name) for name in TEXT_FILES):
-            if repository.full_name(name) in repository.files:
-                repository.fetch(name)
+        top = posixpath.join(place, "")
+        for name in filter(repository.has, (top + name for name in TEXT_FILES)):
+            repository.fetch(name)
+        for name in () if embeds is False else embedding_files(repository, top):
+            repository.fetch(name)
 
     if graph:
         path = repository.fetch(graph)
         for name in external_files(path):
             repository.fetch(posixpath.join(folder, name))
     else:
-        from edgeattn_models.config import read_config
+        from edgeattn_models.config import read_model
 
         path = repository.fetch("config.json").parent
-        read_config(path)  # refuse an unknown architecture before gigabytes, not after
+        # Refuse an unknown architecture before gigabytes, not after.
+        read_model(path, embeds=is_embedding_model(path, None) if embeds is None else embeds)
         for name in checkpoint_files(repository):
             repository.fetch(name)
     return path

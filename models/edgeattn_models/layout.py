@@ -1,7 +1,9 @@
 """Which of a folder's files are the model. The same rules serve a local folder and a hub repository."""
 
 import mmap
+import os
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
@@ -25,6 +27,7 @@ TEXT_FILES = (
 _INDEX = "model.safetensors.index.json"
 # optimum writes the first; older versions wrote the second beside two halves that cannot run alone.
 _USUAL_GRAPHS = ("model.onnx", "decoder_model_merged.onnx")
+_GRAPH, _OUTPUTS = 7, 12  # fields of onnx.proto
 # The fields, by their numbers in onnx.proto, that lead from each message to a tensor's external data.
 _TO_EXTERNAL_DATA = {
     "model": {7: "graph", 25: "function"},
@@ -43,6 +46,9 @@ class Listing(Protocol):
     @property
     def names(self) -> Collection[str]: ...
 
+    def has(self, name: str) -> bool:
+        """At any depth, and also beside the folder."""
+
     def fetch(self, name: str) -> Path: ...
 
 
@@ -51,6 +57,9 @@ class Folder:
         self._path = path
         found = [*path.glob("*"), *path.glob("onnx/*")]
         self.names = {file.relative_to(path).as_posix() for file in found if not file.name.startswith(".")}
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self._path / name)  # noqa: PTH110  (Path's raises for a name that is too long)
 
     def fetch(self, name: str) -> Path:
         return self._path / name
@@ -103,16 +112,27 @@ def external_files(graph: Path) -> list[str]:
             for each in message.messages(number):
                 yield from locations(each, inner)
 
+    with _model_message(graph) as model:
+        names = set(locations(model, "model"))
+    return sorted(inside(name, graph) for name in names)
+
+
+def graph_outputs(graph: Path) -> set[str]:
+    with _model_message(graph) as model:
+        return {port.text(1) for each in model.messages(_GRAPH) for port in each.messages(_OUTPUTS)}
+
+
+@contextmanager
+def _model_message(graph: Path) -> Iterator[Message]:
     data: Any
     with (
         check_file(graph).open("rb") as stream,
         mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data,
     ):
         try:
-            names = set(locations(Message(data, 0, len(data)), "model"))
+            yield Message(data, 0, len(data))
         except (ValueError, RecursionError):
             raise BadInput(f"{graph} is truncated or is not an ONNX model: download it again") from None
-    return sorted(inside(name, graph) for name in names)
 
 
 def inside(name: object, named_by: Path) -> str:

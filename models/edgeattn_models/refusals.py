@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from edgeattn.errors import Unsupported
+from edgeattn_models.embedding_files import is_encoder
 
 _EXPORT = "export the model to ONNX and name that file"
 _SESSION = "edgeattn.InferenceSession runs its ONNX export, and for text, name a causal language model"
+_EMBEDDER = "edgeattn.load_embedder and `edgeattn serve` embed texts with it"
 _QUANTIZED = "describes weights that are already quantized: name the original model"
 _ENCODER = "describes an encoder, which cannot generate text: name a causal model"
 
@@ -48,13 +50,23 @@ def architecture_error(
     what, classes = f"the architecture {name!r:.60}", values.get("architectures")
     if values.get("is_encoder_decoder") or values.keys() & {"decoder_layers", "num_decoder_layers"}:
         return Unsupported(f"{path} has {what}, an encoder with a decoder, which cannot chat: {_SESSION}")
-    if "bert" in str(name) or (classes and not any(each in str(classes) for each in _CAUSAL)):
+    if is_encoder(name):
+        return Unsupported(f"{path} has {what}, which does not generate text: {_EMBEDDER}, {_SESSION}")
+    if classes and not any(each in str(classes) for each in _CAUSAL):
         return Unsupported(f"{path} has {what}, which does not generate text: {_SESSION}")
     if "mamba" in str(name) or any(key.startswith("mamba_") and key != "mamba_ssm_dtype" for key in values):
         return mamba_error(path, what)
     if key := _experts(values):
         return experts_error(path, f"{what} and {key}")
     return Unsupported(f"{path} has {what}, and edgeattn converts {', '.join(known)}: {_EXPORT}")
+
+
+def wrong_kind_error(place: Path, *, embeds: bool) -> Unsupported:
+    if embeds:
+        return Unsupported(f"{place} is an embedding model, which does not generate text: {_EMBEDDER}")
+    return Unsupported(
+        f"{place} is not an embedding model: name one, such as sentence-transformers/all-MiniLM-L6-v2"
+    )
 
 
 def experts_error(path: Path, what: str) -> Unsupported:

@@ -22,8 +22,11 @@ class Source:
     """The graph, configs and weights. When one of them changes, it is another model."""
 
 
-def locate(name: str | os.PathLike[str], *, progress: bool) -> Source:
-    """Find a folder, a file or a model on the hub, and download what is missing. A path wins over a name."""
+def locate(name: str | os.PathLike[str], *, progress: bool, embeds: bool | None = False) -> Source:
+    """Find a folder, a file or a model on the hub, and download what is missing. A path wins over a name.
+
+    `embeds` says whether an embedding model is wanted or a language model. With None, either will do.
+    """
     text = os.fspath(name)
     if not text.strip():
         raise BadInput("the model's name is empty: give a hub name, a folder or an .onnx file")
@@ -36,7 +39,7 @@ def locate(name: str | os.PathLike[str], *, progress: bool) -> Source:
             )
         with desktop_packages(f"{text} is not a path here, and downloading"):
             from edgeattn_models.hub import download
-        path = download(address, progress=progress)
+        path = download(address, progress=progress, embeds=embeds)
     try:
         return _in_folder(path.absolute()) if path.is_dir() else _of_file(path.absolute())
     except OSError as error:

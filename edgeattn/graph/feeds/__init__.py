@@ -1,4 +1,4 @@
-"""Turn a decoder's host graph into `Feeds`, where the two can be proved equal. It needs only NumPy.
+"""Turn a program's host graph into `Feeds`, where the two can be proved equal. It needs only NumPy.
 
 The graph is evaluated on symbols (`terms`, `evaluation`), once for each side of the RoPE switch. Each output
 must come out as an index or as RoPE's angles. Tables of angles are replaced by their frequencies (`tables`).
@@ -29,12 +29,12 @@ def derive_feeds(lowered: Lowered, manifest: Manifest) -> Feeds | None:
 
     With them, a token's result depends only on its own sequence, so a step may mix sequences.
     """
-    assert manifest.generation is not None
+    switch = manifest.generation.rope_switch if manifest.generation else None
     routines = lowered.program().routines
     files = Files(Path(manifest.weights_folder), lowered.constants, manifest.weights)
     try:
         (routine,) = routines
-        feeds = _derive(routine, files, manifest.generation.rope_switch, manifest.context_length or math.inf)
+        feeds = _derive(routine, files, switch, manifest.context_length or math.inf)
         check_feeds(feeds, files)
     except UNPROVEN:
         return None

@@ -39,14 +39,9 @@ class GatedMLP:
     @classmethod
     def read(cls, config: JsonObject, key: str = "hidden_act", **fields: Any) -> GatedMLP:
         """`key` names the activation, and `fields` are those that the family sets itself."""
-        activation = config.values[key]
-        if not isinstance(activation, str) or activation not in _ACTIVATIONS:
-            raise Unsupported(
-                f"{config.path} has {key} = {activation!r:.60}, and edgeattn converts SiLU and GELU: "
-                "export the model to ONNX and name that file"
-            )
+        activation = read_activation(config, key)
         usual = {"intermediate": config.count("intermediate_size"), "bias": config.flag("mlp_bias")}
-        return cls(config.count("hidden_size"), activation=_ACTIVATIONS[activation], **usual | fields)
+        return cls(config.count("hidden_size"), activation=activation, **usual | fields)
 
     def projections(self, model: ModelBuilder, name: str) -> list[Projection]:
         """The gate's and the up's."""
@@ -70,6 +65,16 @@ class FusedMLP(GatedMLP):
         size = self.intermediate
         both = model.projection(f"{name}.{self.gate}", 2 * size, self.hidden, self.bias)
         return [both.slice(0, size), both.slice(size, 2 * size)]
+
+
+def read_activation(config: JsonObject, key: str, default: str | None = None) -> str:
+    activation = config.values.get(key, default)
+    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
+        raise Unsupported(
+            f"{config.path} has {key} = {activation!r:.60}, and edgeattn converts SiLU and GELU: "
+            "export the model to ONNX and name that file"
+        )
+    return _ACTIVATIONS[activation]
 
 
 def activate(model: ModelBuilder, x: str, activation: str, name: str) -> str:

@@ -24,10 +24,12 @@ from edgeattn.program.typed import parse
 from edgeattn.progress import Progress
 from edgeattn.snapshot import Snapshot
 from edgeattn_models import WEIGHTS, read_json
+from edgeattn_models.embedding_files import text_files
 from edgeattn_models.layout import inside
 from edgeattn_models.loading import digests
 from edgeattn_models.loading.digests import KnownFiles
 from edgeattn_models.loading.identity import FusedModel, Identity
+from edgeattn_models.refusals import wrong_kind_error
 
 FORMAT, VERSION = "edgeattn model", 2
 INDEX_FILE, WEIGHTS_FOLDER = "edgeattn.json", "weights"
@@ -66,7 +68,7 @@ def prepared_folder(name: str | os.PathLike[str]) -> Path | None:
 class PreparedFolder:
     """The ModelFiles. Making one checks every byte of the folder."""
 
-    def __init__(self, folder: Path, weights: str | None) -> None:
+    def __init__(self, folder: Path, weights: str | None, embeds: bool | None = False) -> None:
         with Snapshot([folder / INDEX_FILE]).unchanged():
             index = read_index(folder / INDEX_FILE)
             files = {folder / inside(name, folder / INDEX_FILE): each for name, each in index.files.items()}
@@ -91,6 +93,10 @@ class PreparedFolder:
                 )
             else:
                 _require_same(self._hashes, [entry.hash for entry in files.values()])
+            self.embeds = read_json(folder / MANIFEST_FILE).get("generation", {}) is None
+        if embeds not in (None, self.embeds):
+            raise wrong_kind_error(folder, embeds=self.embeds)
+        self.text_files = text_files(folder, embeds=self.embeds)
 
     def read(self, progress: Progress | None) -> FusedModel:
         with self.snapshot.unchanged():

@@ -13,7 +13,6 @@ from pathlib import Path
 from edgeattn.errors import BadInput, Error
 from edgeattn.files import locked
 from edgeattn.progress import Progress
-from edgeattn_models import TEXT_FILES
 from edgeattn_models.loading import digests
 from edgeattn_models.loading.find import ModelFiles
 from edgeattn_models.loading.identity import FusedModel
@@ -77,7 +76,8 @@ def _fill(folder: Path, model_files: ModelFiles, model: FusedModel, progress: Pr
     manifest = model.fused.manifest
     portable = dataclasses.replace(manifest, weights_folder=WEIGHTS_FOLDER)
     dataclasses.replace(model.fused, manifest=portable).write(folder)
-    copies = {name: model_files.folder / name for name in TEXT_FILES if (model_files.folder / name).exists()}
+    copies = {name: model_files.folder / name for name in model_files.text_files}
+    copies = {name: path for name, path in copies.items() if path.exists()}
     copies |= {f"{WEIGHTS_FOLDER}/{name}": Path(manifest.weights_folder, name) for name in manifest.weights}
     done, total = 0, sum(source.stat().st_size for source in copies.values())
     for name, source in copies.items():

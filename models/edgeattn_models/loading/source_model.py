@@ -14,13 +14,16 @@ from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import Manifest
 from edgeattn.progress import Progress
 from edgeattn.snapshot import Snapshot, changed_while_read
-from edgeattn_models import TEXT_FILES, Source, read_json
+from edgeattn_models import Source, read_json
+from edgeattn_models.embedding_files import is_embedding_model, text_files
 from edgeattn_models.loading import digests
 from edgeattn_models.loading.conversions import cached
 from edgeattn_models.loading.digests import KnownFiles
 from edgeattn_models.loading.identity import FusedModel, Identity
+from edgeattn_models.refusals import wrong_kind_error
 
 DEFAULT_WEIGHTS = "int8"
+EMBEDDER_WEIGHTS = "float16"  # vectors are kept, and compared with those that other programs made
 
 
 class _Standard(NamedTuple):
@@ -35,7 +38,7 @@ class _Standard(NamedTuple):
 class SourceModel:
     """The ModelFiles."""
 
-    def __init__(self, source: Source, weights: str | None) -> None:
+    def __init__(self, source: Source, weights: str | None, embeds: bool | None = False) -> None:
         if source.onnx is not None and weights not in (None, "int8", "int4"):
             raise BadInput(
                 f"weights is {weights}, but {source.onnx} keeps its own weights unless they are quantized: "
@@ -44,8 +47,13 @@ class SourceModel:
             )
         self.source, self.folder = source, source.folder
         self.is_export = source.onnx is not None
-        self.weights = weights if self.is_export else weights or DEFAULT_WEIGHTS
-        self.snapshot = Snapshot([*source.files, *(self.folder / name for name in TEXT_FILES)])
+        self.embeds = embeds is not False and is_embedding_model(source.folder, source.onnx)
+        if embeds and not self.embeds:
+            raise wrong_kind_error(source.onnx or source.folder, embeds=False)
+        default = EMBEDDER_WEIGHTS if self.embeds else DEFAULT_WEIGHTS
+        self.weights = weights if self.is_export else weights or default
+        self.text_files = text_files(self.folder, embeds=self.embeds)
+        self.snapshot = Snapshot([*source.files, *(self.folder / name for name in self.text_files)])
         if not all(self.snapshot.stamps[path] for path in source.files):
             raise changed_while_read(self.folder)
         self._configs = [path for path in source.files if path.suffix == ".json"]
@@ -53,6 +61,8 @@ class SourceModel:
 
     def read(self, progress: Progress | None) -> FusedModel:
         with self.snapshot.unchanged():
+            if self.is_export and not self.embeds and is_embedding_model(self.folder, self.source.onnx):
+                raise wrong_kind_error(self.source.onnx or self.folder, embeds=True)
             standard = self._standard(progress)
             folder, files = self._fuse(standard)
             with files.unchanged():
@@ -108,9 +118,9 @@ class SourceModel:
         return Identity(content.decode(), self._sampled, computation)
 
     def _converted(self, progress: Progress | None) -> _Standard:
-        from edgeattn_models.config import read_config
+        from edgeattn_models.config import read_model
 
-        config, weights = read_config(self.folder), str(self.weights)
+        config, weights = read_model(self.folder, embeds=self.embeds), str(self.weights)
         hashing = partial(
             digests.of_tensors, self._tensors, progress and partial(progress, "Hashing the model")
         )
@@ -120,7 +130,9 @@ class SourceModel:
         def convert(target: Path) -> None:
             converting = progress and partial(progress, "Converting the model")
             with self.snapshot.unchanged():
-                edgeattn_models.convert(self.folder, target, weights=weights, progress=converting)
+                edgeattn_models.convert(
+                    self.folder, target, weights=weights, progress=converting, embeds=self.embeds
+                )
                 if edgeattn_models.locate(self.folder, progress=False) != self.source:  # other shards
                     raise changed_while_read(self.folder)
 
@@ -133,6 +145,9 @@ class SourceModel:
             from edgeattn.ort.calibration import calibrated
 
             with standard.files.unchanged():
+                if self.embeds:
+                    graph.fuse_model(standard.graph, lowers=True).write(target)
+                    return
                 graph.fuse_decoder(standard.graph, target)
                 calibrated(_relocated(Fused.read(target), standard)).write(target)
 
@@ -140,7 +155,7 @@ class SourceModel:
         real = {path.resolve(): each for path, each in standard.files.hashes.items()}
         root = os.path.commonpath([path.parent for path in real])
         names = {path.relative_to(root).as_posix(): each for path, each in real.items()}
-        kind = f"{self.weights or 'onnx'}-fused"
+        kind = f"{self.weights or 'onnx'}-{'encoder' if self.embeds else 'fused'}"
         return cached(kind, digests.of_values(names, graph.VERSION), self.source.onnx or self.folder, fuse)
 
     @cached_property
