@@ -11,6 +11,7 @@ from edgeattn.plugin.registry import registry
 
 ROOT = Path(__file__).resolve().parents[1]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 QUESTION = "What is the capital of France?"
 
 

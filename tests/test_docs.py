@@ -14,7 +14,8 @@ import gpus
 from chatmodels import write_chat_model
 from commands import edgeattn_here
 from edgeattn.plugin.registry import registry
-from support import ROOT, SMOLLM2, smollm2
+from embedders import write_embedder
+from support import MINILM, ROOT, SMOLLM2, smollm2
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -45,6 +46,8 @@ def test_the_examples_of_a_page_run_in_order(page, size, tmp_path, monkeypatch):
     tiny = {"head_dim": 64, "eos_token_id": list(range(0, 256, 3))}
     model = write_chat_model(tmp_path / SMOLLM2, **tiny) if size == "tiny" else smollm2()
     (tmp_path / "MODEL").symlink_to(model)
+    if size == "tiny" and MINILM in code:
+        write_embedder(tmp_path / MINILM)
     if "model.onnx" in code:
         edgeattn_models.convert(model, tmp_path, weights="int8")
     monkeypatch.chdir(tmp_path)

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +18,7 @@ from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan
 from edgeattn.plugin.choice import Choice, choose
 from edgeattn.plugin.compiled import CompiledProgram, Stepping, read_program, whole_model
 from edgeattn.plugin.compiling import compiles_for_gpu
+from edgeattn.plugin.race import Race, typical_seconds
 from edgeattn.program.feeds import Feeder, Feeds
 from edgeattn.program.fused import Fused
 from edgeattn.program.manifest import ATTENTION_MASK
@@ -24,6 +26,7 @@ from edgeattn.program.report import Report
 
 STEP_TOKENS = 512
 """The most in one step, padding included, unless a single text has more. It bounds the activations."""
+_TIMED_TEXTS, _TIMED_TOKENS = 4, 32
 
 
 class EncoderExecutor(Protocol):
@@ -42,7 +45,8 @@ class Encoder:
     def __init__(self, fused: Fused, output: str, backend: str, threads: int | None) -> None:
         manifest = fused.manifest
         specs = [each.spec("float32") for each in manifest.attentions]
-        choice = choose(backend, threads, specs, race=False)
+        race = Race(lambda: ("encoder", fused.shape_digest()), partial(_seconds, fused, output))
+        choice = choose(backend, threads, specs, race=race)
 
         def compiled() -> EncoderExecutor:
             if (feeds := encoder_feeds(fused)) is not None:
@@ -87,6 +91,14 @@ class Encoder:
             step.append(index)
         if step:
             yield step
+
+
+def _seconds(fused: Fused, output: str, backend: str, threads: int) -> float:
+    """For a step of short passages, by which `auto` compares backends."""
+    texts = [[0] * min(_TIMED_TOKENS, fused.manifest.context_length or _TIMED_TOKENS)] * _TIMED_TEXTS
+    with closing(Encoder(fused, output, backend, threads)) as encoder:
+        list(encoder.run(texts))  # the first use of anything is slow
+        return typical_seconds(lambda: list(encoder.run(texts)), 3)
 
 
 def encoder_feeds(fused: Fused) -> Feeds | None:
