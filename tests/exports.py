@@ -33,7 +33,7 @@ ENCODERS = """
 """.split()  # noqa: SIM905
 ALL = DECODERS + CROSS_DECODERS + ENCODERS
 UNFUSED = "optimum-llama-int8-allmatmul"
-_NOT_LOWERED = ("bloom", "falcon", "neox", "int8", "mha", "whisper", "t5-decoder", "t5-merged")
+_NOT_LOWERED = ("neox", "int8", "mha", "whisper", "t5-decoder", "t5-merged")
 LOWERED = [name for name in ALL if not any(word in name for word in _NOT_LOWERED)]
 
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}

@@ -36,7 +36,7 @@ def logits(model):
 
 
 @pytest.mark.parametrize("how", ["overwritten", "truncated"])
-@pytest.mark.parametrize(("name", "backend"), [("optimum-falcon", "cpu"), ("genai-llama-int4", "planted")])
+@pytest.mark.parametrize(("name", "backend"), [("optimum-gpt_neox", "cpu"), ("genai-llama-int4", "planted")])
 def test_spoiling_its_files_changes_no_logit_here_or_in_a_child(tmp_path, name, backend, how):
     shutil.copyfile(export(name) / "config.json", tmp_path / "config.json")
     graph = onnx.load(export(name) / "model.onnx")
