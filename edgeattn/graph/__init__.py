@@ -10,7 +10,7 @@ from edgeattn.program.fused import Fused
 
 __all__ = ["VERSION", "fuse_decoder", "fuse_model"]
 
-VERSION = 9
+VERSION = 10
 """Goes up whenever `fuse_decoder` would write other bytes for the same model.
 
 Models in the cache folder are then fused again, and saved conversations rebuild their keys. Prepared folders

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from edgeattn.graph.builder import Builder
 from edgeattn.graph.facts import Facts
 from edgeattn.graph.layout import BATCH, CHANNEL, HEAD, TOKEN, View, scaling
-from edgeattn.graph.nodes import FLOATS, RESHAPES, attribute, kind, made_by, optional
+from edgeattn.graph.nodes import FLOATS, RESHAPES, attribute, kind, made_by, optional, subgraphs
 from edgeattn.graph.schemas import is_on, unknown_part
 from edgeattn.graph.shapes import cuts, permutation
 from edgeattn.graph.sizes import Size
@@ -44,7 +44,7 @@ def shared(builder: Builder, q: View, k: View) -> tuple[View, View, RopeMatch] |
 
     def rows(angles: ir.Value) -> ir.Value:
         if of_q.positions is not None:
-            angles = builder.op("Gather", angles, of_q.positions)
+            angles = table_rows(builder, angles, of_q.positions)
         while node := made_by(angles, "Unsqueeze"):
             if facts.shape(node.inputs[0])[-1:] != facts.shape(angles)[-1:]:
                 break
@@ -61,6 +61,22 @@ def shared(builder: Builder, q: View, k: View) -> tuple[View, View, RopeMatch] |
 
     turn = replace(of_q, cos=rows(of_q.cos), sin=rows(of_q.sin), positions=None)
     return replace(q, value=of_q.x), replace(k, value=of_k.x), turn
+
+
+def table_rows(builder: Builder, table: ir.Value, positions: ir.Value) -> ir.Value:
+    """Long-context models choose their table with an If, which would copy all of it at every step."""
+    if choice := made_by(table, "If"):
+        tensors = [builder.facts.tensor(branch.outputs[table.index() or 0]) for branch in subgraphs(choice)]
+        if found := [each for each in tensors if each is not None and None not in tensors]:
+            longest, rows = max(each.shape.numpy()[0] for each in found), {}
+            for name, tensor in zip(choice.attributes, found, strict=True):
+                last = tensor.shape.numpy()[0] - 1
+                within = (
+                    positions if last + 1 == longest else builder.op("Min", positions, builder.constant(last))
+                )
+                rows[name] = builder.op("Gather", builder.tensor(tensor), within)
+            return builder.op("Where", choice.inputs[0], rows["then_branch"], rows["else_branch"])
+    return builder.op("Gather", table, positions)
 
 
 def switches(facts: Facts, angles: ir.Value) -> bool:

@@ -90,7 +90,7 @@ def _verdict(
     if max_error is None and (max_kl is None or not generates):  # only logits have a KL
         max_error, max_kl = _limits(manifest, kv, generates)
 
-    plain = _Plain(path)
+    plain = PlainSession(path)
     stages = []
     for name, ours, theirs in _runs(
         lambda each: Probe(each, manifest, config, tokens), session, plain, generates, tokens
@@ -120,12 +120,15 @@ def _limits(manifest: Manifest, kv: str | None, generates: bool) -> tuple[float 
     return (2e-2 if narrow else 1e-4), None
 
 
-class _Plain:
+class PlainSession:
+    """The model in onnxruntime alone."""
+
     def __init__(self, path: Path) -> None:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
+        options.enable_mem_reuse = False  # it trusts declared sizes, which some exporters get wrong
         try:
             self._session = onnxruntime_session(str(path), options, providers=["CPUExecutionProvider"])
         except Exception as error:
@@ -143,7 +146,7 @@ class _Plain:
 
 
 def _runs(
-    probe: Callable[[Any], Probe], session: Any, plain: _Plain, generates: bool, tokens: int
+    probe: Callable[[Any], Probe], session: Any, plain: PlainSession, generates: bool, tokens: int
 ) -> Iterator[tuple[str, list[Outputs], list[Outputs]]]:
     ours, theirs = probe(session), probe(plain)
     if not generates:

@@ -21,14 +21,13 @@ from edgeattn.graph.nodes import (
     NoMatch,
     attribute,
     label,
-    made_by,
     only_reader,
     optional,
     required,
-    subgraphs,
     used_output,
 )
 from edgeattn.graph.ports import input_behind, output_ahead
+from edgeattn.graph.rope import table_rows
 from edgeattn.graph.schemas import is_on
 from edgeattn.graph.site import Scope, Site
 from edgeattn.graph.sizes import Size, divide, product, symbol
@@ -74,7 +73,7 @@ def match(scope: Scope, node: ir.Node) -> Site:
     angles, pairs, interleaved = None, 0, is_on(node, "rotary_interleaved")
     if is_on(node, "do_rotary"):
         positions = _positions(scope, optional(node, _POSITIONS), (batch, tokens))
-        cos, sin = (_rows(builder, required(node, each), positions) for each in (_COS, _SIN))
+        cos, sin = (table_rows(builder, required(node, each), positions) for each in (_COS, _SIN))
         angles, pairs = (cos, sin), _fixed(facts.shape(cos, 3)[2])
     elif k is not None and (before := rope.shared(builder, by_token(q, heads), by_token(k, kv_heads))):
         q, k, turn = before[0].value, before[1].value, before[2]
@@ -125,22 +124,6 @@ def _fixed(size: Size) -> int:
 def _norm(builder: Builder, node: ir.Node, which: str, x: ir.Value, weight: int) -> ir.Value:
     epsilon = attribute(node, f"{which}_norm_epsilon") or attribute(node, "qk_norm_epsilon", 1e-6)
     return builder.op("SimplifiedLayerNormalization", x, required(node, weight), axis=-1, epsilon=epsilon)
-
-
-def _rows(builder: Builder, table: ir.Value, positions: ir.Value) -> ir.Value:
-    """Long-context models choose their table with an If, which would copy all of it at every step."""
-    if choice := made_by(table, "If"):
-        tensors = [builder.facts.tensor(branch.outputs[table.index() or 0]) for branch in subgraphs(choice)]
-        if found := [each for each in tensors if each is not None and None not in tensors]:
-            longest, rows = max(each.shape.numpy()[0] for each in found), {}
-            for name, tensor in zip(choice.attributes, found, strict=True):
-                last = tensor.shape.numpy()[0] - 1
-                within = (
-                    positions if last + 1 == longest else builder.op("Min", positions, builder.constant(last))
-                )
-                rows[name] = builder.op("Gather", builder.tensor(tensor), within)
-            return builder.op("Where", choice.inputs[0], rows["then_branch"], rows["else_branch"])
-    return builder.op("Gather", table, positions)
 
 
 def _positions(scope: Scope, given: ir.Value | None, shape: Shape) -> ir.Value:
