@@ -7,12 +7,10 @@ import numpy as np
 
 from edgeattn.gpu.device import Buffer
 from edgeattn.gpu.memory import Memory
-from edgeattn.gpu.slabs import TRANSFER_BYTES, Segment, Slabs
+from edgeattn.gpu.slabs import TRANSFER_BYTES, Slabs
 from edgeattn.op import Array
 from edgeattn.op.rounding import round_up
 from edgeattn.plugin import PageLayout
-
-__all__ = ["Pages", "Segment"]
 
 _PER_TOKEN = ("key_scales", "key_weights", "value_scales")
 

@@ -15,7 +15,6 @@ from edgeattn.op.rounding import ceil_div, round_up
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import SequencePlan, records
 
-_PLACES = ("q_at", "k_at", "v_at", "pitch", "result_at")
 _ROOMY_WORDS = 2**16  # a larger plan, which only a mask makes, has its room doubled as it grows
 _KEYS_A_ROW = 20  # in a split at least: its queries and partial results then add a fifth to int8's bytes
 
@@ -198,11 +197,7 @@ class _Words:
     """Each `add` returns the place of what it got. The first word is spare, so that 0 can mean none."""
 
     def __init__(self) -> None:
-        self.data = bytearray(4)
-
-    @property
-    def count(self) -> int:
-        return len(self.data) // 4
+        self.data, self.count = bytearray(4), 1
 
     def add(self, x: Array | None, dtype: type = np.int32) -> int:
         return 0 if x is None else self._add(np.asarray(x, dtype).tobytes())
@@ -212,11 +207,12 @@ class _Words:
 
     def _add(self, content: bytes) -> int:
         self.data += content
-        return self.count - len(content) // 4
+        at, self.count = self.count, len(self.data) // 4
+        return at
 
 
 def _places(parts: Sequence[Part], spec: AttentionSpec, band: int | None) -> tuple[int, ...]:
-    """The Args of `_PLACES`.
+    """The Args from `q_at` to `pitch`, and `result_at`.
 
     Without `band`, `qkv` has the parts' queries, then their keys, then their values, and no other rows. With
     it, a row has all three of a token, or only the queries in a step that appends nothing.
@@ -225,9 +221,11 @@ def _places(parts: Sequence[Part], spec: AttentionSpec, band: int | None) -> tup
     if band is None:
         k_at = q * sum(len(part.queries) for part in parts)
         return 0, k_at, k_at + k * sum(len(part.appended) for part in parts), 0, 0
-    query = next((part.query_rows.start for part in parts if part.queries), 0) % band
-    key = next((part.key_rows.start for part in parts if part.appended), 0) % band
-    pitch = q + k + v if any(part.sequence.appended for part in parts) else q
+    query, key, pitch = 0, 0, q
+    for part in reversed(parts):
+        query = part.query_rows.start % band if part.queries else query
+        key = part.key_rows.start % band if part.appended else key
+        pitch = q + k + v if part.sequence.appended else pitch
     places = (query * pitch, key * pitch + q, key * pitch + q + k)
     return *places, pitch, query * spec.heads * spec.value_dim
 
@@ -238,15 +236,25 @@ def _add_args(
     """Adds all that they point to, but for the blocks."""
     query_rows, key_rows = [part.query_rows for part in parts], [part.key_rows for part in parts]
     q_angles_at, appends = words.add(_angles(spec, query_rows), np.float32), _appends(parts, page_size)
+    q_at, k_at, v_at, pitch, result_at = _places(parts, spec, band)
     return Args(
-        *(spec.heads, spec.kv_heads, spec.head_dim, spec.value_dim),
-        *(spec.scale, spec.softcap or 0.0, spec.output_scale),
+        heads=spec.heads,
+        kv_heads=spec.kv_heads,
+        head_dim=spec.head_dim,
+        value_dim=spec.value_dim,
+        scale=spec.scale,
+        softcap=spec.softcap or 0.0,
+        output_scale=spec.output_scale,
         window=(spec.window or MAX_TOKENS) if spec.causal else 0,
         masked=spec.mask is not None,
         pairs=0 if spec.rotation is None else spec.rotation.cos.shape[1],
         interleaved=spec.rotation is not None and spec.rotation.interleaved,
         query_rows=sum(len(part.queries) for part in parts) * spec.group,
-        **dict(zip(_PLACES, _places(parts, spec, band), strict=True)),
+        q_at=q_at,
+        k_at=k_at,
+        v_at=v_at,
+        pitch=pitch,
+        result_at=result_at,
         smoothing_at=words.add(_exponents(spec), np.uint8),
         layer=0,
         alibi_at=words.add(spec.alibi, np.float32),
@@ -263,17 +271,17 @@ def _exponents(spec: AttentionSpec) -> Array | None:
     """The exponent byte of each smoothing factor, in whole quads. All sequences share them."""
     if spec.smoothing is None:
         return None
-    (factors,) = spec.smoothing
-    exponents = np.full((*factors.shape[:2], round_up(spec.head_dim, 4)), 127, np.uint8)
-    exponents[..., : spec.head_dim] = factors.view(np.uint32) >> 23
-    return exponents
+    exponents = spec.smoothing.view(np.uint32) >> 23
+    padding = -spec.head_dim % 4
+    return np.pad(exponents, [(0, 0)] * 3 + [(0, padding)], constant_values=127) if padding else exponents
 
 
 def _angles(spec: AttentionSpec, rows: Sequence[slice]) -> Array | None:
     """For each token, its cosines and then its sines."""
     if (rotation := spec.rotation) is None:
         return None
-    return np.concatenate([np.concatenate([rotation.cos[each], rotation.sin[each]], axis=1) for each in rows])
+    own = [np.concatenate([rotation.cos[each], rotation.sin[each]], axis=1) for each in rows]
+    return own[0] if len(own) == 1 else np.concatenate(own)
 
 
 def _padding(parts: Sequence[Part], spec: AttentionSpec) -> Array | None:

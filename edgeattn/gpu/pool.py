@@ -61,10 +61,10 @@ class GpuPool:
         return LayerPages(layer, self._pages.bound(layer))
 
     def slices(
-        self, step: StepPlan, spec: AttentionSpec, band: int | None = None
+        self, kernels: AttentionKernels, step: StepPlan, spec: AttentionSpec, band: int | None = None
     ) -> Iterator[tuple[list[Part], planning.Plan]]:
         """With `band`, each token's queries, keys and values are a row, in buffers of that many rows."""
-        kernels, capacity = self.kernels(spec), self._pages.capacity
+        capacity = self._pages.capacity
         limits = (_table_room(capacity) if spec.mask is None else capacity, self._memory.buffer_bytes)
         for parts in cut(step, functools.partial(kernels.load, spec), band or MAX_TOKENS):
             yield parts, planning.make(parts, spec, kernels.grain, limits, band)
@@ -81,7 +81,7 @@ class GpuPool:
         with self._gpu.in_use():
             self._scratch.tokens = len(k) / max(len(plan.sequences), 1)
             try:
-                for parts, planned in self.slices(plan, spec):
+                for parts, planned in self.slices(kernels, plan, spec):
                     self._run(kernels, parts, planned, layer, (q, k, v), out)
             except BaseException:
                 self._scratch.release()

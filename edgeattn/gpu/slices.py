@@ -30,6 +30,10 @@ def cut(plan: StepPlan, load: Callable[[int, int, int], float], band: int) -> It
     No slice has rows on both sides of a multiple of `band`. But for that, a sequence that needs several
     slices is cut the same whatever else the step holds.
     """
+    if len(plan.sequences) == plan.queries == 1 and plan.appended <= 1:  # nothing to cut, so nothing to weigh
+        new = plan.appended
+        yield [Part(0, plan.sequences[0], range(1), range(new), slice(0, 1), slice(0, new))]
+        return
     parts: list[Part] = []
     room = 1.0
     for index, (sequence, query_rows, key_rows) in enumerate(plan.rows()):

@@ -19,11 +19,13 @@ from edgeattn.gpu.model.recurrent import Batch, RecurrentLayers
 from edgeattn.gpu.model.weights import GpuWeights
 from edgeattn.gpu.pool import GpuPool
 from edgeattn.gpu.scratch import GpuScratch
+from edgeattn.gpu.slices import Part
 from edgeattn.gpu.states import GpuStates
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.plugin import Allocator
 from edgeattn.plugin.compiling import Attending
 from edgeattn.plugin.states import Recurring
+from edgeattn.program.given import checked_indices, given_to
 from edgeattn.program.memory_planning import assign_regions
 from edgeattn.program.ops import Attend, Gather, Input, Program, Recurrent, Routine, widths
 from edgeattn.program.weights import Files
@@ -40,8 +42,12 @@ class _Slice:
 
     kernels: AttentionKernels
     band: int
+    parts: Sequence[Part]
     plan: planning.Plan
-    multiplies: int
+
+    def multiplies(self, spec: AttentionSpec) -> int:
+        sizes = ((len(each.queries), each.sequence.length - each.sequence.start) for each in self.parts)
+        return sum(self.kernels.multiplies(spec, *each) for each in sizes)
 
 
 class _PlacedRoutine:
@@ -59,6 +65,18 @@ class _PlacedRoutine:
         self.regions |= {name: ("output", name) for name in self.outputs if name not in self.inputs}
         self.given: dict[str, int] = {}
         self.extents: dict[str, rows.Extent] = {}
+        self.sources: dict[str, int] = {}
+        """The rows that each Gather chooses from."""
+
+    def fit(self, given: dict[str, int], buffer_bytes: int) -> None:
+        """To these rows of each Input and Gather."""
+        if given != self.given or not self.extents:
+            extents = rows.extents(self.routine, self.widths, given, buffer_bytes)
+            sources = {
+                name: sum(extents[x].rows if isinstance(x, str) else x.outputs for x in op.sources)
+                for name, op in self.gathers.items()
+            }
+            self.given, self.extents, self.sources = given, extents, sources
 
     def needs(self, names: Iterable[str]) -> list[_Need]:
         """Each band of these ops lies in the buffer (region, band)."""
@@ -124,16 +142,13 @@ class GpuExecutable:
         recurring: Recurring | None = None,
     ) -> dict[str, Array]:
         own = self._routines[routine]
-        inputs = {
-            name: np.ascontiguousarray(host[op.name], np.float32).reshape(-1, op.width)
-            for name, op in own.inputs.items()
-        }
-        given = {name: len(x) for name, x in inputs.items()}
-        given |= {name: host[op.indices].size for name, op in own.gathers.items()}
-        if given != own.given or not own.extents:
-            own.extents = rows.extents(own.routine, own.widths, given, self._memory.buffer_bytes)
-            own.given = given
-        listed = [0, *(x for op in own.gathers.values() for x in _indices(own, op, host))]
+        inputs = {name: given_to(op, host) for name, op in own.inputs.items()}
+        indices = {name: given_to(op, host) for name, op in own.gathers.items()}
+        given = {name: len(x) for name, x in (inputs | indices).items()}
+        own.fit(given, self._memory.buffer_bytes)
+        listed = [0]
+        for name, x in indices.items():
+            listed += checked_indices(x, own.sources[name])
         batches = self._batches(own, recurring, listed)
         words = np.array(listed, np.int32)
 
@@ -180,12 +195,8 @@ class GpuExecutable:
         if extent.rows != step.queries or step.appended != (0 if shared else step.queries):
             raise BadInput(f"the inputs do not fit the model: {extent.rows} rows meet {step.queries} tokens")
         kernels = pool.kernels(spec)
-        slices = []
-        for parts, plan in pool.slices(step, spec, extent.band):
-            sizes = ((len(each.queries), each.sequence.length - each.sequence.start) for each in parts)
-            multiplies = sum(kernels.multiplies(spec, *each) for each in sizes)
-            slices.append(_Slice(kernels, parts[0].first_row // extent.band, plan, multiplies))
-        return slices
+        planned = pool.slices(kernels, step, spec, extent.band)
+        return [_Slice(kernels, parts[0].first_row // extent.band, parts, plan) for parts, plan in planned]
 
     def _record(self, own: _PlacedRoutine, step: _Step, word_bytes: int, key: Hashable) -> None:
         for attending in step.slices:
@@ -247,23 +258,17 @@ class GpuExecutable:
                     x, y = placed[op.x].buffers[each.band], placed[name].buffers[each.band]
                     bound = Buffers(buffers[each], x, y, *(buffers[place] for place in _FOR_ATTENTION))
                     for commands in each.kernels.submits(each.plan.outline, bound, pages):
-                        yield Work(commands, each.multiplies)
+                        yield Work(commands, each.multiplies(attending.spec))
             else:
                 yield from writer.tokenwise(name, op)
 
 
-def _indices(own: _PlacedRoutine, op: Gather, host: Mapping[str, Array]) -> list[int]:
-    """Checked, so that no kernel reads out of bounds. As in ONNX, a negative one counts from the end."""
-    count = sum(own.extents[x].rows if isinstance(x, str) else x.outputs for x in op.sources)
-    indices = host[op.indices].ravel().tolist()
-    for index in indices:
-        if not -count <= index < count:
-            raise BadInput(f"the index {index} is outside a table of the model that has {count} rows")
-    return [index % count for index in indices]
-
-
 def _in_bands(own: _PlacedRoutine, arrays: Mapping[str, Array]) -> list[Array]:
-    return [x[band.start : band.stop] for name, x in arrays.items() for band in own.extents[name].bands()]
+    bands = []
+    for name, x in arrays.items():
+        band = own.extents[name].band
+        bands += [x[first : first + band] for first in range(0, len(x), band)]
+    return bands
 
 
 def _bounded(works: Iterable[Work]) -> Iterator[list[Command]]:
