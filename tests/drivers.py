@@ -64,6 +64,12 @@ def _without_activations(dispatch):
     return dispatch._replace(args=dispatch.args[:44] + bytes(4) + dispatch.args[48:])
 
 
+def _without_the_last_key(dispatch):
+    if dispatch.kernel.variant.name != "delta_rule":
+        return dispatch
+    return dispatch._replace(args=dispatch.args[:16] + bytes([dispatch.args[16] - 1]) + dispatch.args[17:])
+
+
 def _failing_matmul_features(variant):
     switches = dict(variant.switches) if variant.name.startswith("matmul") else {}
     if "COOPERATIVE_MATRIX" in switches:
@@ -87,6 +93,7 @@ wrong = Altered("vulkan", features=(), on_dispatch=_ungrouping("merge"))
 wrong_when_fused = Altered("vulkan", features=(), on_dispatch=_ungrouping("flash"))
 wrong_for_heads_of_32 = Altered("vulkan", features=(), on_dispatch=_ungrouping("flash", head_dim=32))
 wrong_matmuls = Altered("vulkan", on_dispatch=_without_activations)
+wrong_delta_rule = Altered("vulkan", on_dispatch=_without_the_last_key)
 faulty_desktop = Altered(
     "vulkan", vendor="amd", on_build=_failing_matmul_features, on_dispatch=_wrong_with_signed_dots
 )

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import edgeattn
+from edgeattn.cache import RuntimeManager
+from edgeattn.plugin.registry import registry
+from edgeattn.plugin.states import KeepsStates
 from edgeattn.testing import FailingAllocator
 from support import need_backend
 
@@ -29,7 +32,7 @@ class Machine:
     def __init__(self, backend, kv, seed, path, states):
         self.states = states
         self.random, self.kv, self.path, self.allocator = random.Random(seed), kv, path, FailingAllocator()
-        self.manager = edgeattn.CacheManager(
+        self.manager = (RuntimeManager if states else edgeattn.CacheManager)(
             layers=len(WINDOWS),
             kv_heads=HEADS,
             head_dim=DIM,
@@ -41,6 +44,8 @@ class Machine:
             chunk=16,
             allocator=self.allocator,
         )
+        if states and isinstance(registry().backends[backend], KeepsStates):
+            self.manager.keep_states_on_backend()
         self.tokens = {self.manager.new(): []}
         self.saved = None
 
@@ -144,8 +149,9 @@ def test_nothing_is_lost_or_leaked(backend, kv, tmp_path, monkeypatch):
     run(backend, kv, 1000 if backend == "cpu" else 200, 1, tmp_path, monkeypatch)
 
 
-def test_no_recurrent_state_is_lost_or_leaked(tmp_path, monkeypatch):
-    run("cpu", "float16", 600, 2, tmp_path, monkeypatch, STATES)
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("opencl", marks=pytest.mark.slow), "vulkan"])
+def test_no_recurrent_state_is_lost_or_leaked(backend, tmp_path, monkeypatch):
+    run(backend, "float16", 600 if backend == "cpu" else 200, 2, tmp_path, monkeypatch, STATES)
 
 
 @pytest.mark.slow

@@ -28,6 +28,10 @@ def test_a_whole_decoder_conforms():
     gpus.assert_conforms(gpus.need("vulkan"), "programs/decoder", kv="int8")
 
 
+def test_recurrent_layers_and_shared_keys_conform():
+    gpus.assert_conforms(gpus.need("vulkan"), "programs/hybrid", "programs/shared_keys-24", kv="int8")
+
+
 def test_the_staged_pipeline_conforms_when_chosen(monkeypatch):
     monkeypatch.setenv("EDGEATTN_GPU_KERNELS", "staged")
     with edgeattn.gpu.profile(gpus.need("opencl").name) as seconds:

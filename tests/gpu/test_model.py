@@ -26,6 +26,7 @@ from edgeattn.gpu.gpu import Submit
 from edgeattn.gpu.model import commands, executable
 from edgeattn.plugin import choice
 from edgeattn.program.fused import Fused
+from edgeattn.program.tables import ON_DISK_FROM
 from graphs import normal
 
 SLOW = pytest.mark.slow
@@ -152,6 +153,19 @@ def test_weights_are_held_once_and_activations_do_not_grow_with_the_layers(fused
             activations.append(allocator.held - held - decoder.manager.nbytes)
         allocator.verify()
     assert activations[0] == activations[1]
+
+
+def test_a_large_table_is_on_neither_the_device_nor_the_host(fused):
+    rows = ON_DISK_FROM // (4 * 4 * 32)  # of 32 floats for each of four layers
+    folder, allocator = fused("gemma4_text", vocab_size_per_layer_input=rows), testing.GuardedAllocator()
+    backend = gpus.need("vulkan")
+    tracemalloc.start()
+    with on_device(folder, backend, allocator=allocator) as decoder:
+        logits = decoder.forward([(decoder.manager.new(), IDS)], all_logits=True)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert max(peak, allocator.peak) < ON_DISK_FROM / 2
+    np.testing.assert_allclose(logits, right_logits(folder, IDS), atol=1e-3)
 
 
 def test_every_failed_allocation_is_survived(llama):

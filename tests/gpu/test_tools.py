@@ -20,6 +20,7 @@ QUICK = [("everything", "int8", "fused"), ("everything", "float16", "staged"), (
 WORKLOADS = [
     *(("everything", kv, way) for kv in ("int8", "float16", "float32") for way in ("fused", "staged")),
     *(("every_op", bits, role) for bits in (4, 8, 16, 32) for role in ("decode", "prefill")),
+    *(("recurrent", key_dim) for key_dim in (21, 128)),
 ]
 PHONES = [("as_on", "qualcomm", "mixed_dot"), ("as_on", "arm", "integer_dot")]
 ON_PHONES = [

@@ -19,7 +19,9 @@ from edgeattn.decode.decoder import Decoder
 from edgeattn.gpu.attention import first_that_builds
 from edgeattn.gpu.device import load_driver
 from edgeattn.gpu.gpu import Gpu
+from edgeattn.gpu.model import recurrent as recurrent_layers
 from edgeattn.gpu.model import selection
+from edgeattn.gpu.model.recurrent_trial import RecurrentTrial
 from edgeattn.gpu.model.tiling import MatMulKind, arithmetics, tiles
 from edgeattn.gpu.model.trial import ProgramTrial
 from edgeattn.gpu.pool import GpuPool
@@ -100,6 +102,12 @@ def every_op(gpu, bits, role):
     kind = MatMulKind(int(bits), role == "prefill", int(bits) <= 8)
     tile = tiles(kind, role, replace(gpu.description, software=False))[0]
     ProgramTrial(gpu, kind, dict.fromkeys(ROLES, tile)).check(wide=40, counts=[1 + 4 * (role == "prefill")])
+
+
+def recurrent(gpu, key_dim):
+    """The self-test of both kernels. Its prompt takes two dispatches, and the second goes on in place."""
+    recurrent_layers._MOST_ROWS = 32
+    RecurrentTrial(gpu, [4], [int(key_dim)]).check()
 
 
 def rounded_matmuls(gpu, bits, *wanted):
