@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -27,6 +28,22 @@ def edgeattn_here(*arguments, stdin=b""):
 def edgeattn_process(*arguments, **options):
     command = [sys.executable, "-m", "edgeattn", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300, **options)
+
+
+@contextlib.contextmanager
+def edgeattn_serving(*arguments, **options):
+    """The process of `edgeattn serve`, and its port."""
+    command = [sys.executable, "-m", "edgeattn", "serve", *map(str, arguments), "--port", "0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    with subprocess.Popen(command, **pipes, **options) as process:
+        try:
+            said = ""
+            while not (found := re.search(r"http://127.0.0.1:(\d+)/v1", said)):
+                said += (line := process.stderr.readline())
+                assert line, said
+            yield process, int(found[1])
+        finally:
+            process.terminate()
 
 
 def assert_mistake(result, *words):

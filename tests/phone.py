@@ -2,7 +2,16 @@
 
 import os
 
-LACKING = ("huggingface_hub", "ml_dtypes", "onnx", "onnx_ir", "onnxruntime", "pyopencl", "safetensors")
+LACKING = (
+    "huggingface_hub",
+    "llguidance",
+    "ml_dtypes",
+    "onnx",
+    "onnx_ir",
+    "onnxruntime",
+    "pyopencl",
+    "safetensors",
+)
 ON_DEVICE = """
 import sys, edgeattn
 

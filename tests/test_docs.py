@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import pytest
 import edgeattn_models
 import gpus
 from chatmodels import write_chat_model
-from commands import edgeattn_here
+from commands import edgeattn_here, edgeattn_serving
 from edgeattn.plugin.registry import registry
 from embedders import write_embedder
 from support import MINILM, ROOT, SMOLLM2, smollm2
@@ -54,15 +55,21 @@ def test_the_examples_of_a_page_run_in_order(page, size, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setattr(registry(), "backends", dict(registry().backends))
 
-    names = {"__name__": "example"}
-    for language, text in blocks(page):
-        if language == "python":
-            exec(compile(text, page.name, "exec"), names)
-        elif language == "c":
-            Path(text.split()[1]).write_text(text)  # its first line names it
-        else:
-            for line in text.replace("\\\n", "").splitlines():
-                run_line(line, size)
+    names, port = {"__name__": "example"}, 8000
+    with ExitStack() as servers:
+        for language, text in blocks(page):
+            if language == "python":
+                exec(compile(text.replace(":8000/", f":{port}/"), page.name, "exec"), names)
+            elif language == "c":
+                Path(text.split()[1]).write_text(text)  # its first line names it
+            else:
+                for line in text.replace("\\\n", "").splitlines():
+                    if line.startswith("edgeattn serve "):
+                        _, port = servers.enter_context(
+                            edgeattn_serving(*shlex.split(line, comments=True)[2:])
+                        )
+                    else:
+                        run_line(line, size)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

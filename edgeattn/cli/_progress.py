@@ -16,8 +16,11 @@ class ProgressBar:
     def __init__(self, *, only_in_terminal: bool = False) -> None:
         self._logs = not only_in_terminal
         self._label, self._done, self._since, self._shown = "", 0, 0.0, ""
+        self._is_closed = False
 
     def __call__(self, label: str, done: int, total: int) -> None:
+        if self._is_closed:
+            return
         if label != self._label or done < self._done:
             self.clear()
             self._label, self._since = label, time.monotonic()
@@ -37,6 +40,7 @@ class ProgressBar:
 
     def __exit__(self, *exception: object) -> None:
         self.clear()
+        self._is_closed = True
 
     def clear(self) -> None:
         if self._shown and sys.stderr.isatty():

@@ -141,7 +141,11 @@ def _template_options(name: str, value: Any) -> Any:
 
 
 def _listed(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
+    return (
+        tuple(value)
+        if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+        else (value,)
+    )
 
 
 CHECKS: dict[str, Callable[[str, Any], Any]] = {

@@ -1,0 +1,4 @@
+"""OpenAI's HTTP API, as a thin layer on `Model` and `Embedder`.
+
+running -> gate (access, limits, cancelling) -> routes -> parameters in, replies out
+"""
