@@ -10,7 +10,6 @@ adds to a net whose keys and values are already on the device, so it leaves out 
 import argparse
 import functools
 import importlib.util
-import os
 import statistics
 
 import numpy as np
@@ -112,7 +111,6 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="also print each kernel's time")
     options = parser.parse_args()
 
-    os.environ.setdefault("EDGEATTN_GPU_TUNE", "1")
     choice = choose(options.backend, None, [])
     device = choice.backend.probe().devices[choice.target.device]
     compare = choice.backend.name == "vulkan" and importlib.util.find_spec("ncnn") is not None
