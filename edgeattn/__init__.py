@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from edgeattn.cache import CacheManager, KVCache
     from edgeattn.functional import attention, paged_attention
     from edgeattn.op import Rope
+    from edgeattn.ort.replacing import replace_onnxruntime
     from edgeattn.ort.session import InferenceSession
     from edgeattn.plugin.registry import backends, register
     from edgeattn.text.conversation import Conversation
@@ -37,6 +38,7 @@ __all__ = [
     "load_embedder",
     "paged_attention",
     "register",
+    "replace_onnxruntime",
 ]
 
 # Each is imported on first use, so that `edgeattn --help` does not wait for NumPy.
@@ -55,6 +57,7 @@ _HOMES = {
     "load_embedder": "edgeattn.text.embedder",
     "paged_attention": "edgeattn.functional",
     "register": "edgeattn.plugin.registry",
+    "replace_onnxruntime": "edgeattn.ort.replacing",
 }
 
 

@@ -383,7 +383,7 @@ def in_place(session, feeds):
     return binding.copy_outputs_to_cpu()
 
 
-def compare(generator, seed, backend="cpu"):
+def compare(generator, seed, backend="cpu", **options):
     """Assert that all outputs of all steps are onnxruntime's. Says where the attention ran, if anywhere."""
     draw = Draw(seed)
     case = generator(draw)
@@ -399,10 +399,10 @@ def compare(generator, seed, backend="cpu"):
             expected = theirs.run(None, feeds | their_past)
         except Exception:
             break
-        ours = ours or graphs.fused(model, backend=backend)
+        ours = ours or graphs.fused(model, backend=backend, **options)
         results = ours.run(None, feeds | our_past)
         buffer = (feeds | their_past).get("past_key") if case.shares_buffers else None
-        if np.shape(buffer) == expected[-1].shape and not isinstance(results[-1], np.ndarray):
+        if np.shape(buffer) == expected[-1].shape and not (ours.report.left or ours._fallback.has_run):
             expected = in_place(theirs, feeds | their_past)
         for name, result, wanted in zip(case.outputs, results, expected, strict=True):
             # Adding -10,000 to a score leaves it three decimals.

@@ -30,17 +30,19 @@ class KVCache:
             f"<KVCache of {len(self)} tokens>" if self._key in self._state.sequences else "<closed KVCache>"
         )
 
-    def read(self, layer: int) -> tuple[Array, Array]:
-        """Keys (after RoPE) and values, float32 (tokens, kv_heads, dim); of a window, just that."""
+    def read(self, layer: int, start: int = 0) -> tuple[Array, Array]:
+        """Keys (after RoPE) and values from `start` on, float32 (tokens, kv_heads, dim), within any window."""
         with self._state.lock:
             where = self._state.layer(layer)
             table, group = (
                 self._state.sequence(self._key).tables[where.group],
                 self._state.groups[where.group],
             )
-            k, v = records.decode(group.pool.read(where.number, table.pages))
-            first = max(group.first_kept(table.length), table.first)
-        tokens = slice(first - table.start, table.length - table.start)
+            start = checks.count("start", start, least=0, most=table.length)
+            first = max(group.first_kept(table.length), table.first, start)
+            page, slot = divmod(first - table.start, self._state.page_size)
+            k, v = records.decode(group.pool.read(where.number, table.pages[page:]))
+        tokens = slice(slot, slot + table.length - first)
         factors = table.smoothing.factors.get(where.number)
         return k[tokens] if factors is None else k[tokens] * factors, v[tokens]
 

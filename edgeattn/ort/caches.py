@@ -15,10 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from edgeattn.cache import RuntimeManager, RuntimeStep
+from edgeattn.cache import KVCache, RuntimeManager, RuntimeStep
 from edgeattn.errors import BadInput
 from edgeattn.op import Array, AttentionSpec, Rotation, checks
 from edgeattn.op.rounding import ceil_div
+from edgeattn.ort.arrays import KnownRows, RowHashes, fill, keep_while
 from edgeattn.ort.bridge import Planned, Sizes
 from edgeattn.ort.feeds import WrongFeed
 from edgeattn.ort.lengths import Lengths
@@ -80,6 +81,7 @@ class Kept:
         layers: Sequence[Attention],
         spec: AttentionSpec,
         manager: RuntimeManager,
+        known: KnownRows,
         planned: Planned,
         learns: bool,
     ) -> None:
@@ -90,12 +92,19 @@ class Kept:
         pool = manager.pool(0)[0]
         self._native = pool if isinstance(pool, NativePool) else None
         self._imported: tuple[list[Present], BatchCaches] | None = None
+        self._known, self._as_arrays = known, False
+        self._latest: Sequence[KVCache] = ()
+        """The rows of the last arrays, which may come back as copies when they themselves are gone."""
+        self._starts: Sequence[int] = ()
+        """Where the step's tokens begin in each row."""
         self._step: RuntimeStep | None = None
         self._real: Array | None = None
         self.snapshot: BatchCaches | None = None
         """What this run's step leads to."""
 
-    def reset(self) -> None:
+    def reset(self, as_arrays: bool = False) -> None:
+        """`as_arrays` is whether the next run's presents are."""
+        self._as_arrays = as_arrays
         self._planned.batch, self._step, self._real, self.snapshot = -1, None, None, None
 
     def plan(self, sizes: Sizes, feeds: Mapping[str, Any], lengths: Lengths | None, steps: ExitStack) -> None:
@@ -108,7 +117,8 @@ class Kept:
             )
         before = self._past(sizes.batch, feeds, lengths)
         rows = tuple(row.fork() for row in before.rows)
-        for row, wanted in zip(rows, lengths.past if lengths else [before.length] * len(rows), strict=True):
+        self._starts = lengths.past if lengths else [before.length] * len(rows)
+        for row, wanted in zip(rows, self._starts, strict=True):
             if len(row) < wanted:
                 raise WrongFeed(
                     f"{self.cache.lengths} counts {wanted} past tokens, but the past holds {len(row)}"
@@ -166,6 +176,32 @@ class Kept:
                 handles[name] = Present(self.snapshot, layer, which, capacity)  # type: ignore[arg-type]
         return handles
 
+    def arrays(self, feeds: Mapping[str, Any], buffers: Mapping[str, Array | None]) -> dict[str, Array]:
+        """The presents as arrays: the past as it was fed, and the step's tokens. Some may have `buffers`."""
+        handles = self.presents(feeds)
+        if not handles or self._evicts(feeds):
+            return {name: np.asarray(each) for name, each in handles.items()}
+        assert self.snapshot is not None
+        rows, arrays = self.snapshot.rows, {}
+        hashes = RowHashes([len(row) for row in rows])
+        for layer in (each for each in self.layers if each.present):
+            new = [row.read(layer.layer, start) for row, start in zip(rows, self._starts, strict=True)]
+            for which, name in enumerate(layer.present or ()):
+                shape, dtype, array = handles[name].shape, handles[name].dtype, buffers.get(name)
+                if array is None or (array.shape, array.dtype) != (shape, dtype):
+                    array = np.empty(shape, dtype)
+                past = np.asarray(feeds[layer.past[which]]) if layer.past else None
+                fill(array, past, [each[which] for each in new], self._starts)
+                hashes.add(layer.layer, array)
+                arrays[name] = array
+        self._known.note(hashes, rows)
+        self._latest = rows
+        keep_while(array, rows)
+        return arrays
+
+    def _evicts(self, feeds: Mapping[str, Any]) -> bool:
+        return any(_capacity(layer, feeds) for layer in self.layers)
+
     def _past(self, batch: int, feeds: Mapping[str, Any], lengths: Lengths | None) -> BatchCaches:
         if not self.pasts:
             return BatchCaches(
@@ -176,7 +212,7 @@ class Kept:
         if snapshot is None or not (self._all_of(snapshot, given) and _holds(snapshot, lengths)):
             # Handles never change, so those of another session need copying only once.
             known = self._imported and all(a is b for a, b in zip(given, self._imported[0], strict=True))
-            snapshot = self._imported[1] if known and self._imported else self._import(given, lengths)
+            snapshot = self._imported[1] if known and self._imported else self._import(feeds, lengths)
             lasting = self.cache.kind == "fixed" and all(type(each) is Present for each in given)
             self._imported = (given, snapshot) if lasting else None
         if len(snapshot.rows) != batch:
@@ -191,7 +227,8 @@ class Kept:
             for past, (_, layer, which) in zip(given, self.pasts, strict=True)
         )
 
-    def _import(self, given: Sequence[Any], lengths: Lengths | None) -> BatchCaches:
+    def _import(self, feeds: Mapping[str, Any], lengths: Lengths | None) -> BatchCaches:
+        given = [feeds[name] for name, _, _ in self.pasts]
         shapes = [np.shape(each) for each in given]
         whole = [shape for shape, (_, layer, _) in zip(shapes, self.pasts, strict=True) if not layer.evicts]
         batch, _, slots, _ = (*(whole or shapes)[0], 0, 0, 0, 0)[:4]
@@ -205,11 +242,28 @@ class Kept:
         counts = lengths.past if lengths and len(lengths.past) == batch else [slots] * batch
         counts = [min(count, slots) for count in counts] if whole else counts
 
+        if self._as_arrays and any(counts) and not self._evicts(feeds):
+            return BatchCaches(self.manager, self._recognised(given, counts), slots, ((),) * batch)
         is_buffer = lengths is not None and lengths.width <= slots
         if is_buffer:
             given = [np.asarray(each) for each in given]
         stale = tuple(self._stale(given, row, count) if is_buffer else () for row, count in enumerate(counts))
-        rows = tuple(self.manager.new() for _ in range(batch))
+        return BatchCaches(self.manager, self._copied(given, counts), slots, stale)
+
+    def _recognised(self, given: Sequence[Any], counts: Sequence[int]) -> tuple[KVCache, ...]:
+        arrays, hashes = [np.asarray(each) for each in given], RowHashes(counts)
+        for (_, layer, _), array in zip(self.pasts, arrays, strict=True):
+            hashes.add(layer.layer, array)
+        rows = tuple(
+            found or self._copied([each[at : at + 1] for each in arrays], counts[at : at + 1])[0]
+            for at, found in enumerate(self._known.find(hashes))
+        )
+        self._known.note(hashes, rows)
+        self._latest = rows
+        return rows
+
+    def _copied(self, given: Sequence[Any], counts: Sequence[int]) -> tuple[KVCache, ...]:
+        rows = tuple(self.manager.new() for _ in counts)
         if any(counts):
             with self.manager.uneven_step(
                 [(row, count, 0) for row, count in zip(rows, counts, strict=True)]
@@ -217,7 +271,7 @@ class Kept:
                 for index, (name, layer, _) in enumerate(self.pasts[::2]):
                     k, v = (_tokens(name, layer, each, counts) for each in given[2 * index : 2 * index + 2])
                     step.append(layer.layer, self._appending, k, v)
-        return BatchCaches(self.manager, rows, slots, stale)
+        return rows
 
     def _stale(self, buffers: Sequence[Array], row: int, used: int) -> Stale:
         if not any(each[row, :, used:].any() for each in buffers):

@@ -2,11 +2,12 @@
 
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from edgeattn.errors import BadInput, DeviceLost, OutOfMemory, Unsupported, memo
 from edgeattn.files import as_path
 from edgeattn.graph import fuse_model
 from edgeattn.op import KV, Array, AttentionSpec, checks
+from edgeattn.ort.arrays import KnownRows
 from edgeattn.ort.bridge import Bridge, Sizes
 from edgeattn.ort.caches import Kept, ScratchPages
 from edgeattn.ort.calibration import calibrated_if_possible
@@ -23,6 +25,7 @@ from edgeattn.ort.fallback import Fallback
 from edgeattn.ort.feeds import FeedChecker, WrongFeed
 from edgeattn.ort.graph_session import GraphSession
 from edgeattn.ort.host_graphs import Opener, SessionProgram
+from edgeattn.ort.io_binding import IOBinding
 from edgeattn.ort.lengths import GRAPH_INPUTS, Lengths, read_lengths
 from edgeattn.ort.loading import own_options
 from edgeattn.ort.present import Present
@@ -40,6 +43,8 @@ from edgeattn.program.smoothing import smoothed_specs, stored_factors
 from edgeattn.snapshot import Snapshot
 
 _log = logging.getLogger("edgeattn")
+Buffers: TypeAlias = Mapping[str, Array | None]
+"""The memory that the caller has for some outputs."""
 _OF_ONNXRUNTIME = (
     *("get_modelmeta", "get_overridable_initializers", "get_providers", "get_provider_options"),
     *("get_session_options", "get_profiling_start_time_ns", "end_profiling"),
@@ -58,7 +63,8 @@ class InferenceSession:
     """Takes what onnxruntime's takes, and has the same inputs and outputs.
 
     `kv` is how keys and values are held: "int8", "float16" or "float32"; None keeps the model's precision.
-    With `strict`, an attention that cannot be fused is an error. Runs from several threads take turns.
+    With `strict`, an attention that cannot be fused is an error. `presents` are "handles" or "arrays".
+    Runs from several threads take turns.
     """
 
     def __init__(
@@ -72,10 +78,14 @@ class InferenceSession:
         kv: str | None = None,
         threads: int | None = None,
         strict: bool = False,
+        presents: str = "handles",
         **arguments: Any,
     ) -> None:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise BadInput(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
+        if presents not in ("handles", "arrays"):
+            raise BadInput(f"presents must be 'handles' or 'arrays', not {presents!r}")
+        self._gives_arrays = presents == "arrays"
         options = own_options() if sess_options is None else sess_options
         import onnxruntime  # after own_options, which explains its absence
 
@@ -161,18 +171,40 @@ class InferenceSession:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
-        """The outputs of these names, or all. A `present` is a handle, to feed back as the past."""
+        """The outputs of these names, or all. A `present` is to be fed back as the past."""
         if isinstance(output_names, str):
             raise BadInput(f"the outputs must be a list of names, or None: write [{output_names!r}]")
-        names = list(output_names or (each.name for each in self._manifest.outputs))
-        for name in names if output_names else ():
+        names = list(output_names or self._outputs)
+        return self._results(names, input_feed, run_options, {} if self._gives_arrays else None)
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding()
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        if not isinstance(iobinding, IOBinding) or not iobinding.outputs:
+            raise BadInput("the binding must come from session.io_binding(), and have an output bound")
+        iobinding.deliver(
+            self._results([*iobinding.outputs], iobinding.inputs, run_options, iobinding.outputs)
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OF_ONNXRUNTIME:
+            return getattr(self._graph_session.session, name)
+        hint = ": to put it under a library, call edgeattn.replace_onnxruntime()" if name == "_sess" else ""
+        raise AttributeError(f"edgeattn.InferenceSession has no {name}{hint}")
+
+    def _results(
+        self, names: Sequence[str], input_feed: Mapping[str, Any], run_options: Any, buffers: Buffers | None
+    ) -> list[Any]:
+        """With `buffers`, presents are arrays."""
+        for name in names:
             if name not in self._outputs:
                 raise BadInput(f"the model has no output {name!r}: see session.get_outputs()")
         with memory_errors(), self._lock:
             feeds = self._feeds.checked(input_feed)
-            self._reset()  # a forked child may find another thread's run half done
+            self._reset(buffers is not None)  # a forked child may find another thread's run half done
             try:
-                results = self._run(names, self._feeds.as_assumed(feeds), run_options)
+                results = self._run(names, self._feeds.as_assumed(feeds), run_options, buffers)
             except BadInput as refusal:
                 if isinstance(refusal, WrongFeed) or not self._manifest.attentions:
                     raise
@@ -181,17 +213,13 @@ class InferenceSession:
                 self._reset()
         return [results[name] for name in names]
 
-    def __getattr__(self, name: str) -> Any:
-        if name in _OF_ONNXRUNTIME:
-            return getattr(self._graph_session.session, name)
-        hint = ": feed each present back through run()" if "binding" in name else ""
-        raise AttributeError(f"edgeattn.InferenceSession has no {name}{hint}")
-
-    def _reset(self) -> None:
+    def _reset(self, as_arrays: bool = False) -> None:
         for kept in self._kept:
-            kept.reset()
+            kept.reset(as_arrays)
 
-    def _run(self, names: Sequence[str], feeds: dict[str, Any], run_options: Any) -> dict[str, Any]:
+    def _run(
+        self, names: Sequence[str], feeds: dict[str, Any], run_options: Any, buffers: Buffers | None
+    ) -> dict[str, Any]:
         run = _Run(self._caches, feeds, self._evicts)
         inputs = {name: feeds[name] for name in self._passed if name in feeds}
         inputs.update({name: np.asarray(each) for name, each in inputs.items() if type(each) is Present})
@@ -212,7 +240,7 @@ class InferenceSession:
                 raise
             raise self._feeds.explain(feeds, inputs.get(POSITIONS)) or error from error.__cause__
         for kept in self._kept:
-            results.update(kept.presents(feeds))
+            results.update(kept.presents(feeds) if buffers is None else kept.arrays(feeds, buffers))
         return results
 
     def _take_sinks(self, feeds: Mapping[str, Any]) -> None:
@@ -315,6 +343,7 @@ def _caches(
     learns = manifest.smoothing is None and any(each.kv == "int8" for each in specs)
     learns &= not any(each.shared for each in manifest.attentions)  # a layer can learn only once in a step
     managers: dict[tuple[object, ...], RuntimeManager] = {}
+    known = defaultdict[tuple[object, ...], KnownRows](KnownRows)
     for number, (cache, planned) in enumerate(zip(manifest.caches, bridge.planned, strict=True)):
         members = {index: each for index, each in enumerate(manifest.attentions) if each.cache == number}
         spec = specs[min(members)]
@@ -337,7 +366,7 @@ def _caches(
                 threads=choice.target.threads,
                 factors=None if learns else [factors[layers[layer]] for layer in sorted(layers)],
             )
-        caches.append(Kept(cache, list(members.values()), spec, managers[key], planned, learns))
+        caches.append(Kept(cache, list(members.values()), spec, managers[key], known[key], planned, learns))
         for index, each in members.items():
             bridge.bind(index, *managers[key].pool(each.layer))
     return caches
