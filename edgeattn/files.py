@@ -99,10 +99,10 @@ def discard_folder(path: Path) -> None:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[bool | None]:
+def locked(path: Path, *, shared: bool = False) -> Iterator[bool | None]:
     """True if the lock was had, False if another holds it, and None if there is no telling.
 
-    It ends with its process, however that ends.
+    It ends with its process, however that ends. Many may hold a `shared` one, which is waited for.
     """
     with ExitStack() as stack:
         had = None
@@ -112,7 +112,7 @@ def locked(path: Path) -> Iterator[bool | None]:
             handle = os.open(path, os.O_RDONLY)
             stack.callback(os.close, handle)
             try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(handle, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
                 had = True
             except BlockingIOError:
                 had = False

@@ -2,7 +2,7 @@
 
     models/KIND-KEY/     KEY is a hash of the source's content, and of the version of what made the folder
         ...              what it wrote
-        hashes.json      the SHA-256 of each of those files
+        hashes.json      the SHA-256 of each of those files. A loaded model holds a shared lock on it
         sources/HASH     a path at which the source was seen; the file's time is that of its last use
 
 A folder goes when all of its sources have changed, or have been missing for a month since its last use.
@@ -12,8 +12,9 @@ import json
 import os
 import re
 import time
+import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from edgeattn.errors import BadInput, Error
@@ -22,16 +23,21 @@ from edgeattn.snapshot import Snapshot
 from edgeattn_models.loading import digests
 from edgeattn_models.loading.digests import KnownFiles
 
-_HASHES, _SOURCES = "hashes.json", "sources"
-_NAME = re.compile(r"(?P<kind>.+)-(?:[0-9a-f]{32}|[0-9a-f]{12}-[0-9a-f]{12})")  # the first release's too
+HASHES, SOURCES = "hashes.json", "sources"
+# The first release's too.
+FOLDER_NAME = re.compile(r"(?P<kind>.+)-(?:[0-9a-f]{32}|[0-9a-f]{12}-[0-9a-f]{12})")
 _MONTH = 30 * 24 * 3600
+
+
+def models_folder() -> Path:
+    return cache_folder().absolute() / "models"
 
 
 def cached(kind: str, key: str, source: Path, make: Callable[[Path], object]) -> tuple[Path, KnownFiles]:
     """The folder and its files, checked. If it is missing or damaged, `make` fills an empty one."""
-    folder = cache_folder().absolute() / "models" / f"{kind}-{key[:32]}"
+    folder = models_folder() / f"{kind}-{key[:32]}"
     source = source.parent.resolve() / source.name
-    note = folder / _SOURCES / digests.of_values(str(source))[:32]
+    note = folder / SOURCES / digests.of_values(str(source))[:32]
     if not os.path.exists(note):  # noqa: PTH110  (Path's raises for a folder that is not ours to read)
         _remove_stale(folder, kind, note.name)
     files = _checked(folder) or _made(folder, make)
@@ -44,11 +50,14 @@ def cached(kind: str, key: str, source: Path, make: Callable[[Path], object]) ->
 
 
 def _checked(folder: Path) -> KnownFiles | None:
-    with suppress(OSError, ValueError, TypeError):
+    with suppress(OSError, ValueError, TypeError), ExitStack() as in_use:
+        in_use.enter_context(locked(folder / HASHES, shared=True))
         paths = _files(folder)
         snapshot, hashes = Snapshot(paths), digests.of_files(paths)
-        if json.loads((folder / _HASHES).read_bytes()) == _by_name(paths, hashes):
-            return KnownFiles(snapshot, dict(zip(paths, hashes, strict=True)))
+        if json.loads((folder / HASHES).read_bytes()) == _by_name(paths, hashes):
+            files = KnownFiles(snapshot, dict(zip(paths, hashes, strict=True)))
+            weakref.finalize(files, in_use.pop_all().close)
+            return files
     return None
 
 
@@ -61,7 +70,7 @@ def _made(folder: Path, make: Callable[[Path], object]) -> KnownFiles:
         with writing_folder(folder) as draft:
             make(draft)
             paths = _files(draft)
-            (draft / _HASHES).write_text(json.dumps(_by_name(paths, digests.of_files(paths))))
+            (draft / HASHES).write_text(json.dumps(_by_name(paths, digests.of_files(paths))))
     except BadInput:
         raise
     except (OSError, Error) as error:
@@ -80,10 +89,10 @@ def _made(folder: Path, make: Callable[[Path], object]) -> KnownFiles:
 def _remove_stale(current: Path, kind: str, note: str) -> None:
     """The source of this `note` now leads to `current`, and no longer to another folder of its kind."""
     for folder in current.parent.glob("*"):
-        if folder == current or not (name := _NAME.fullmatch(folder.name)):
+        if folder == current or not (name := FOLDER_NAME.fullmatch(folder.name)):
             continue
         with suppress(OSError):
-            notes, old = list(folder.glob(f"{_SOURCES}/*")), folder / _SOURCES / note
+            notes, old = list(folder.glob(f"{SOURCES}/*")), folder / SOURCES / note
             outdated = name["kind"] == kind and old in notes
             if outdated:
                 old.unlink()
@@ -97,7 +106,7 @@ def _remove_stale(current: Path, kind: str, note: str) -> None:
 def _files(folder: Path) -> list[Path]:
     """A file manager may have left a hidden file of its own."""
     names = sorted(path.name for path in folder.iterdir())
-    return [folder / name for name in names if name not in (_HASHES, _SOURCES) and not name.startswith(".")]
+    return [folder / name for name in names if name not in (HASHES, SOURCES) and not name.startswith(".")]
 
 
 def _by_name(paths: list[Path], hashes: list[str]) -> dict[str, str]:
