@@ -34,6 +34,11 @@ _answering = _options.together(
     click.option(
         "--stop-token", "stop_tokens", type=int, multiple=True, metavar="ID", help="Or at this token."
     ),
+    click.option(
+        "--speculate/--no-speculate",
+        default=None,
+        help="Check several guessed tokens in one step.  [default: on the CPU]",
+    ),
 )
 loading = _options.together(
     _options.backend,
@@ -98,4 +103,6 @@ def figures(model: Model, stats: Stats | None) -> str:
     if stats is not None:
         parts.append(part("prompt", stats.prefilled_tokens, stats.prefill_rate))
         parts.append(part("answer", stats.answer_tokens, stats.decode_rate))
+        if stats.drafted_tokens:
+            parts.append(f"accepted {stats.accepted_tokens} of {stats.drafted_tokens} drafted")
     return " | ".join([*parts, f"cache {format_bytes(model.cache_nbytes)}"])

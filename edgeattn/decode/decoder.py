@@ -119,35 +119,37 @@ class Decoder:
         batch: Sequence[tuple[KVCache, Sequence[int] | Array]],
         *,
         lengths: Sequence[int] | None = None,
+        rows: Sequence[int] | None = None,
         all_logits: bool = False,
     ) -> Array:
         """Add each sequence's tokens to its cache, all or nothing.
 
         Returns float32 (sequences, vocab), the logits after each sequence's last token, or with `all_logits`
-        (tokens, vocab).
+        (tokens, vocab). `rows` says for each sequence how many of its last tokens get a row.
 
         A caller that cuts prompts itself gives `lengths`: each sequence's once its whole prompt is in.
-        That chooses its side of `rope_switch`, and a sequence that is not whole yet gets no row of its own.
+        That chooses its side of `rope_switch`.
         """
         chunks, total = [], 0
         for index, (cache, tokens) in enumerate(batch):
-            chunks.append(self._chunk(cache, tokens, lengths[index] if lengths else 0))
-            total += len(tokens)
+            ids = self._checked(cache, tokens)
+            length = max(len(cache) + len(ids), lengths[index] if lengths else 0)
+            chunks.append(Chunk(cache, ids, length, rows[index] if rows else len(ids) if all_logits else 1))
+            total += len(ids)
         alone = len(chunks) == 1
         if not alone and len({id(each.cache) for each in chunks}) < len(chunks):
             raise BadInput("a cache can be in a batch only once: join its tokens, or fork it")
         if 0 < total <= self.prefill_size and (alone or self.executor.mixes_sequences):
-            return self._step(chunks, all_logits)
+            return self._step(chunks)
 
         with memory_errors():
-            count = total if all_logits else sum(each.is_last for each in chunks)
-            logits = np.empty((count, self.vocab_size), np.float32)
+            logits = np.empty((sum(each.rows for each in chunks), self.vocab_size), np.float32)
             with self.manager.atomically([each.cache for each in chunks]) if chunks else nullcontext():
                 filled = 0
                 for some in self._slices(chunks):
-                    rows = self._step(some, all_logits)
-                    logits[filled : filled + len(rows)] = rows
-                    filled += len(rows)
+                    new = self._step(some)
+                    logits[filled : filled + len(new)] = new
+                    filled += len(new)
             return logits
 
     def close(self) -> None:
@@ -156,7 +158,7 @@ class Decoder:
         finally:
             self.manager.close()
 
-    def _chunk(self, cache: KVCache, tokens: Sequence[int] | Array, length: int) -> Chunk:
+    def _checked(self, cache: KVCache, tokens: Sequence[int] | Array) -> list[int]:
         # Between two steps the processor's caches are cold, and one call of NumPy takes tens of microseconds.
         if type(tokens) is list and len(tokens) == 1 and type(tokens[0]) is int:
             ids = tokens
@@ -167,20 +169,20 @@ class Decoder:
         for token in ids:
             if not 0 <= token < self.vocab_size:
                 raise BadInput(f"token id {token} is outside the model's vocabulary of {self.vocab_size}")
-        if (end := len(cache) + len(ids)) > (self.context_length or MAX_TOKENS):
+        if len(cache) + len(ids) > (self.context_length or MAX_TOKENS):
             raise ContextFull(
                 f"the context is full at {self.context_length} tokens: it holds {len(cache)}, and {len(ids)} "
                 "more do not fit. Shorten the text or start again"
             )
-        return Chunk(cache, ids, max(length, end), length <= end)
+        return ids
 
     def _slices(self, chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
         some: list[Chunk] = []
         room = self.prefill_size
-        for cache, tokens, length, is_last in chunks:
+        for cache, tokens, length, rows in chunks:
             while tokens:
                 now, tokens = tokens[:room], tokens[room:]
-                some.append(Chunk(cache, now, length, is_last and not tokens))
+                some.append(Chunk(cache, now, length, min(max(rows - len(tokens), 0), len(now))))
                 room -= len(now)
                 if not room or not self.executor.mixes_sequences:
                     yield some
@@ -188,16 +190,14 @@ class Decoder:
         if some:
             yield some
 
-    def _step(self, chunks: Sequence[Chunk], all_logits: bool) -> Array:
-        counts, ids, rows = [], list[int](), []
-        for cache, tokens, _, is_last in chunks:
+    def _step(self, chunks: Sequence[Chunk]) -> Array:
+        counts, ids, wanted = [], list[int](), list[int]()
+        for cache, tokens, _, rows in chunks:
             counts.append((cache, len(tokens), len(tokens)))
             ids += tokens
-            if is_last:
-                rows.append(len(ids) - 1)
+            wanted += range(len(ids) - rows, len(ids))
         with self.manager.uneven_step(counts) as step:
-            wanted = np.array(range(len(ids)) if all_logits else rows, np.int64)
-            logits = self.executor.run(step, chunks, np.array(ids, np.int64), wanted)
+            logits = self.executor.run(step, chunks, np.array(ids, np.int64), np.array(wanted, np.int64))
             step.ran_natively()
         return logits
 

@@ -14,8 +14,8 @@ class Chunk(NamedTuple):
     tokens: list[int]
     length: int
     """The sequence's, once its whole prompt is in. It tells which side of RoPE's switch the tokens are on."""
-    is_last: bool = True
-    """Whether it ends the sequence's tokens, so that the logits after it are wanted."""
+    rows: int = 1
+    """How many of its last tokens' logits are wanted."""
 
 
 class Executor(Protocol):

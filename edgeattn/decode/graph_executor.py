@@ -78,4 +78,6 @@ class _StepHost(NamedTuple):
     step: RuntimeStep
 
     def attend(self, attention: Attention, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
-        return self.step.run(attention.layer, spec, q, k, v)
+        out = self.step.run(attention.layer, spec, q, k, v)
+        # onnxruntime may round a lone NaN to a number as it quantizes a row, and hide the backend's fault.
+        return np.where(np.isnan(out).any(axis=(1, 2), keepdims=True), np.float32(np.nan), out)

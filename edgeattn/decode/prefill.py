@@ -33,35 +33,28 @@ class PromptChunk:
 
     @property
     def most(self) -> int:
-        """The size that it could use. Where every token's logits are computed, all should be wanted."""
-        stops_short = self.request.rows > 1 and self.start < self.first_wanted
-        end = self.first_wanted if stops_short else len(self.window)
-        end = min([end, *(each for each in self.prefill.stops if each > self.start)])
+        """The size that it could use."""
+        end = min([len(self.window), *(each for each in self.prefill.stops if each > self.start)])
         return min(end - self.start, self.prefill.chunk_size)
 
     @property
-    def ends_prompt(self) -> bool:
-        return self.start + self.size == len(self.window)
-
-    @property
-    def needs_all_logits(self) -> bool:
-        return self.request.rows > 1 and self.start == self.first_wanted
+    def rows(self) -> int:
+        """How many of its last tokens' logits are wanted."""
+        return max(self.start + self.size - self.first_wanted, 0)
 
     def take(self, logits: Array) -> bool:
-        """Keep what is wanted of its rows of a step's logits. Returns whether the request has all now."""
+        """Keep its rows of a step's logits. Returns whether the request has all now."""
         request, prefill = self.request, self.prefill
         request.sequence.computed += self.size
         prefill.computed += self.size
-        if request.rows == 1:
-            if self.ends_prompt:
-                request.logits = logits[-1]
-            return self.ends_prompt
-        if self.needs_all_logits:
+        if self.rows == request.rows:
+            request.logits = logits[0] if request.rows == 1 else logits
+        elif self.rows:
             if not prefill.rows_done:
                 with memory_errors():
                     request.logits = np.empty((request.rows, logits.shape[1]), np.float32)
-            request.logits[prefill.rows_done : prefill.rows_done + self.size] = logits
-            prefill.rows_done += self.size
+            request.logits[prefill.rows_done : prefill.rows_done + self.rows] = logits
+        prefill.rows_done += self.rows
         return prefill.rows_done == request.rows
 
 

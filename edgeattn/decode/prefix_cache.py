@@ -70,9 +70,10 @@ class CachedSequence:
 class PrefixCache:
     """Knows every live sequence, and keeps the latest finished ones alive."""
 
-    def __init__(self, rope_switch: int | None, most_snapshots: int) -> None:
-        self.most_snapshots = most_snapshots
+    def __init__(self, rope_switch: int | None, manager: RuntimeManager, budget: int | None) -> None:
+        self.most_snapshots = snapshots.most_snapshots(manager, budget)
         """Of all sequences together."""
+        self.needs_fallbacks = manager.snapshot_nbytes > 0
         self._all: list[weakref.ref[CachedSequence]] = []
         self._retired: list[CachedSequence] = []
         self._rope_switch = rope_switch
@@ -92,6 +93,7 @@ class PrefixCache:
         known = min(self._shared(sequence, tokens), most)
         lender, (length, origin) = sequence, nearest(sequence, known, manager)
         kept = {len(each): each for each in sequence.snapshots if len(each) <= length}
+        fallback = sequence.fallback if sequence.fallback and len(sequence.fallback) <= length else None
         if most >= (least := length + WORTH_SHARING):
             for other in self._sequences():
                 if other is not sequence and (shared := min(self._shared(other, tokens), most)) >= least:
@@ -105,7 +107,7 @@ class PrefixCache:
             sequence.fallback, sequence.snapshots = None, []  # none may be longer than the cache
             cache.truncate(length)
         sequence.hold(cache, tokens, kept.values())
-        sequence.known = known
+        sequence.known, sequence.fallback = known, fallback
         return cache
 
     def snapshot(self, sequence: CachedSequence) -> None:

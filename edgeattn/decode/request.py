@@ -33,9 +33,13 @@ class DecodeRequest:
         self.sequence, self.settled = sequence, settled
         self.has_begun = False
         self.certain = MAX_TOKENS
-        """How many of its tokens will stay. The others may yet turn out to begin a stop string."""
+        """How many of its tokens are sure to stay. The others may yet turn out to begin a stop string."""
         self.tokens, self.rows = NO_TOKENS, 1
         self.after: Array | None = None
+        self.draft: list[int] = []
+        """Guesses at the next tokens. Once it is served: those that the step had room for."""
+        self.with_draft: Array | None = None
+        """What its sequence was last given, if that ended with a draft."""
         self.pending = False
         """Whether logits are wanted. Until this is false again, only the scheduler may touch the request."""
         self.thread = 0
@@ -46,7 +50,7 @@ class DecodeRequest:
         self.error: Exception | None = None
 
     def result(self) -> Array:
-        """float32 (vocab,), or (rows, vocab) for several rows. Raises what kept the logits from coming."""
+        """float32 (vocab,), or (rows, vocab) for several rows or with a draft. Raises what kept them away."""
         if self.error is None:
             return self.logits
         try:

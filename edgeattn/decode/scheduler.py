@@ -11,19 +11,20 @@ The scheduler has no thread of its own. Whoever waits runs the step, for everyon
 
 import time
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from threading import Event, get_ident
 
 from edgeattn import forks
 from edgeattn.cache import KVCache
 from edgeattn.decode.capacity import Capacity, sliding_room
+from edgeattn.decode.decoding import decoding_cache, plan_decode, room_for_drafts
 from edgeattn.decode.failover import Failover
 from edgeattn.decode.fair_lock import FairLock
-from edgeattn.decode.prefill import PromptChunk, begin, plan_chunks
+from edgeattn.decode.prefill import PromptChunk, plan_chunks
 from edgeattn.decode.prefix_cache import CachedSequence, PrefixCache
 from edgeattn.decode.request import DecodeRequest
-from edgeattn.decode.snapshots import INTERVAL, most_snapshots
+from edgeattn.decode.snapshots import INTERVAL
 from edgeattn.errors import BadInput, DeviceLost, Error
 from edgeattn.op import Array
 from edgeattn.op.spec import MAX_TOKENS
@@ -51,9 +52,7 @@ class Scheduler:
         self.capacity = Capacity(context, budget, slides, lambda n: failover.decoder.manager.nbytes_for(n))
         if slides and budget is not None:
             self.capacity.tokens = sliding_room(failover.decoder, budget, self.capacity.tokens)
-        self.prefixes = PrefixCache(
-            failover.decoder.rope_switch, most_snapshots(failover.decoder.manager, budget)
-        )
+        self.prefixes = PrefixCache(failover.decoder.rope_switch, failover.decoder.manager, budget)
         self.lock = FairLock()
         """Held during a step, and by whoever else touches a cache."""
         self._steps = 0
@@ -68,16 +67,25 @@ class Scheduler:
         self._awaited_until = 0.0
         _schedulers.add(self)
 
-    def add(self, request: DecodeRequest, tokens: Array, after: Array | None = None, rows: int = 1) -> None:
+    def add(
+        self,
+        request: DecodeRequest,
+        tokens: Array,
+        after: Array | None = None,
+        rows: int = 1,
+        draft: Sequence[int] = (),
+    ) -> None:
         """Ask for the logits that follow each of the last `rows` tokens. It never waits for a step.
 
         `after` is the array that the sequence was last given, if `tokens` start with it: that saves
         comparing them. Neither may be written to afterwards.
+
+        `draft` guesses at the tokens after these. Each guess that the step has room for adds a row.
         """
         if len(tokens) > self.capacity.tokens:
             self.capacity.require(len(tokens))
         request.tokens, request.after, request.rows = tokens, after if rows == 1 else None, rows
-        request.prefill, request.thread = None, get_ident()
+        request.prefill, request.thread, request.draft = None, get_ident(), list(draft)
         request.pending = True
         self._requests[request.sequence] = request
 
@@ -142,17 +150,20 @@ class Scheduler:
         finally:
             self.cancel(request)
 
-    def rewind(self, sequence: CachedSequence, tokens: Array) -> None:
+    def rewind(self, sequence: CachedSequence, tokens: Array) -> int:
         """Let go of the pages that these tokens do not need, so that other sequences can have them.
 
         What stays is what a sequence of just the cache's length would have, so it can be saved as it is.
+        Returns how many of the tokens a cache that stays still lacks.
         """
         with self.lock:
             if sequence.cache:
                 window = self.capacity.window(sequence, tokens, len(tokens) - 1).tokens
                 cache = self.prefixes.align(sequence, window, len(window), self.failover.decoder.manager)
-                if not self.prefixes.same_angles(len(cache), len(window)):
-                    sequence.drop()
+                if self.prefixes.same_angles(len(cache), len(window)):
+                    return len(window) - len(cache)
+                sequence.drop()
+            return 0
 
     def trim(self) -> None:
         """Free all that no one holds."""
@@ -190,7 +201,10 @@ class Scheduler:
                 return self._forward(running)
             except Exception as error:
                 running = [each for each in running if each.pending]
-                if isinstance(error, MemoryError) and running:
+                if isinstance(error, MemoryError) and any(each.draft for each in running):
+                    for each in running:
+                        each.draft.clear()
+                elif isinstance(error, MemoryError) and running:
                     if self.prefixes.drop_a_snapshot(running[0].sequence):
                         self._shrink_pools()
                         continue
@@ -209,47 +223,40 @@ class Scheduler:
 
     def _forward(self, running: list[DecodeRequest]) -> list[DecodeRequest]:
         decoder, capacity = self.failover.decoder, self.capacity
-        batch: list[tuple[KVCache, list[int] | Array]] = []
-        served, prompts = [], []
+        prefixes, decoding, prompts = self.prefixes, [], []
         for request in running:
-            sequence, tokens = request.sequence, request.tokens
-            cache, before = sequence.cache, len(tokens) - 1
-            if (
-                sequence.tokens is request.after
-                and cache is not None
-                and len(cache) == before < (sequence.limit or capacity.tokens)
-                and before != decoder.rope_switch
-            ):
-                sequence.tokens = tokens
-                if not request.has_begun:
-                    begin(request, self.prefixes)
-                if self.prefixes.most_snapshots and request.certain >= before:
-                    sequence.fallback = cache.fork() if request.certain == before else None
-                batch.append((cache, [tokens.item(before)]))
-                served.append(request)
+            if cache := decoding_cache(request, prefixes, capacity, decoder):
+                decoding.append((request, cache))
             else:
+                request.draft.clear()
                 prompts.append(request)
 
-        chunks, lengths, all_logits = [], None, False
+        served = [request for request, _ in decoding]
+        room = 0 if prompts else room_for_drafts(len(decoding), decoder)
+        batch: list[tuple[KVCache, list[int] | Array]] = [
+            (cache, plan_decode(request, cache, room, prefixes, capacity, decoder))
+            for request, cache in decoding
+        ]
+        chunks, lengths, rows = [], None, [len(tokens) for _, tokens in batch]
         if prompts:
             room = max(decoder.prefill_size - len(batch), (decoder.prefill_size + 1) // 2)
-            chunks = plan_chunks(prompts, room, self.prefixes, capacity, decoder.manager)
+            chunks = plan_chunks(prompts, room, prefixes, capacity, decoder.manager)
             batch += [(each.cache, each.tokens) for each in chunks]
             lengths = [len(each.tokens) for each in served] + [len(each.window) for each in chunks]
-            all_logits = any(each.needs_all_logits for each in chunks)
+            rows += [each.rows for each in chunks]
 
         begun = time.perf_counter()
-        logits = decoder.forward(batch, lengths=lengths, all_logits=all_logits)
+        logits = decoder.forward(batch, lengths=lengths, rows=rows)
 
         row = 0
-        for request in served:
-            request.logits = logits[row]
-            request.sequence.computed += 1
+        for request, count in zip(served, rows, strict=False):
+            request.logits = logits[row : row + count] if request.draft else logits[row]
+            request.sequence.computed += count
             if not len(request.tokens) % INTERVAL:
-                self.prefixes.snapshot(request.sequence)
-            row += 1
+                prefixes.snapshot(request.sequence)
+            row += count
         if chunks:
-            served += self._take(chunks, logits[row:], all_logits)
+            served += self._take(chunks, logits[row:])
         now = time.perf_counter()
         if len(self._requests) > 1:
             self._awaited_threads = {each.thread for each in served}
@@ -260,13 +267,12 @@ class Scheduler:
             request.served_at, request.pending = now, False
         return served
 
-    def _take(self, chunks: list[PromptChunk], logits: Array, all_logits: bool) -> list[DecodeRequest]:
+    def _take(self, chunks: list[PromptChunk], logits: Array) -> list[DecodeRequest]:
         """Hand the prompts their rows. Returns the requests that are through."""
         served = []
         for chunk in chunks:
-            rows = chunk.size if all_logits else int(chunk.ends_prompt)
             try:
-                complete = chunk.take(logits[:rows])
+                complete = chunk.take(logits[: chunk.rows])
                 if len(chunk.cache) in chunk.prefill.stops:
                     self.prefixes.snapshot(chunk.request.sequence)
                 done = chunk.prefill.computed
@@ -278,7 +284,7 @@ class Scheduler:
                 complete = True
             if complete:
                 served.append(chunk.request)
-            logits = logits[rows:]
+            logits = logits[chunk.rows :]
         return served
 
     def _preempt(self, running: list[DecodeRequest]) -> bool:

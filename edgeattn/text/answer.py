@@ -3,8 +3,10 @@
 import copy
 import time
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from edgeattn.decode.drafter import Drafter
 from edgeattn.op import Array
 from edgeattn.text.guide import Guide
 from edgeattn.text.history import joined
@@ -32,7 +34,12 @@ class Stats:
     prefill_seconds: float = 0.0
     answer_tokens: int = 0
     decode_steps: int = 0
+    """One for each token that was drawn after the first, whether or not it came from a draft."""
     decode_seconds: float = 0.0
+    drafted_tokens: int = 0
+    """The guesses that the model checked."""
+    accepted_tokens: int = 0
+    """Those that were right. Each saved a step of the model."""
     finish: Finish | None = None
     """None while the answer goes on, or if it was cut off."""
 
@@ -68,6 +75,7 @@ class Answer:
         room: int | None,
         syntax: Syntax | None = None,
         guide: Guide | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         """`room` is how many tokens the model's context has left."""
         self.tokens = prompt
@@ -80,6 +88,7 @@ class Answer:
         self.logprobs: list[Logprob] = []
         self.stats = Stats(prompt_tokens=len(prompt))
         self._settings, self._detokenizer, self._room, self._guide = settings, detokenizer, room, guide
+        self._drafter = drafter
         self._sample = Sampler(settings, prompt, guide)
         self._stops = StopStrings(settings.stop) if settings.stop else None
         self._parser = AnswerParser(syntax) if syntax and (syntax.reasoning or syntax.tools) else None
@@ -99,6 +108,8 @@ class Answer:
         self._store[count] = token
         self.tokens = self._store[: count + 1]
         stats.answer_tokens += 1
+        if self._drafter:
+            self._drafter.add(token)
         piece = self._ended(self._detokenizer.add(token))
         if self._parser and (marker := self._markers.get(token)) and piece.endswith(marker):
             self._parser.mark(self._ends[-1][0] - len(marker), marker)
@@ -112,6 +123,14 @@ class Answer:
             return self._show(piece, token, ())
         self.logprobs.append(logprob(self._detokenizer.tokenizer, alternatives, logits, token))
         return self._show(piece, token, (self.logprobs[-1],))
+
+    def draft(self) -> list[int]:
+        """Guesses at the next tokens, short of one that would end the answer."""
+        if self._drafter is None or not (draft := self._drafter.draft()):
+            return []
+        for most in filter(None, (self._settings.max_tokens, self._room)):
+            del draft[most - self.stats.answer_tokens - 1 :]
+        return list(takewhile(lambda token: token not in self._settings.stop_tokens, draft))
 
     def shown(self, written: str) -> tuple[Array, str]:
         """For what was once written: the prompt and it as tokens, and an end that is only part of a token."""

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from edgeattn import forks
 from edgeattn.decode.scheduler import Scheduler
-from edgeattn.text.generating import Batch, Job
+from edgeattn.text.generating import Job, JobBatch
 from edgeattn.text.parsing import Delta
 
 Listener: TypeAlias = Callable[[Delta | Exception | None], None]
@@ -39,7 +39,7 @@ class Background:
                 self._thread.start()
 
     def _work(self) -> None:
-        batch, listeners = Batch(self.scheduler), dict[Job, Listener]()
+        batch, listeners = JobBatch(self.scheduler), dict[Job, Listener]()
 
         def end(job: Job, error: Exception | None) -> None:
             try:

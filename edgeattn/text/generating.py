@@ -8,12 +8,16 @@ import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from edgeattn.decode.blame import blame
+from edgeattn.decode.drafter import MOST_DRAFTED
 from edgeattn.decode.prefix_cache import CachedSequence
 from edgeattn.decode.request import DecodeRequest
 from edgeattn.decode.scheduler import MAX_BATCH, Scheduler
+from edgeattn.errors import Error
+from edgeattn.op import Array
 from edgeattn.text.answer import Answer
 from edgeattn.text.parsing import Delta
 from edgeattn.text.sampling import NotFinite
@@ -36,23 +40,42 @@ def steps_of(
         while stats.finish is None:
             since, computed, tokens = time.perf_counter(), sequence.computed, answer.tokens
             request.certain = answer.certain
-            scheduler.add(request, tokens, before)
+            scheduler.add(request, tokens, before, draft=answer.draft())
             yield request
-            try:
-                delta, before = answer.add(request.result()), tokens
-            except NotFinite:
-                raise blame(scheduler, sequence, tokens, request.logits.max()) from None
-            answer.timed(since, sequence.computed - computed)
+            logits, draft = request.result(), request.draft
+            stats.drafted_tokens += len(draft)
             stats.dropped_tokens = sequence.dropped
-            if delta:
-                yield delta
-        if sequence.fallback:
-            scheduler.rewind(sequence, answer.tokens[: answer.certain])
+            # Tokens are drawn as ever, one by one. The next row is of use if the token was the one guessed.
+            for row, guess in zip(logits if draft else (logits,), (*draft, None), strict=True):
+                before = answer.tokens
+                try:
+                    delta = answer.add(row)
+                except NotFinite:
+                    raise blame(scheduler, sequence, before, row.max()) from None
+                answer.timed(since, sequence.computed - computed)
+                if delta:
+                    yield delta
+                if stats.finish or answer.tokens.item(-1) != guess:
+                    break
+                stats.accepted_tokens += 1
+                since = time.perf_counter()
+        if before is not None and (request.draft or sequence.fallback):
+            yield from _settle(scheduler, request, before[: answer.certain])
     finally:
         scheduler.cancel(request, retire=retire)
 
 
-class Batch:
+def _settle(scheduler: Scheduler, request: DecodeRequest, tokens: Array) -> Steps:
+    """Leave the cache with just the tokens that stay, so that the next turn reads only its own."""
+    if 0 < scheduler.rewind(request.sequence, tokens) <= MOST_DRAFTED + 1:
+        scheduler.add(request, tokens)
+        yield request
+        with suppress(Error):  # the answer is whole, and the next turn can read these tokens too
+            request.result()
+    request.sequence.fallback = None
+
+
+class JobBatch:
     """Jobs that one thread drives, so that they share every step."""
 
     def __init__(self, scheduler: Scheduler) -> None:
@@ -94,7 +117,7 @@ class Batch:
 
 def finish_all(scheduler: Scheduler, jobs: Iterable[Job]) -> None:
     """Only a step's worth run at a time, so another thread's request does not queue behind them all."""
-    waiting, batch = deque(jobs), Batch(scheduler)
+    waiting, batch = deque(jobs), JobBatch(scheduler)
     try:
         while waiting or batch.jobs:
             while waiting and len(batch.jobs) < MAX_BATCH:

@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     template_options: Mapping[str, Any] | None
+    speculate: bool | None
 
 
 SAMPLING = frozenset({"temperature", "top_k", "top_p", "min_p"})
@@ -67,6 +68,8 @@ class Settings:
     """A word, or the name of the one tool to call."""
     parallel_tool_calls: bool = True
     template_options: Variables | None = None
+    speculate: bool | None = None
+    """None does where it cannot change the answer."""
 
     # Only a model's generation config sets these.
     biases: tuple[Bias, ...] = ()
@@ -169,5 +172,6 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "tool_choice": checked_choice,
     "parallel_tool_calls": checks.flag,
     "template_options": _template_options,
+    "speculate": checks.flag,
 }
 """For each option, what takes a name to blame and a value, and gives the value as `Settings` holds it."""

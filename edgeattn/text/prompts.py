@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from edgeattn.decode.drafter import Drafter
 from edgeattn.decode.scheduler import Scheduler
 from edgeattn.errors import BadInput, ContextFull
 from edgeattn.op import Array
@@ -52,6 +53,7 @@ class Prompts:
         text = "".join(each["content"] for each in messages if each["role"] != "system")
         if text.strip() or not any(each["role"] == "tool" for each in messages):  # a result may be empty
             self.check(text)
+        self._check_length("".join(each["content"] for each in messages if each["role"] == "system"))
         return messages
 
     def settings(self, options: Mapping[str, Any], *, raw: bool = False) -> Settings:
@@ -100,15 +102,18 @@ class Prompts:
             () if raw else (*files.chat.markers, *syntax.markers, *syntax.format.inner * bool(syntax.tools))
         )
         detokenizer = Detokenizer(files.tokenizer, tokens.tolist() if raw or begun else (), shown)
-        answer = Answer(tokens, settings, detokenizer, room, syntax, guide)
+        answer = Answer(tokens, settings, detokenizer, room, syntax, guide, self._drafter(tokens, settings))
         if scheduler.prefixes.most_snapshots and not (raw or begun):
             answer.settled = min(answer.settled, len(tokens) - files.chat.unsettled(tokens.tolist()))
         return answer
 
     def check(self, text: Any) -> None:
-        """Refuse a text that is far too long without waiting for all of its tokens."""
         if not checked_text("the prompt", text).strip():
             raise BadInput("the prompt is empty: give the model something to answer")
+        self._check_length(text)
+
+    def _check_length(self, text: str) -> None:
+        """Refuse a text that is far too long without waiting for all of its tokens."""
         context = self._scheduler.capacity.context
         if (
             context is None
@@ -127,6 +132,13 @@ class Prompts:
         if not self._scheduler.capacity.slides or not (system or "tools" in variables):
             return 0
         return len(self.files.chat.encode([*system, message("user", "?")], variables))
+
+    def _drafter(self, tokens: Array, settings: Settings) -> Drafter | None:
+        """Only a whole model on the CPU gives a token the same logits in any company."""
+        decoder = self._scheduler.failover.decoder
+        is_exact = decoder.report.whole_model and not decoder.report.on_device
+        wanted = is_exact if settings.speculate is None else settings.speculate
+        return Drafter(tokens, rereads=decoder.manager.keeps_states) if wanted else None
 
     def _syntax(self, tokens: Array, settings: Settings, raw: bool) -> Syntax:
         chat = None if raw else self.files.chat
