@@ -13,6 +13,8 @@ _OFFER = """You can call these functions:
 {tools}
 
 To call one, answer with nothing but {{"name": ..., "arguments": {{...}}}}. You will then get its result."""
+# Without this, a small model repeats its call.
+_GO_ON = "\n\nNow answer me in plain words, or call another function if you must."
 
 
 def as_plain_messages(
@@ -26,9 +28,9 @@ def as_plain_messages(
         if calls := own.pop("tool_calls", None):
             own["content"] += form.write([call["function"] for call in calls])
         elif own["role"] == "tool" and not knows_results:
-            own = {"role": "user", "content": f"The function returned: {own['content']}"}
+            own = {"role": "user", "content": f"The function returned: {own['content']}{_GO_ON}"}
             if before and before["role"] == "tool":  # templates want the roles to take turns
-                own["content"] = f"{plain.pop()['content']}\n{own['content']}"
+                own["content"] = f"{plain.pop()['content'].removesuffix(_GO_ON)}\n{own['content']}"
         plain.append(own)
     if tools and plain:
         listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in tools)
