@@ -43,7 +43,7 @@ class DiskTables:
         self.program = Program(tuple(routines))
         """For the backend."""
 
-        self._files = files
+        self._files = files if any(self._gathers) else files._replace(constants=b"")
         matrices = (x for gathers in self._gathers for _, tables in gathers.values() for x in tables)
         self._open: dict[str, tuple[int, tuple[int, int]]] = {}
         """Each file's descriptor, and the version that it had. It outlives a deletion or a replacement."""
