@@ -24,7 +24,7 @@ from edgeattn.decode.decoder import Decoder
 from edgeattn_models.loading.find import find
 
 
-class Sizes(NamedTuple):
+class ModelSizes(NamedTuple):
     vocab: int
     weight_nbytes: int
     """What a token reads."""
@@ -33,21 +33,23 @@ class Sizes(NamedTuple):
 
 
 @dataclass
-class Entry:
+class Entrant:
     folder: Path
-    sizes: Sizes
+    sizes: ModelSizes
     ours: Measurements
     genai: Measurements
     bandwidths: list[float] = field(default_factory=list)
 
 
-def sizes_of(folder: Path, tokens: int) -> Sizes:
+def sizes_of(folder: Path, tokens: int) -> ModelSizes:
     """This also converts and fuses, so that no run includes the memory for that."""
     with closing(Decoder(find(folder, None, progress=False).read(None).fused, backend="cpu")) as decoder:
-        return Sizes(decoder.vocab_size, decoder.executor.weight_nbytes, decoder.manager.nbytes_for(tokens))
+        return ModelSizes(
+            decoder.vocab_size, decoder.executor.weight_nbytes, decoder.manager.nbytes_for(tokens)
+        )
 
 
-def run_round(entry: Entry, workload: Workload, threads: int) -> None:
+def run_round(entry: Entrant, workload: Workload, threads: int) -> None:
     folder, vocab = entry.folder, entry.sizes.vocab
     entry.bandwidths.append(host_bandwidth(threads))
     entry.ours.add(apart(run_edgeattn, folder, vocab, workload, backend="cpu", threads=threads))
@@ -55,7 +57,7 @@ def run_round(entry: Entry, workload: Workload, threads: int) -> None:
         entry.genai.add(apart(run_genai, folder, vocab, workload, threads=threads))
 
 
-def print_tables(entries: list[Entry]) -> None:
+def print_tables(entries: list[Entrant]) -> None:
     bandwidth = statistics.median(each for entry in entries for each in entry.bandwidths)
     print(f"Bandwidth: {bandwidth / 1e9:.1f} GB/s")
     speeds = ["Prefill, tokens/s", "Decode, tokens/s"]
@@ -86,7 +88,7 @@ def main() -> None:
 
     workload = Workload(arguments.context, arguments.tokens)
     entries = [
-        Entry(
+        Entrant(
             folder,
             apart(sizes_of, folder, sum(workload)),
             *(Measurements(name, workload.context) for name in ("edgeattn", "genai")),

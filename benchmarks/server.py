@@ -36,7 +36,7 @@ LONG_TEXT = {"type": "object", "properties": {"story": {"type": "string"}}, "req
 _fresh = count()
 
 
-class Served(NamedTuple):
+class ServerProcess(NamedTuple):
     port: int
     pid: int
     model: str
@@ -68,12 +68,12 @@ def passage(words: int) -> str:
 
 
 @contextmanager
-def served(model: str, *arguments: str) -> Iterator[Served]:
+def served(model: str, *arguments: str) -> Iterator[ServerProcess]:
     command = [sys.executable, "-m", "edgeattn", "serve", model, "--port", "0", *arguments]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             port = next(found[1] for line in process.stderr if (found := re.search(r":(\d+)/v1$", line)))
-            yield Served(int(port), process.pid, model)
+            yield ServerProcess(int(port), process.pid, model)
         finally:
             process.send_signal(signal.SIGINT)
 

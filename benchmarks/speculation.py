@@ -17,6 +17,7 @@ MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Ins
 TOKENS = 128
 
 PROSE = " ".join(topics["objects"].split("\n\n", 1)[1].split()[:130])
+MISSPELT = PROSE.replace(" the ", " teh ").replace("value", "valeu")
 CODE = inspect.getsource(textwrap.indent)
 
 
@@ -30,7 +31,7 @@ TASKS = {
     "Copy a paragraph": (begun(f"Repeat this text word for word:\n\n{PROSE}", PROSE.split(".")[0]), {}),
     "Mend its typos": (
         begun(
-            f"Correct the spelling in this text:\n\n{PROSE.replace(' the ', ' teh ').replace('value', 'valeu')}",
+            f"Correct the spelling in this text:\n\n{MISSPELT}",
             PROSE.split(".")[0],
         ),
         {},

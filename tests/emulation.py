@@ -74,6 +74,7 @@ class Workshop:
         # -S keeps the installed edgeattn out of sight.
         return [
             *("env", "-C", site, "-u", "EDGEATTN_CPU_ISA", "-u", "PYTHONDONTWRITEBYTECODE"),
+            *("-u", "OPENBLAS_CORETYPE"),  # it may name kernels that the emulated processor lacks
             *(f"PYTHONPATH={site}:{packages}", *emulator, python, "-S", *arguments),
         ]
 

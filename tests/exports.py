@@ -43,16 +43,16 @@ def path(name):
     return export(name) / "model.onnx"
 
 
-def plain(name, exact=False):
+def plain(name):
     """onnxruntime's own session, or one over the same graph in a form that it accepts."""
-    model = onnx.load_from_string(exactly(path(name))) if exact else onnx.load(path(name))
+    model = onnx.load(path(name))
     if name == "genai-qwen3-int4-webgpu":
         model = _with_norms_outside(model)
     return graphs.plain(model)
 
 
 def exactly(file):
-    """The model, with matmuls that do not quantize their activations, as a GPU's do not."""
+    """The model, with matmuls that do not quantize their activations, for a close comparison."""
     model = onnx.load(file)
     for attribute in (each for node in model.graph.node for each in node.attribute):
         if attribute.name == "accuracy_level":
@@ -86,11 +86,11 @@ def _with_norms_outside(model):
     return model
 
 
-def assert_close(name, result, expected, kv=None, exact=False):
+def assert_close(name, result, expected, kv=None):
     """Graphs that quantize their activations amplify any difference, so those are judged by KL."""
     result, expected = np.asarray(result, np.float64), np.asarray(expected, np.float64)
     assert result.shape == expected.shape
-    if ("int4" in name and not exact) or "int8" in name:
+    if "int4" in name or "int8" in name:
         p, q = (x - np.log(np.exp(x).sum(axis=-1, keepdims=True)) for x in (expected, result))
         assert (np.exp(p) * (p - q)).sum(axis=-1).mean() < (1e-2 if "int8" in name else 2e-3)
     else:

@@ -112,7 +112,7 @@ class _ProgramWriter:
         config, index = self._config, len(self.attentions)
         heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
         window = config["sliding_window"] if kind == "sliding_attention" else None
-        size = config["head_dim"] if window else config.get("global_head_dim", config["head_dim"])
+        size = config["global_head_dim" if not window and "global_head_dim" in config else "head_dim"]
         turned = int(size * config.get("partial_rotary_factor", 1))
         if shared:
             attention = replace(self._latest[kind], name=f"attention {index}", shared=True)

@@ -138,7 +138,8 @@ def survey(
 
         profiles = {}
         for result in results[-len(contenders) :]:
-            if profiled and not result.failure and (options := settings.get(result.contender)):
+            if profiled and not result.failure and result.contender in settings:
+                options = settings[result.contender]
                 try:
                     profiles[result.contender] = apart(profile, subject.fused, workloads[-1], **options)
                 except (Error, MemoryError) as error:

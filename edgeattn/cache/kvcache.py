@@ -31,7 +31,7 @@ class KVCache:
         )
 
     def read(self, layer: int, start: int = 0) -> tuple[Array, Array]:
-        """Keys (after RoPE) and values from `start` on, float32 (tokens, kv_heads, dim), within any window."""
+        """Keys (after RoPE) and values from `start` on, float32 (tokens, kv_heads, dim), within a window."""
         with self._state.lock:
             where = self._state.layer(layer)
             table, group = (

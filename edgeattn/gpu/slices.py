@@ -31,8 +31,9 @@ def cut(plan: StepPlan, load: Callable[[int, int, int], float], band: int) -> It
     slices is cut the same whatever else the step holds.
     """
     if len(plan.sequences) == plan.queries == 1 and plan.appended <= 1:  # nothing to cut, so nothing to weigh
-        new = plan.appended
-        yield [Part(0, plan.sequences[0], range(1), range(new), slice(0, 1), slice(0, new))]
+        yield [
+            Part(0, plan.sequences[0], range(1), range(plan.appended), slice(0, 1), slice(0, plan.appended))
+        ]
         return
     parts: list[Part] = []
     room = 1.0

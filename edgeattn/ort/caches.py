@@ -196,7 +196,7 @@ class Kept:
                 arrays[name] = array
         self._known.note(hashes, rows)
         self._latest = rows
-        keep_while(array, rows)
+        keep_while(next(iter(arrays.values())), rows)
         return arrays
 
     def _evicts(self, feeds: Mapping[str, Any]) -> bool:

@@ -110,7 +110,8 @@ def _at(address: int, element_type: Any, shape: Sequence[int], owner: object = N
     if not count:
         return np.empty(shape, dtype)
     memory = {"data": (address, False), "shape": (count * dtype.itemsize,), "typestr": "|u1", "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=memory, owner=owner)).view(dtype).reshape(shape)
+    raw: Array = np.asarray(SimpleNamespace(__array_interface__=memory, owner=owner))
+    return np.ndarray(shape, dtype, raw.data)
 
 
 def _inside(name: str, value: Any) -> Array:

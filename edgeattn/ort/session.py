@@ -174,7 +174,7 @@ class InferenceSession:
         """The outputs of these names, or all. A `present` is to be fed back as the past."""
         if isinstance(output_names, str):
             raise BadInput(f"the outputs must be a list of names, or None: write [{output_names!r}]")
-        names = list(output_names or self._outputs)
+        names = list(output_names or (each.name for each in self._manifest.outputs))
         return self._results(names, input_feed, run_options, {} if self._gives_arrays else None)
 
     def io_binding(self) -> IOBinding:

@@ -97,7 +97,7 @@ class ModelBuilder(GraphWriter):
     def linear(self, x: str | Balanced, name: str, projection: Projection, weights: str | None = None) -> str:
         weight = projection.weight
         if isinstance(x, Balanced):
-            x, weight = x.name, x.balance.reader(weight)
+            weight, x = x.balance.reader(weight), x.name
         matrix = self.matrix(name, weight, weights)
         if projection.bias is None:
             return matrix.multiply(x, name)

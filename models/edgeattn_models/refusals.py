@@ -37,8 +37,8 @@ def refuse_fields(values: Mapping[str, Any], path: Path, applied: Collection[str
     for key, (idle, why) in REFUSED.items():
         if key not in applied and values.get(key) not in (None, *idle) and not _is_fp8(values[key]):
             raise Unsupported(f"{path} has {key}, so it {why}")
-    if (key := _experts(values)) and key not in applied:
-        raise experts_error(path, key)
+    if (experts := _experts(values)) and experts not in applied:
+        raise experts_error(path, experts)
 
 
 def architecture_error(

@@ -24,7 +24,7 @@ _VENDORS: dict[int, Vendor] = {
 _MATRIX_SIZES = (16, 8)  # the best first
 
 
-class _Switch(NamedTuple):
+class _FeatureFields(NamedTuple):
     """Fields that are read to learn whether a device has something, and set to turn it on."""
 
     extension: str
@@ -32,32 +32,34 @@ class _Switch(NamedTuple):
     fields: str
 
 
-_FP16 = _Switch("VK_KHR_shader_float16_int8", vk.VkPhysicalDeviceShaderFloat16Int8Features, "shaderFloat16")
-_DOT = _Switch(
+_FP16 = _FeatureFields(
+    "VK_KHR_shader_float16_int8", vk.VkPhysicalDeviceShaderFloat16Int8Features, "shaderFloat16"
+)
+_DOT = _FeatureFields(
     "VK_KHR_shader_integer_dot_product",
     vk.VkPhysicalDeviceShaderIntegerDotProductFeatures,
     "shaderIntegerDotProduct",
 )
 _MATRIX = (
     _FP16,
-    _Switch(
+    _FeatureFields(
         "VK_KHR_cooperative_matrix", vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR, "cooperativeMatrix"
     ),
-    _Switch(
+    _FeatureFields(
         "VK_KHR_vulkan_memory_model",
         vk.VkPhysicalDeviceVulkanMemoryModelFeatures,
         "vulkanMemoryModel vulkanMemoryModelDeviceScope",
     ),
-    _Switch(
+    _FeatureFields(
         "VK_EXT_subgroup_size_control", vk.VkPhysicalDeviceSubgroupSizeControlFeatures, "computeFullSubgroups"
     ),
 )
-_STATISTICS = _Switch(
+_STATISTICS = _FeatureFields(
     "VK_KHR_pipeline_executable_properties",
     vk.VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR,
     "pipelineExecutableInfo",
 )
-_NEEDS: dict[Feature, tuple[_Switch, ...]] = {
+_NEEDS: dict[Feature, tuple[_FeatureFields, ...]] = {
     "fp16": (_FP16,),
     "integer_dot": (_DOT,),
     "mixed_dot": (_DOT,),
@@ -173,7 +175,7 @@ def _features(physical: Any, software: bool) -> list[Feature]:
     return [name for name in found if worthwhile.get(name, True)]
 
 
-def _has(physical: Any, switch: _Switch) -> bool:
+def _has(physical: Any, switch: _FeatureFields) -> bool:
     if switch.extension not in _extensions(physical):
         return False
     answer = switch.struct()

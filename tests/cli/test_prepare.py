@@ -93,7 +93,7 @@ def test_preparing_says_whether_the_folder_will_need_onnxruntime(positions, alib
 
 
 def test_preparing_says_why_a_model_cannot_run_whole(tmp_path):
-    told = edgeattn_here("prepare", export("optimum-falcon"), "-o", tmp_path).stderr
+    told = edgeattn_here("prepare", export("optimum-gpt_neox"), "-o", tmp_path).stderr
     assert "will need onnxruntime" in told and "no backend can run the whole model: " in told
 
 

@@ -164,7 +164,9 @@ def test_a_model_that_is_no_text_decoder_is_refused(tmp_path, name):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("name", "refused"), [("optimum-llama", "MiB"), ("optimum-falcon", "onnxruntime")])
+@pytest.mark.parametrize(
+    ("name", "refused"), [("optimum-llama", "MiB"), ("optimum-llama-int8", "onnxruntime")]
+)
 def test_running_needs_no_onnx_and_exhausted_memory_loses_nothing(tmp_path, name, refused):
     script = """
 import resource, sys

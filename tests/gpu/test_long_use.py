@@ -13,7 +13,8 @@ from chatmodels import write_chat_model
 
 def census():
     """Live objects by type, and generated modules, which the collector does not see."""
-    gc.collect()
+    for _ in range(3):  # each pass stops tracking one more level of nested tuples
+        gc.collect()
     return Counter(type(each).__name__ for each in gc.get_objects()) + Counter(sources=len(linecache.cache))
 
 

@@ -135,7 +135,7 @@ def test_a_decode_has_many_groups_which_read_little_else(vendor, hidden, qkv, wi
 
 def chosen_arithmetics(backend, kind):
     gpu = backend.gpu(0)
-    found = selection._tiles(gpu, backend._selector(0, gpu.description), kind, 1)
+    found = selection._search(gpu, backend._selector(0, gpu.description), kind).best
     return {tile.arithmetic for tile in found.values()}
 
 

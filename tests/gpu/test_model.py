@@ -188,15 +188,15 @@ def load(chat, backend, **options):
 def test_the_budget_covers_activations_by_shorter_slices(chat):
     ids, allocator = np.tile(IDS, 6), testing.GuardedAllocator()
     with (
-        load(chat, gpus.need("vulkan").name, budget="600k", allocator=allocator) as model,
+        load(chat, gpus.need("vulkan").name, budget="500k", allocator=allocator) as model,
         load(chat, "cpu") as cpu,
     ):
         weights = allocator.held
         np.testing.assert_allclose(model.conversation().feed(ids), cpu.conversation().feed(ids), atol=1e-3)
-        assert model.report.on_device and allocator.peak - weights <= 600 * 1024
+        assert model.report.on_device and allocator.peak - weights <= 500 * 1024
     with load(chat, "vulkan", allocator=allocator) as model:
         model.conversation().feed(ids)
-        assert allocator.peak - weights > 600 * 1024
+        assert allocator.peak - weights > 500 * 1024
 
 
 def test_a_chat_goes_on_when_the_device_is_lost_in_its_third_turn(chat, monkeypatch, caplog):

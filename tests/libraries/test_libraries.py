@@ -65,14 +65,18 @@ def whisper(request, tmp_path_factory):
 def bert(tmp_path_factory):
     torch.manual_seed(0)
     config = transformers.BertConfig(300, 32, 2, 2, 64, initializer_range=0.3)
-    return exported(ORTModelForFeatureExtraction, transformers.BertModel(config), tmp_path_factory.mktemp("bert"))
+    return exported(
+        ORTModelForFeatureExtraction, transformers.BertModel(config), tmp_path_factory.mktemp("bert")
+    )
 
 
 @bound_or_not
 @pytest.mark.parametrize("beams", [1, 3])
 def test_a_causal_model_generates_the_same_and_never_copies_its_past_in(llama, beams, binding):
     models = both(lambda: ORTModelForCausalLM.from_pretrained(llama, use_io_binding=binding))
-    assert models[0].session.report.fused == 2 and not isinstance(models[1].session, edgeattn.InferenceSession)
+    assert models[0].session.report.fused == 2 and not isinstance(
+        models[1].session, edgeattn.InferenceSession
+    )
     with copied_rows() as copies:
         assert_same_answer(*(x.generate(IDS, attention_mask=MASK, num_beams=beams, **SCORES) for x in models))
     assert not copies
@@ -89,7 +93,9 @@ def test_a_past_that_torch_has_changed_in_place_counts_as_changed(llama):
 
 def test_a_model_is_exported_and_saved_on_our_session(llama, tmp_path):
     with replaced_onnxruntime(backend="cpu"):
-        ORTModelForCausalLM.from_pretrained(llama.parent / "checkpoint", export=True).save_pretrained(tmp_path)
+        ORTModelForCausalLM.from_pretrained(llama.parent / "checkpoint", export=True).save_pretrained(
+            tmp_path
+        )
     assert (tmp_path / "model.onnx").read_bytes() == (llama / "model.onnx").read_bytes()
 
 
@@ -119,7 +125,9 @@ def test_fastembed_gives_the_same_vectors(bert, tmp_path):
         "special_tokens_map": {},
     }.items():
         (bert / f"{name}.json").write_text(json.dumps(content))
-    TextEmbedding.add_custom_model("tiny", PoolingType.MEAN, True, ModelSource(hf="acme/tiny"), 32, "model.onnx")
+    TextEmbedding.add_custom_model(
+        "tiny", PoolingType.MEAN, True, ModelSource(hf="acme/tiny"), 32, "model.onnx"
+    )
     models = both(lambda: TextEmbedding("tiny", str(tmp_path), specific_model_path=str(bert)))
     assert models[0].model.model.report.fused == 2
     texts = ["The tide is out.", "A longer text, which the others are padded to match. " * 9, "é"]

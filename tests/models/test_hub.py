@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub.constants
+import huggingface_hub.file_download
 import onnx
 import pytest
 
@@ -88,6 +89,7 @@ def hub(tmp_path, monkeypatch):
         "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
     }.items():
         monkeypatch.setattr(huggingface_hub.constants, name, value)
+        monkeypatch.setattr(huggingface_hub.file_download, name, value, raising=False)  # its copy, before 1.0
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     stop(server)

@@ -19,7 +19,9 @@ KEY = "past_key_values.0.key"
 
 
 def with_arrays(name, backend="cpu", **options):
-    return edgeattn.InferenceSession(exports.path(name), backend=backend, threads=1, presents="arrays", **options)
+    return edgeattn.InferenceSession(
+        exports.path(name), backend=backend, threads=1, presents="arrays", **options
+    )
 
 
 @pytest.fixture(scope="module", params=["optimum-gpt2", "genai-llama-fp32"])
@@ -76,7 +78,9 @@ def test_a_cache_lasts_as_long_as_its_arrays(name, loops):
 
 @pytest.mark.parametrize("backend", ["cpu", "vulkan"])
 def test_int8_gives_the_logits_that_it_gives_with_handles(name, backend):
-    handles = edgeattn.InferenceSession(exports.path(name), backend=need_backend(backend), threads=1, kv="int8")
+    handles = edgeattn.InferenceSession(
+        exports.path(name), backend=need_backend(backend), threads=1, kv="int8"
+    )
     loops = [Loop(each, name) for each in (with_arrays(name, backend, kv="int8"), handles)]
     for ids in np.split(IDS[:, :66], [62, 63, 64, 65], axis=1):
         np.testing.assert_array_equal(*(loop.step(ids) for loop in loops))

@@ -42,8 +42,8 @@ def steps(batch, padding=None):
 @on_backends(exports.DECODERS)
 def test_a_decoder_gives_onnxruntimes_logits_over_prefill_decode_and_padding(name, backend):
     session = fused(name, backend)
-    plain = exports.plain(name, exact=(on_device := session.report.on_device))
-    assert on_device == (backend != "cpu" and name in exports.LOWERED)
+    plain = exports.plain(name)
+    assert session.report.on_device == (backend != "cpu" and name in exports.LOWERED)
     assert session.report.fused == (0 if name == exports.UNFUSED else 4 if "merged" in name else 2)
     for batch, padding in ((1, None), (2, "left"), (3, "right")):
         ours, together = Loop(session, name), Loop(plain, name)
@@ -56,7 +56,7 @@ def test_a_decoder_gives_onnxruntimes_logits_over_prefill_decode_and_padding(nam
                 expected = np.concatenate([together.step(each[:, None]) for each in ids.T], axis=1)[seen]
             else:
                 expected = together.step(ids, real)[seen]
-            assert_close(name, logits[seen], expected, exact=on_device)
+            assert_close(name, logits[seen], expected)
 
 
 @on_backends(exports.CROSS_DECODERS)

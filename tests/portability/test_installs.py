@@ -92,5 +92,7 @@ def test_the_wheel_runs_on_a_processor_older_than_the_one_that_built_it(desktop,
     )
     cpu = {"x86_64": "Nehalem", "aarch64": "cortex-a53"}[HOST]
     asking = ["-m", "edgeattn", "run", "prepared", "Why?", "--kv=float32", "--max-tokens=8"]
-    emulated = desktop.run(tool(f"qemu-{HOST}"), "-cpu", cpu, desktop.python, *asking)
+    emulated = desktop.run(
+        tool(f"qemu-{HOST}"), "-U", "OPENBLAS_CORETYPE", "-cpu", cpu, desktop.python, *asking
+    )
     assert emulated == desktop.run("python", *asking)

@@ -94,21 +94,21 @@ def test_tools_are_called_and_their_results_go_back(served, model, monkeypatch, 
     assert (choice.finish_reason, choice.message.content) == ("stop", "Rain.")
 
 
-class Verdict(pydantic.BaseModel):
+class Judgement(pydantic.BaseModel):
     mood: Literal["good", "bad"]
     sure: bool
 
 
 def test_noise_is_held_to_a_schema_or_a_required_tool(served):
     parse = served.client.chat.completions.parse
-    message = parse(model="chat", messages=HELLO, response_format=Verdict).choices[0].message
-    assert isinstance(message.parsed, Verdict)
+    message = parse(model="chat", messages=HELLO, response_format=Judgement).choices[0].message
+    assert isinstance(message.parsed, Judgement)
     tool, choice = (
-        openai.pydantic_function_tool(Verdict),
-        {"type": "function", "function": {"name": "Verdict"}},
+        openai.pydantic_function_tool(Judgement),
+        {"type": "function", "function": {"name": "Judgement"}},
     )
     message = parse(model="chat", messages=HELLO, tools=[tool], tool_choice=choice).choices[0].message
-    assert message.content is None and isinstance(message.tool_calls[0].function.parsed_arguments, Verdict)
+    assert message.content is None and isinstance(message.tool_calls[0].function.parsed_arguments, Judgement)
     some_object = served.chat(response_format={"type": "json_object"}, max_tokens=20).choices[0].message
     assert some_object.content.lstrip().startswith("{")
 

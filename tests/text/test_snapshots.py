@@ -92,9 +92,10 @@ def test_an_answer_that_ends_at_a_stop_string_is_not_read_again(open_model):
     model = open_model()
     text = answered(model.generate("?", max_tokens=60)).text
     chat = model.conversation()
-    assert answered(chat.send("?", stop=text[40:46])).text == text[:40]
+    assert (answer := answered(chat.send("?", stop=text[40:46]))).text == text[:40]
     logits, count = read_for(chat, [7])
-    assert count == 1
+    # The text may end within a token, and that rest is new.
+    assert count == len(chat.tokens) - shared(answer._answer.tokens.tolist(), chat.tokens) <= 4
     np.testing.assert_array_equal(logits, afresh(model, chat.tokens))
 
 

@@ -50,7 +50,7 @@ def open_model(load, folders):
 
 @pytest.fixture
 def foresee(monkeypatch):
-    """Random weights copy nothing. So drafts come from answers that were seen before, with mistakes in them."""
+    """Random weights copy nothing. So drafts come from earlier answers, with mistakes in them."""
     seen, rng = [], random.Random(0)
 
     def draft(self):
@@ -76,14 +76,16 @@ def outcome(stream):
     return stream.tokens, stream.text, stream.logprobs, calls, counts
 
 
-def assert_same(model, foresee, prompt="Hello", **options):
+def assert_same(model, foresee, prompt="Hello", *, mistakes=1, **options):
     options = {"max_tokens": 90} | options
     plain, fast = (
         foresee(model.generate(prompt, speculate=False, **options)),
         model.generate(prompt, **options),
     )
     assert outcome(fast) == outcome(plain)
-    assert plain.stats.drafted_tokens == 0 < fast.stats.accepted_tokens < fast.stats.drafted_tokens
+    assert (
+        plain.stats.drafted_tokens == 0 < fast.stats.accepted_tokens <= fast.stats.drafted_tokens - mistakes
+    )
     return fast
 
 
@@ -188,7 +190,10 @@ def test_memory_that_runs_out_in_a_drafts_step_costs_only_the_draft(open_model, 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_budget_slides_at_the_same_place(open_model, foresee, family):
     model = open_model(family, budget="200k", on_full="slide", kv="float32")
-    assert assert_same(model, foresee, max_tokens=450, logprobs=1).stats.dropped_tokens
+    # With recurrent state, so small a budget seldom has room to take a draft back.
+    assert assert_same(
+        model, foresee, mistakes=family != "qwen3_5_text", max_tokens=450, logprobs=1
+    ).stats.dropped_tokens
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from edgeattn.gpu.gpu import Gpu, Submit
 from edgeattn.gpu.memory import Memory, StagedBuffer
 from edgeattn.gpu.model import rows
 from edgeattn.gpu.model.commands import CommandWriter, Kernels, Placed, Work
-from edgeattn.gpu.model.recurrent import Batch, RecurrentLayers
+from edgeattn.gpu.model.recurrent import RecurrentLayers, SpanBatch
 from edgeattn.gpu.model.weights import GpuWeights
 from edgeattn.gpu.pool import GpuPool
 from edgeattn.gpu.scratch import GpuScratch
@@ -95,7 +95,7 @@ class _Step(NamedTuple):
     """What a step's commands depend on, beside its routine's rows."""
 
     slices: Mapping[Attending, Sequence[_Slice]]
-    batches: tuple[Batch, ...]
+    batches: tuple[SpanBatch, ...]
     states: GpuStates | None
 
 
@@ -178,7 +178,7 @@ class GpuExecutable:
 
     def _batches(
         self, own: _PlacedRoutine, recurring: Recurring | None, words: list[int]
-    ) -> tuple[Batch, ...]:
+    ) -> tuple[SpanBatch, ...]:
         if not own.recurrent:
             return ()
         transitions = recurring.transitions if recurring else ()

@@ -23,7 +23,7 @@ _MOST_ROWS = 512  # of a dispatch. A delta rule takes its tokens one by one, how
 _DELTA_COST = 16  # of a token, for each float of the state, in a matmul's multiply-adds
 
 
-class Batch(NamedTuple):
+class SpanBatch(NamedTuple):
     """The spans of one dispatch: rows of several sequences, all in one band."""
 
     band: int
@@ -44,17 +44,17 @@ class RecurrentLayers:
         fitting = min((attention.SUBMIT_WORK // _cost(op) for op in own), default=1)
         self._most_rows = min(1 << max(fitting.bit_length() - 1, 0), _MOST_ROWS)
 
-    def plan(self, transitions: Sequence[Transition], band: int, words: list[int]) -> tuple[Batch, ...]:
+    def plan(self, transitions: Sequence[Transition], band: int, words: list[int]) -> tuple[SpanBatch, ...]:
         """Adds the spans to `words`. The batches do not depend on the slots, so a decode is a replay."""
         stride, row = min(band, self._most_rows), 0
-        batches: dict[int, Batch] = {}
+        batches: dict[int, SpanBatch] = {}
         for tokens, source, target in transitions:
             end, slot = row + tokens, source
             while row < end:
                 rows = min(end - row, stride - row % stride)
-                batch = batches.get(row // stride) or Batch(row // band, len(words), 0, 0, 0)
+                batch = batches.get(row // stride) or SpanBatch(row // band, len(words), 0, 0, 0)
                 chunks = max(batch.chunks, ceil_div(rows, _CHUNK))
-                batches[row // stride] = Batch(*batch[:2], batch.spans + 1, chunks, batch.rows + rows)
+                batches[row // stride] = SpanBatch(*batch[:2], batch.spans + 1, chunks, batch.rows + rows)
                 words += (row % band, rows, slot, target)
                 row, slot = row + rows, target
         return tuple(batches.values())
@@ -63,7 +63,7 @@ class RecurrentLayers:
         self,
         name: str,
         op: Recurrent,
-        batches: Sequence[Batch],
+        batches: Sequence[SpanBatch],
         placed: Mapping[str, Placed],
         words: Buffer,
         states: GpuStates,

@@ -39,6 +39,7 @@ from edgeattn.program.weights import Blocks, Constants, Files, Matrix, TensorRef
 
 _LIMIT = 1e-4
 _ROUNDED_LIMIT = 3e-2  # int8 activations cost a third of this
+_EXTREMES = np.array([1e9, 1e-9], np.float32)
 
 
 class ProgramTrial:
@@ -73,7 +74,7 @@ class ProgramTrial:
             for rows in counts:
                 host = {
                     "x": self._normal(3, size),
-                    "extremes": self._normal(rows, size) * np.resize(np.float32([1e9, 1e-9]), (rows, 1)),
+                    "extremes": self._normal(rows, size) * np.resize(_EXTREMES, (rows, 1)),
                     "indices": self._random.integers(0, 48, rows) * (rows > 1),
                 }
                 results = executable.run(0, host, [])

@@ -40,8 +40,8 @@ class GatedMLP:
     def read(cls, config: JsonObject, key: str = "hidden_act", **fields: Any) -> GatedMLP:
         """`key` names the activation, and `fields` are those that the family sets itself."""
         activation = read_activation(config, key)
-        usual = {"intermediate": config.count("intermediate_size"), "bias": config.flag("mlp_bias")}
-        return cls(config.count("hidden_size"), activation=activation, **usual | fields)
+        fields = {"intermediate": config.count("intermediate_size"), "bias": config.flag("mlp_bias")} | fields
+        return cls(config.count("hidden_size"), activation=activation, **fields)
 
     def projections(self, model: ModelBuilder, name: str) -> list[Projection]:
         """The gate's and the up's."""

@@ -13,7 +13,7 @@ from edgeattn.errors import BadInput
 from edgeattn.program.manifest import INPUT_IDS
 from edgeattn_models.tensor import VALUES_PER_READ, Floats, Tensor, read_rows
 
-_FLOATS = {TensorProto.FLOAT: "float32", TensorProto.FLOAT16: "float16"}
+_FLOATS: dict[int, str] = {TensorProto.FLOAT: "float32", TensorProto.FLOAT16: "float16"}
 _KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _VALUES_PER_STRIP = 1 << 22
 _FEWEST_INPUTS = 16  # with fewer, a block would be mostly padding
@@ -61,7 +61,7 @@ def _read_columns(path: Path, offset: int, dtype: str, shape: tuple[int, ...]) -
             columns = np.empty((height, min(strip, width - start)), dtype)
             for index, row in enumerate(columns):
                 stream.seek(offset + (index * width + start) * row.itemsize)
-                stream.readinto(row)
+                stream.readinto(row.data)
             for first in range(0, columns.shape[1], step):
                 yield np.ascontiguousarray(columns[:, first : first + step].T, np.float32)
 
