@@ -47,6 +47,7 @@ def kernels() -> ctypes.CDLL:
     signatures: dict[str, tuple[type | None, ...]] = {
         "cpu_packed_bytes": (c_int64, matrix),
         "cpu_prepared_bytes": (c_int64, matrix, c_int64),
+        "cpu_streams": (c_int64, isa),
         "cpu_fit_float16": (c_bool, isa, c_void_p, c_int64),
         "cpu_pack": (None, isa, matrix, POINTER(_Weights), c_int64, c_int64),
         "cpu_dequantize": (None, isa, matrix, c_int64, c_void_p),
@@ -81,7 +82,7 @@ def pack(isa: Isa, matrix: Matrix, files: Files, packed: PackedMatrix, into: Arr
         raise ValueError(f"a packed matrix needs {packed.nbytes} adjacent bytes, aligned to {ALIGNMENT}")
     packed.data = into.ctypes.data
     if matrix.transposed:
-        _pack_transposed(files, matrix, into[: packed.nbytes])
+        _pack_transposed(isa, files, matrix, into[: packed.nbytes])
         return
     for part in _chunks(matrix, packed.nbytes // matrix.outputs):
         values, *others = (each if each is None else np.ascontiguousarray(each) for each in part.load(files))
@@ -96,17 +97,18 @@ def aligned_bytes(count: int) -> Array:
     return memory[-memory.ctypes.data % ALIGNMENT :][:count]
 
 
-def _pack_transposed(files: Files, matrix: Matrix, into: Array) -> None:
+def _pack_transposed(isa: Isa, files: Files, matrix: Matrix, into: Array) -> None:
     """Floats that are stored as (inputs, outputs) are read in that order too, and only cut into panels."""
     stored, count = matrix.values, ceil_div(matrix.outputs, PANEL)
     padded = into.view(stored.dtype).reshape(count, -1, PANEL)
     panels, padded[:, matrix.inputs :] = padded[:, : matrix.inputs], 0
+    order = np.argsort(np.arange(count) % kernels().cpu_streams(isa), kind="stable")
     step = ceil_div(CHUNK_BYTES * matrix.inputs, stored.nbytes)
     for first in range(0, matrix.inputs, step):
         rows = files.read(stored.rows(first, min(first + step, matrix.inputs)))[:, matrix.first : matrix.end]
         if padding := -matrix.outputs % PANEL:
             rows = np.pad(rows, [(0, 0), (0, padding)])
-        panels[:, first : first + step] = rows.reshape(len(rows), count, PANEL).swapaxes(0, 1)
+        panels[:, first : first + step] = rows.reshape(len(rows), count, PANEL).swapaxes(0, 1)[order]
 
 
 def _chunks(matrix: Matrix, bytes_an_output: int) -> Iterator[Matrix]:

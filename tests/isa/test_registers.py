@@ -44,3 +44,16 @@ def test_every_matmul_tile_stays_in_registers(workshop, isa, compiler):
     for name in ("q4_int8", "any_q4_int8", "q8_float", "any_q8_float", "f32"):
         heights = {each.rpartition("_")[2] for each in found if each.startswith(f"matmul_{name}_")}
         assert heights > {"1", "2"}, f"matmul_{name} has loops only for {heights} rows"
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize("isa", SETS)
+def test_the_convolution_and_the_delta_rule_multiply_whole_vectors(workshop, isa, compiler):
+    (path,) = workshop.built(Build(SETS[isa][0], compiler)).rglob(f"{isa}.c.o")
+    whole = {"avx2": "%ymm", "avx512_vnni": "%zmm"}.get(isa, ".4s")
+    for function, least in (("convolve", 1), ("delta_rule", 6)):
+        loops = [loop for loop in inner_loops(path) if loop.function.startswith(function)]
+        assert max(len(loop.multiplies) for loop in loops) >= least
+        for loop in loops:
+            for name, operands in loop.instructions:
+                assert not name.startswith(("vfmadd", "fmadd", "fmla")) or whole in operands, str(loop)

@@ -1,7 +1,7 @@
 // Norms, activations, gates, biases and residuals, on any instruction set's vectors.
 //
-// A row's last few columns go through the same instructions as the others, in a vector of their own. So no
-// result depends on where its row lies, or on the rows around it.
+// Callers cut rows only between panels, so a column always goes through the same instructions. No result
+// depends on where its row lies, or on the rows around it.
 #include "program.h"
 
 INLINE floats load_some(const float *from, int64_t count) {
@@ -23,10 +23,9 @@ INLINE floats either(ints condition, floats yes, floats no) {
     return (floats)((condition & (ints)yes) | (~condition & (ints)no));
 }
 
-// From e^-|x|, which cannot overflow.
-INLINE floats sigmoid(floats x) {
-    const floats small = exp2_floats(magnitude_of(x) * (float)-LOG2_E, false);
-    return either(x < 0, small, splat(1)) / (1 + small);
+// 1 / sigmoid(x) = 1 + e^-x. It overflows to infinity, by which a division gives the right 0.
+INLINE floats inverse_sigmoid(floats x) {
+    return 1 + exp2_floats(-max_floats(splat(-130), x * (float)LOG2_E), false);
 }
 
 // The normal distribution's integral up to x, within 2e-7: formula 7.1.26 of Abramowitz and Stegun.
@@ -40,50 +39,58 @@ INLINE floats normal_cdf(floats x) {
 INLINE floats activate(function_name function, floats x) {
     switch (function) {
     case RELU: return max_floats(splat(0), x);
-    case SIGMOID: return sigmoid(x);
+    case SIGMOID: return 1 / inverse_sigmoid(x);
     case TANH: return tanh_floats(x);
-    case SILU: return x * sigmoid(x);
+    case SILU: return x / inverse_sigmoid(x);
     case GELU: return x * normal_cdf(x);
-    case GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); // the root of 8 / pi
+    case GELU_TANH: return x / inverse_sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); // the root of 8 / pi
     default: return x;
     }
 }
 
-INLINE void apply_to_vector(function_name function, const elementwise_call *e, int64_t row, int64_t at,
-                            int64_t count) {
-    floats y = load_some(e->x.data + row * e->x.stride + at, count);
-    if (e->x_bias) y += load_some(e->x_bias + at, count);
-    y = activate(function, (y - e->center) * e->activation.before) * e->activation.after;
+// Vectors of `count` columns go through each stage together: they share its test, and hide its latency.
+INLINE void apply_to_vectors(function_name function, const elementwise_call *e, int64_t row, int64_t at,
+                             int vectors, int64_t count) {
+#define EACH_VECTOR UNROLLED_FOR (int j = 0; j < vectors; j++)
+#define LOAD(from) load_some((from) + at + j * LANES, count)
+    floats y[PANEL_VECTORS], times[PANEL_VECTORS];
+    EACH_VECTOR y[j] = LOAD(e->x.data + row * e->x.stride);
+    if (e->x_bias) EACH_VECTOR y[j] += LOAD(e->x_bias);
+    EACH_VECTOR y[j] = activate(function, (y[j] - e->center) * e->activation.before) * e->activation.after;
     if (e->times.data) {
-        const floats times = load_some(e->times.data + row * e->times.stride + at, count);
-        y *= e->times_bias ? times + load_some(e->times_bias + at, count) : times;
+        EACH_VECTOR times[j] = LOAD(e->times.data + row * e->times.stride);
+        if (e->times_bias) EACH_VECTOR times[j] += LOAD(e->times_bias);
+        EACH_VECTOR y[j] *= times[j];
     }
-    if (e->gain) y *= load_some(e->gain + at, count);
-    if (e->bias) y += load_some(e->bias + at, count);
-    if (e->residual.data) y += load_some(e->residual.data + row * e->residual.stride + at, count);
-    store_some(e->out + row * e->out_stride + at, y, count);
+    if (e->gain) EACH_VECTOR y[j] *= LOAD(e->gain);
+    if (e->bias) EACH_VECTOR y[j] += LOAD(e->bias);
+    if (e->residual.data) EACH_VECTOR y[j] += LOAD(e->residual.data + row * e->residual.stride);
+    EACH_VECTOR store_some(e->out + row * e->out_stride + at + j * LANES, y[j], count);
+#undef EACH_VECTOR
+#undef LOAD
 }
 
-static void apply_to_last_columns(const elementwise_call *e, int64_t at) {
+static void apply_to_last_columns(const elementwise_call *e, int64_t first) {
     for (int64_t row = 0; row < e->rows; row++)
-        apply_to_vector((function_name)e->activation.function, e, row, at, e->columns - at);
+        for (int64_t at = first; at < e->columns; at += LANES)
+            apply_to_vectors((function_name)e->activation.function, e, row, at, 1, min64(e->columns - at, LANES));
 }
 
-INLINE void apply_to_whole_vectors(function_name function, const elementwise_call *e) {
+INLINE void apply_to_whole_panels(function_name function, const elementwise_call *e) {
     for (int64_t row = 0; row < e->rows; row++)
-        for (int64_t at = 0; at + LANES <= e->columns; at += LANES)
-            apply_to_vector(function, e, row, at, LANES);
+        for (int64_t at = 0; at + PANEL <= e->columns; at += PANEL)
+            apply_to_vectors(function, e, row, at, PANEL_VECTORS, LANES);
 }
 
 static void apply_elementwise(const elementwise_call *given) {
     const elementwise_call e = *given; // which no store below can change
     switch (e.activation.function) {
-    case IDENTITY: apply_to_whole_vectors(IDENTITY, &e); break;
-    case SILU: apply_to_whole_vectors(SILU, &e); break;
-    case GELU_TANH: apply_to_whole_vectors(GELU_TANH, &e); break;
-    default: apply_to_whole_vectors((function_name)e.activation.function, &e);
+    case IDENTITY: apply_to_whole_panels(IDENTITY, &e); break;
+    case SILU: apply_to_whole_panels(SILU, &e); break;
+    case GELU_TANH: apply_to_whole_panels(GELU_TANH, &e); break;
+    default: apply_to_whole_panels((function_name)e.activation.function, &e);
     }
-    if (e.columns % LANES) apply_to_last_columns(given, e.columns & -LANES);
+    if (e.columns % PANEL) apply_to_last_columns(given, e.columns & -PANEL);
 }
 
 // Of x - center, or of its squares. Four sums take turns, so that none waits for the addition before.

@@ -145,29 +145,17 @@ void run_linear(const cpu_step *step, const cpu_op *op, forecast next) {
     }
 }
 
-static void note(upcoming_reads *reads, const char *array, span panels, int64_t bytes_a_panel) {
-    if (reads->count == MOST_READS) return;
-    reads->arrays[reads->count].start = array + panels.first * bytes_a_panel;
-    reads->arrays[reads->count++].bytes = min64((panels.end - panels.first) * bytes_a_panel, PREFETCH_BYTES);
-}
-
 // The start of the thread's share of the weights.
 void predict_linear(const void *matmul, int64_t thread, upcoming_reads *reads) {
     const step_op *of = matmul;
     const linear l = linear_from(of->step, of->op, of->op->parts);
     if (thread >= l.threads) return;
     span share = part_of(l.panels, thread, l.threads);
-    const int64_t fitting = ceil_div(PREFETCH_BYTES >> l.op->gated, panel_bytes(l.parts->matrix));
+    const int64_t fitting = (PREFETCH_BYTES >> l.op->gated) / panel_bytes(l.parts->matrix);
     share.end = min64(share.end, share.first + fitting);
     for (int64_t i = 0; i < l.part_count + l.op->gated; i++) {
-        const cpu_matrix *m = l.parts[i].matrix;
         const span outputs = outputs_within(&l, l.op->gated ? 0 : i, share);
-        if (outputs.first >= outputs.end) continue;
-        const span panels = {outputs.first / PANEL, ceil_div(outputs.end, PANEL)};
-        note(reads, m->data, panels, panel_bytes(m));
-        if (is_quantized(m))
-            note(reads, m->data + panels_of(m) * panel_bytes(m), panels,
-                 block_count(m) * PANEL * m->scale_bytes);
+        if (outputs.first < outputs.end) l.step->isa->matmul->add_reads(l.parts[i].matrix, outputs, reads);
     }
 }
 

@@ -4,6 +4,8 @@
 EA_EXPORT int64_t cpu_packed_bytes(const cpu_matrix *m) { return packed_bytes(m); }
 EA_EXPORT int64_t cpu_prepared_bytes(const cpu_matrix *m, int64_t rows) { return prepared_bytes(m, rows); }
 
+EA_EXPORT int64_t cpu_streams(const cpu_isa *isa) { return isa->matmul->streams; }
+
 EA_EXPORT bool cpu_fit_float16(const cpu_isa *isa, const float *scales, int64_t count) {
     return isa->matmul->fit_float16(scales, count);
 }

@@ -13,6 +13,7 @@
 #define EDGEATTN_MATMUL_H
 
 #include "cpu.h"
+#include "threads.h"
 
 enum {
     GROUP = 32,          // the most inputs that are summed before a scale is applied
@@ -31,6 +32,9 @@ enum {
 //   weight = scale * (code - zero)
 //
 // Codes that an instruction wants signed have their top bit flipped.
+//
+// One row reads several panels at once, and memory is fastest in long streams. So each array has the panels
+// dealt into that many streams. With two, their order is 0, 2, 4, ... and then 1, 3, 5, ...
 typedef struct {
     int64_t inputs, outputs;
     int64_t bits;             // 4 and 8 are codes, 16 and 32 floats
@@ -66,6 +70,8 @@ typedef struct {
 } span;
 
 struct matmul_kernels {
+    int64_t streams;
+
     // Whether float16 holds each of these exactly.
     bool (*fit_float16)(const float *scales, int64_t count);
 
@@ -86,6 +92,9 @@ struct matmul_kernels {
     // It prefetches the outputs that follow, so let each thread go through adjacent ones.
     void (*multiply)(const cpu_matrix *, const char *prepared, span rows, span outputs, float *out,
                      int64_t stride);
+
+    // Adds the arrays that `multiply` will read for these outputs, as far as there is room.
+    void (*add_reads)(const cpu_matrix *, span outputs, upcoming_reads *);
 };
 
 static inline bool is_quantized(const cpu_matrix *m) { return m->bits <= 8; }

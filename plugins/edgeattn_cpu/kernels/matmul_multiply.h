@@ -16,7 +16,7 @@
 
 enum {
     BUFFER_SLOTS = 26 * 1024 / sizeof(buffer_slot), // it stays in the first cache
-    ROW_CHUNK_BYTES = 4096,                         // of a panel: how far ahead one row prefetches
+    ROW_AHEAD_BYTES = ROW_PANELS == 1 ? 4096 : 2048, // in each stream: how far one row prefetches
     // An unusual format needs more registers.
     ANY_INT8_ROWS = ROOM_FOR_TOTALS && INT8_ROWS > 4 ? 4 : INT8_ROWS,
     // Where a tile is narrower than a panel, the panel's parts take turns in the buffer.
@@ -140,11 +140,10 @@ static void multiply_rows(const cpu_matrix *m, const char *x, int64_t rows, span
                           int64_t stride) {
     const int64_t groups = group_count(m), size = group_size(m), each = pair_bytes(size, m->int8_activations);
     const int64_t panels = rows == 1 ? ROW_PANELS : SHARED_PANELS;
-    const int64_t most = rows == 1
-                             ? ROW_CHUNK_BYTES / group_bytes(m)
-                             : BUFFER_SLOTS / (WEIGHTS_SLOT + words_for(m->int8_activations, (int)size));
-    const int64_t length = ceil_div(groups, ceil_div(groups, most));
+    const int64_t buffered = BUFFER_SLOTS / (WEIGHTS_SLOT + words_for(m->int8_activations, (int)size));
+    const int64_t length = rows == 1 ? groups : ceil_div(groups, ceil_div(groups, buffered));
     chunk c = {
+        .ahead = rows == 1 ? ROW_AHEAD_BYTES / group_bytes(m) : length,
         .group_bytes = group_bytes(m),
         .pair_stride = groups * each,
         .out_stride = stride,
@@ -162,7 +161,6 @@ static void multiply_rows(const cpu_matrix *m, const char *x, int64_t rows, span
         }
         for (int64_t group = 0; group < groups; group += length) {
             c.groups = (span){group, min64(group + length, groups)};
-            c.ahead = c.groups.end < groups ? length : panels * groups - group;
             if (rows == 1)
                 readers_for(m).one_row(&c, &(tile_place){.x = x + group * each, .out = out});
             else
@@ -180,4 +178,4 @@ static void multiply(const cpu_matrix *m, const char *prepared, span rows, span 
     if (even < count) multiply_rows(m, x + even / 2 * pair, 1, outputs, out + even * stride, stride);
 }
 
-static const struct matmul_kernels matmul = {fit_float16, pack, dequantize, prepare, multiply};
+static const struct matmul_kernels matmul = {ROW_PANELS, fit_float16, pack, dequantize, prepare, multiply, add_reads};

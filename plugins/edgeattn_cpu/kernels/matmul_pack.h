@@ -1,16 +1,33 @@
 // Weights into the layout that matmul.h draws, and back.
 
+enum {
+    ROW_VECTORS = 4, // of outputs, in the tile of one row
+    ROW_PANELS = ROW_VECTORS / PANEL_VECTORS,
+};
+
 // Where a panel's parts start.
 typedef struct {
     char *values, *scales;
     uint8_t *zeros;
 } packed_panel;
 
-INLINE packed_panel panel_at(const cpu_matrix *m, int64_t index) {
+INLINE packed_panel panel_at(const cpu_matrix *m, int64_t panel) {
     const int64_t panels = ceil_div(m->outputs, PANEL), each = is_quantized(m) ? block_count(m) * PANEL : 0;
+    const int64_t stream = panel % ROW_PANELS;
+    const int64_t index = stream * (panels / ROW_PANELS) + min64(stream, panels % ROW_PANELS) + panel / ROW_PANELS;
     char *scales = m->data + panels * panel_bytes(m), *zeros = scales + panels * each * m->scale_bytes;
     return (packed_panel){m->data + index * panel_bytes(m), scales + index * each * m->scale_bytes,
                           (uint8_t *)zeros + index * each * m->has_zeros};
+}
+
+static void add_reads(const cpu_matrix *m, span outputs, upcoming_reads *reads) {
+    const span panels = {outputs.first / PANEL, ceil_div(outputs.end, PANEL)};
+    for (int64_t panel = panels.first; panel < min64(panels.first + ROW_PANELS, panels.end); panel++) {
+        const packed_panel start = panel_at(m, panel);
+        const int64_t count = ceil_div(panels.end - panel, ROW_PANELS);
+        add_read(reads, start.values, count * panel_bytes(m));
+        if (is_quantized(m)) add_read(reads, start.scales, count * block_count(m) * PANEL * m->scale_bytes);
+    }
 }
 
 // The bytes of one output that lie together.

@@ -3,8 +3,6 @@
 // Inputs are counted in words of activations: a word is one float, or four int8.
 
 enum {
-    ROW_VECTORS = 4, // of outputs, in the tile of one row
-    ROW_PANELS = ROW_VECTORS / PANEL_VECTORS,
     SHARED_PANELS = (SHARED_VECTORS + PANEL_VECTORS - 1) / PANEL_VECTORS,
     CACHE_LINE = 64,
 };
@@ -21,7 +19,7 @@ typedef struct {
     packed_panel panels[ROW_VECTORS];
     int64_t columns[ROW_VECTORS]; // each panel's place in a row of `out`
     span groups;
-    int64_t ahead; // groups from these to the next chunk's, counted through the whole matrix
+    int64_t ahead; // groups by which prefetching leads. They go on into the stream's next panel
     int64_t group_bytes, pair_stride, out_stride;
     int group_size, scale_bytes;
     int block_shift; // turns a group into its block
@@ -95,7 +93,7 @@ INLINE floats read_zeros(format f, const chunk *c, int64_t group, int j) {
     return to_floats(load_octets(zeros) - (1 << (f.bits - 1)));
 }
 
-// ---- Prefetching: while one chunk is read, the same place in the next.
+// ---- Prefetching: while a panel is read, a later place in its stream.
 
 INLINE void prefetch_line(const chunk *c, int panels, int64_t at) {
     UNROLLED_FOR (int p = 0; p < panels; p++) prefetch(c->panels[p].values + at, c->ahead * c->group_bytes);

@@ -4,7 +4,7 @@
 
 #include "native.h"
 
-enum { MOST_READS = 6 };
+enum { MOST_READS = 16 };
 
 // Arrays that one thread will read from front to back in a later job. It prefetches them while it waits.
 typedef struct {
@@ -14,6 +14,12 @@ typedef struct {
         int64_t bytes;
     } arrays[MOST_READS];
 } upcoming_reads;
+
+static inline void add_read(upcoming_reads *reads, const char *start, int64_t size) {
+    if (reads->count == MOST_READS) return;
+    reads->arrays[reads->count].start = start;
+    reads->arrays[reads->count++].bytes = size;
+}
 
 typedef struct {
     void (*predict)(const void *context, int64_t thread, upcoming_reads *); // NULL for no prefetching
