@@ -99,7 +99,10 @@ def speed(name: str) -> None:
         same = sum(a == b for a, b in zip(pool.map(client, STORIES), map(python, STORIES), strict=True))
 
         def rate(**options: Any) -> float:
-            list(answer := model.generate(STORIES[0], max_tokens=TOKENS, **endless, **options))
+            """Without speculation, whose gain depends on the text."""
+            list(
+                answer := model.generate(STORIES[0], max_tokens=TOKENS, speculate=False, **endless, **options)
+            )
             return answer.stats.decode_rate
 
         rate(json_schema=LONG_TEXT)
