@@ -7,6 +7,7 @@ python benchmarks/accuracy.py [divergence] [recall] [--model NAME] [--tokens N] 
 import argparse
 import tempfile
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ import edgeattn
 from edgeattn_models import locate
 
 STRETCH = 1000  # positions in a row of the table
-SLICE = 250
+SLICE = 64  # int4 ages at multiples of this, so each token sees as many 4-bit pages as it would in a decode
 # Facts that differ only in a name are too hard: SmolLM2-135M recalls one in twenty, with any cache.
 CUES = (
     "The lighthouse keeper's dog is called",
@@ -44,10 +45,8 @@ def divergence(models, folder, arguments):
     print_header(["Positions", *(f"{kv}: mean KL, same top token" for kv in smaller)])
     for start in range(0, len(ids), STRETCH):
         end, parts, weights = min(start + STRETCH, len(ids)), [], []
-        for at in range(start, end, SLICE):
-            exact, *others = (
-                each.feed(ids[at : at + SLICE], all_logits=True) for each in conversations.values()
-            )
+        for at, stop in pairwise([start, *range(start // SLICE * SLICE + SLICE, end, SLICE), end]):
+            exact, *others = (each.feed(ids[at:stop], all_logits=True) for each in conversations.values())
             parts.append([compared(exact, other) for other in others])
             weights.append(len(exact))
         means = np.average(parts, axis=0, weights=weights)

@@ -9,7 +9,7 @@ import numpy as np
 
 from edgeattn.cache.budget import checked_allocator
 from edgeattn.errors import BadInput, Unsupported, memory_errors
-from edgeattn.op import KV, Array, AttentionSpec, CallerPages, checks
+from edgeattn.op import KV, STORAGE, Array, AttentionSpec, CallerPages, checks
 from edgeattn.op.rounding import ceil_div
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import Allocator, HostAllocator, PageLayout, SequencePlan, StepPlan, smoothing
@@ -49,7 +49,8 @@ def attention(
     bool (True attends) or additive, broadcast to (B, Hq, M, N). With `causal` the last query sees the last
     key, and with a `window` each sees itself and the `window - 1` keys before it. `sinks` is one more logit
     per head, with no value. `output_scale` divides the result. `kv` is how keys and values are held:
-    "int8", "float16" or "float32"; None keeps the input's precision.
+    "int8", "float16" or "float32"; None keeps the input's precision. "int4" is as exact as "int8" here,
+    since pages age only between a cache's steps.
     """
     axes = ("batch", "heads", "tokens", "dim")
     q, k, v = (checks.any_floats(name, x, axes) for name, x in zip("qkv", (q, k, v), strict=True))
@@ -204,7 +205,7 @@ def _through_a_pool(
                     else replace(spec, mask=spec.mask[index, None])
                 )
                 k, v = pages.gather(index)
-                if spec.kv == "int8":
+                if STORAGE[spec.kv].quantized:
                     own = own.with_smoothing(smoothing.by_sequence([smoothing.measured(own, 0, q[rows], k)]))
                 result = smoothing.attend(pool, plan, 0, own, q[rows], k, v)
                 out[rows] = choice.check_result(result, queries, spec)

@@ -7,7 +7,7 @@ from programs import run, tool
 
 _LINE = re.compile(r"^ *([0-9a-f]+):\s+(\S+)[ \t]*([^#<\n]*(?:#-?[0-9][^<\n]*)?)", re.MULTILINE)
 _BRANCH = re.compile(r"j[a-z]+|b|b\.\w+|[ct]bn?z")
-_MULTIPLY = re.compile(r"vfmadd\d+ps|vpdpbusd|vpmaddwd|fmla|smlal2?|sadalp|[su]dot|u?smmla")
+_MULTIPLY = re.compile(r"vfmadd\d+ps|vpdpbusd|vpmaddubsw|vpmaddwd|fmla|smlal2?|sadalp|[su]dot|u?smmla")
 _VECTOR = re.compile(r"%[xyz]mm\d|\b[vqd]\d+\b")
 _STACK = re.compile(r"\(%rsp[,)]|-0x\w+\(%rbp\)|\[sp\b|\[x29, #-")
 _COPY = re.compile(r"(v\d+\.\w+|%[xyz]mm\d+), (v\d+\.\w+|%[xyz]mm\d+)")
@@ -25,7 +25,10 @@ class InnerLoop:
     @property
     def spills(self):
         """Vector registers that go to or come from the stack."""
-        return [each for each in self.instructions if _VECTOR.search(each[1]) and _STACK.search(each[1])]
+        moves = [each for each in self.instructions if _VECTOR.search(each[1]) and _STACK.search(each[1])]
+        if any(name == "add" and operands.startswith("x29,") for name, operands in self.instructions):
+            return [each for each in moves if "[x29" not in each[1]]  # it is no frame pointer here
+        return moves
 
     @property
     def stores_results(self):

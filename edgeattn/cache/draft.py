@@ -57,7 +57,8 @@ class Draft:
         (shared,) = np.nonzero(self.group.is_shared(table.pages[:count]))
         if len(shared):
             pages = table.pages.copy()
-            pages[shared] = self.group.take(len(shared), self.tables)
+            promised = np.concatenate([each.pages for each in self.tables])
+            pages[shared] = self.group.space.take(len(shared), promised[promised >= 0])
             for page, copy in zip(table.pages[shared].tolist(), pages[shared].tolist(), strict=True):
                 self.group.pool.copy(page, copy)
             self.tables[index] = table = table._replace(pages=pages)

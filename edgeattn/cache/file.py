@@ -13,11 +13,11 @@ from edgeattn.cache.group import CacheGroup, PageTable, Smoothing
 from edgeattn.cache.opening import token_type
 from edgeattn.cache.state import CacheState, SequenceState
 from edgeattn.errors import BadInput
-from edgeattn.op import KV, KV_TYPES, Array
+from edgeattn.op import KV, KV_TYPES, STORAGE, Array
 from edgeattn.op.rounding import ceil_div
 from edgeattn.op.spec import MAX_TOKENS
-from edgeattn.plugin import PageLayout
-from edgeattn.plugin.plan import PAGE_SIZES
+from edgeattn.plugin import PageLayout, ageing
+from edgeattn.plugin.plan import FIRST_TOKENS, PAGE_SIZES
 from edgeattn.plugin.states import NO_SLOT
 
 _SMOOTHING = ("factors", "opening")  # the members that hold a layer's part of each field of Smoothing
@@ -29,11 +29,19 @@ def save(state: CacheState, sequence: SequenceState, path: Any, notes: Mapping[s
     layers, states, notes = [], [], _as_read_back(notes)
     with archive.writing(path) as file:
         for number, layer in enumerate(state.layers):
-            table = sequence.tables[layer.group]
-            pages = state.groups[layer.group].pool.read(layer.number, table.pages)
-            _clear_unused(pages, table.length % state.page_size)
+            table, group = sequence.tables[layer.group], state.groups[layer.group]
+            layers.append({"start": table.start, "first": table.first})
+            is_aged = table.pages < 0
+            pages = group.pool.read(layer.number, table.pages[~is_aged])
+            if group.aged and is_aged.any():
+                aged = group.aged.store.read(layer.number, ~table.pages[is_aged])
+                _clear_unused(aged, table.length % state.page_size if is_aged[-1] else 0)
+                archive.write_array(file, f"aged{number}", aged)
+                layers[-1] |= {"aged": archive.checksum(aged), "aged_pages": len(aged)}
+            if not is_aged[-1:].any():
+                _clear_unused(pages, table.length % state.page_size)
             archive.write_array(file, f"layer{number}", pages)
-            layers.append({"start": table.start, "first": table.first, "crc32": archive.checksum(pages)})
+            layers[-1]["crc32"] = archive.checksum(pages)
             for name, arrays in zip(_SMOOTHING, table.smoothing, strict=True):
                 if (array := arrays.get(layer.number)) is not None:
                     archive.write_array(file, f"{name}{number}", array)
@@ -104,23 +112,40 @@ def _load_group(state: CacheState, index: int, saved: archive.Saved, kv: KV) -> 
         header["tokens"],
         *(header["layers"][layers[0][0]][key] for key in ("start", "first")),
     )
-    shape = _saved_shape(group, theirs, length, start, first, saved.size // len(layers))
+    count, was_aged = _saved_pages(
+        group, theirs, length, header["layers"][layers[0][0]], saved.size // len(layers)
+    )
 
     # Our first page may start before theirs. The slots between are filler that nothing reads.
     our_start = start // group.layout.page_size * group.layout.page_size
-    pages = group.take(ceil_div(length - our_start, group.layout.page_size))
+    alike = theirs == group.layout
+    is_aged = was_aged if alike else group.due_to_age(length, our_start)
+    pages = group.take(ceil_div(length - our_start, group.layout.page_size), is_aged)
     factors, openings = {}, {}
     for number, layer in layers:
-        stored = StoredLayer(
-            _checked(saved, number, "layer", theirs.record, shape), *_saved_smoothing(saved, number, theirs)
-        )
+        whole, aged = _saved_records(saved, number, theirs, count, was_aged)
+        stored = StoredLayer(whole, *_saved_smoothing(saved, number, theirs))
         records, own, opening = converted(stored, group, layer, range(start, length), our_start)
-        group.pool.write(layer.number, pages, records)
+        unchanged = aged if alike and records is whole else None
+        ageing.write(group.pool, group.layout, layer.number, pages, records, unchanged)
         factors[layer.number], openings[layer.number] = own, opening
-    smoothing = Smoothing.of(factors, openings)
+    smoothing = Smoothing.of(factors, {} if (pages < 0).any() else openings)  # ageing ends the opening
     table = PageTable(length, our_start, pages, first, smoothing) if length else group.empty
     group.mark_written(table, our_start)
     return table
+
+
+def _saved_records(
+    saved: archive.Saved, layer: int, layout: PageLayout, count: int, was_aged: slice
+) -> tuple[Array, Array | None]:
+    """All of a layer's pages as `layout.record`, and the aged ones among them as they were saved."""
+    shape = (was_aged.stop - was_aged.start, layout.kv_heads)
+    pages = _checked(saved, layer, "layer", layout.record, (count - shape[0], layout.kv_heads))
+    if not shape[0]:
+        return pages, None
+    aged = _checked(saved, layer, "aged", layout.aged_record, shape)
+    parts = (pages[: was_aged.start], ageing.widened(aged, layout), pages[was_aged.start :])
+    return np.concatenate(parts), aged
 
 
 def _checked(saved: archive.Saved, layer: int, name: str, dtype: Any, shape: tuple[int, ...] | None) -> Array:
@@ -142,16 +167,23 @@ def _saved_smoothing(saved: archive.Saved, layer: int, layout: PageLayout) -> li
     return [factors, opening]
 
 
-def _saved_shape(
-    group: CacheGroup, layout: PageLayout, length: int, start: Any, first: Any, room: int
-) -> tuple[int, int]:
+def _saved_pages(
+    group: CacheGroup, layout: PageLayout, length: int, entry: Mapping[str, Any], room: int
+) -> tuple[int, slice]:
+    """How many pages a layer has, and which of them have aged."""
+    start, first = entry["start"], entry["first"]
     whole = type(start) is type(first) is int
     if not whole or start % layout.page_size or not 0 <= start <= first <= group.first_needed(length):
         raise ValueError(f"a layer of {length} tokens cannot start at {start} and {first}")
     pages = ceil_div(length - start, layout.page_size)
-    if pages * layout.kv_heads * layout.record.itemsize > room:
+    skipped, aged = max(FIRST_TOKENS - start, 0) // layout.page_size, entry.get("aged_pages", 0)
+    most = max(pages - skipped, 0) if STORAGE[layout.kv].ages else 0
+    if type(aged) is not int or not 0 <= aged <= most:
+        raise ValueError(f"{aged} of its {pages} pages of {layout.kv} cannot have aged")
+    nbytes = (pages - aged) * layout.record.itemsize + aged * layout.aged_record.itemsize
+    if nbytes * layout.kv_heads > room:
         raise ValueError(f"it declares {length} tokens, and is too small to hold them")
-    return pages, layout.kv_heads
+    return pages, slice(skipped, skipped + aged)
 
 
 def _model(state: CacheState) -> dict[str, Any]:
@@ -181,5 +213,5 @@ def _as_read_back(notes: Any) -> dict[str, Any]:
 def _clear_unused(pages: Array, slot: int) -> None:
     """Unused slots may hold what is left of another conversation."""
     for field in pages.dtype.names or ():
-        if slot and field != "key_offset":
+        if slot and field not in ("key_offset", "rotated"):
             pages[field][-1, :, slot:] = 0

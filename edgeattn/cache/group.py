@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgeattn.errors import BadInput
-from edgeattn.op import Array
-from edgeattn.op.rounding import ceil_div, round_up
-from edgeattn.plugin import PageLayout, Pool
+from edgeattn.cache.space import NO_PAGES, PageSpace
+from edgeattn.errors import BadInput, Unsupported
+from edgeattn.op import STORAGE, Array
+from edgeattn.op.rounding import ceil_div
+from edgeattn.plugin import AgeingPool, PageLayout, Pool, ageing
 
 
 class Smoothing(NamedTuple):
@@ -38,7 +39,10 @@ class Smoothing(NamedTuple):
 
 
 class PageTable(NamedTuple):
-    """Token t, from `start` to `length - 1`, lies in page `pages[(t - start) // page_size]`."""
+    """Token t, from `start` to `length - 1`, lies in page `pages[(t - start) // page_size]`.
+
+    As in a plan, `~n` is page n of those that have aged into 4 bits.
+    """
 
     length: int
     start: int
@@ -46,9 +50,6 @@ class PageTable(NamedTuple):
     first: int
     """The earliest token that is truly held: `start`, or later where a page begins with filler."""
     smoothing: Smoothing
-
-
-NO_PAGES: Array = np.empty(0, np.int32)
 
 
 class CacheGroup:
@@ -66,8 +67,16 @@ class CacheGroup:
         self.layout = layout
         self.window = window
         self._tables = tables
-        self.size = 0
-        """Pages in the pool."""
+        self.space = PageSpace(pool, layout.chunk_pages, lambda: _not_negative(self._listed()))
+        self.spaces = [self.space]
+        """The pool's own pages, then any aged ones."""
+        self.aged: PageSpace | None = None
+        if STORAGE[layout.kv].ages:
+            if not isinstance(pool, AgeingPool):
+                pool.close()
+                raise Unsupported(f"the backend's pool has no 4-bit pages, which kv={layout.kv} needs")
+            self.aged = PageSpace(pool.aged, layout.chunk_pages, lambda: _not_negative(~self._listed()))
+            self.spaces.append(self.aged)
         self._written: dict[int, int] = {}
         """How far pages were last written: no table covers more of one."""
 
@@ -81,34 +90,43 @@ class CacheGroup:
             need = ceil_div(table.length + count - table.start, page_size) - len(table.pages) + copy
             parts.append((table, count, copy, slice(total, total + need)))
             total += need
-        free = self.take(total)
+        free = self.space.take(total)
 
         extended = []
         for (length, start, pages, first, smoothing), count, copy, new in parts:
             if new.stop > new.start:
                 if copy:
-                    self.pool.copy(pages.item(-1), free.item(new.start))
+                    self._copy(pages.item(-1), free.item(new.start))
                 pages = np.concatenate([pages[:-1] if copy else pages, free[new]])
             extended.append(PageTable(length + count, start, pages, first, smoothing))
             if count:
                 self.mark_written(extended[-1], length)
         return extended
 
-    def take(self, count: int, drafts: Iterable[PageTable] = ()) -> Array:
-        """Pages that neither a table nor a draft lists, the lowest first. The pool grows if it must."""
-        if not count:
-            return NO_PAGES
-        used = self._used()
-        for draft in drafts:
-            used[draft.pages] = True
-        self.reserve(int(used.sum()) + count)
-        free = np.concatenate([np.flatnonzero(~used), np.arange(len(used), self.size)])
-        return free[:count].astype(np.int32)
+    def due_to_age(self, length: int, start: int) -> slice:
+        """The pages of a table that should have 4 bits."""
+        due, skipped = self.layout.due_to_age(length), start // self.layout.page_size
+        return slice(max(due.start - skipped, 0), max(due.stop - skipped, 0))
+
+    def pages_for(self, length: int) -> list[int]:
+        """What a sequence takes of each space, in the step of one token that gives it this length."""
+        pages, layout = ceil_div(length, self.layout.page_size), self.layout
+        if self.aged is None:
+            return [pages]
+        return [pages - len(layout.due_to_age(length - 1)), len(layout.due_to_age(length))]
+
+    def take(self, count: int, aged: slice) -> Array:
+        """Free pages for a table, of which the part `aged` has 4 bits."""
+        pages, is_aged = np.empty(count, np.int32), np.zeros(count, bool)
+        is_aged[aged] = True
+        pages[~is_aged] = self.space.take(count - int(is_aged.sum()))
+        if self.aged is not None:
+            pages[is_aged] = ~self.aged.take(int(is_aged.sum()))
+        return pages
 
     def is_shared(self, pages: Array) -> Array:
-        """For each of these, whether several tables list it."""
-        listed = np.concatenate([NO_PAGES, *(table.pages for table in self._tables())])
-        return np.asarray(np.bincount(listed, minlength=self.size)[pages] > 1)
+        """For each of these, none of them aged, whether several tables list it."""
+        return np.asarray(np.bincount(self.space.listed(), minlength=self.space.size)[pages] > 1)
 
     def mark_written(self, table: PageTable, since: int) -> None:
         page_size = self.layout.page_size
@@ -117,32 +135,20 @@ class CacheGroup:
                 page_size, table.length - table.start - index * page_size
             )
 
-    def reserve(self, pages: int) -> None:
-        if pages > self.size:
-            self.resize(pages)
+    def pack(self, space: PageSpace) -> tuple[int, Callable[[PageTable], PageTable]]:
+        """Copy the pages in use to the front of a space. Returns their count, and how a table changes."""
+        count, moved = space.pack()
+        if space is self.space:
+            for page in np.flatnonzero(moved != np.arange(len(moved))).tolist():
+                self._written[moved.item(page)] = self._written[page]
 
-    def resize(self, pages: int, *, trim: bool = False) -> None:
-        """To the fewest chunks that hold `pages`. `trim` lets a pool that stays as large free its scratch."""
-        pages = round_up(pages, self.layout.chunk_pages)
-        if pages == self.size and not trim:
-            return
-        # Whenever an interrupt strikes, `size` is no more than the pool holds.
-        self.size = min(self.size, pages)
-        self.pool.resize(pages)
-        self.size = pages
+        def repaged(table: PageTable) -> PageTable:
+            flip = 0 if space is self.space else -1  # n ^ -1 is ~n
+            pages = table.pages ^ flip
+            pages[pages >= 0] = moved[pages[pages >= 0]]
+            return table._replace(pages=pages ^ flip)
 
-    def pack(self) -> tuple[int, Array]:
-        """Copy the pages in use to the pool's front. Returns their count, and each page's new index."""
-        used = self._used()
-        count = int(used.sum())
-        moved = np.arange(self.size, dtype=np.int32)
-        for source, target in zip(
-            count + np.flatnonzero(used[count:]), np.flatnonzero(~used[:count]), strict=True
-        ):
-            self.pool.copy(int(source), int(target))
-            self._written[int(target)] = self._written[int(source)]
-            moved[source] = target
-        return count, moved
+        return count, repaged
 
     def first_kept(self, length: int) -> int:
         """Where the window of a sequence of this length begins."""
@@ -179,6 +185,8 @@ class CacheGroup:
         if slot == 0:
             return True
         page = table.pages.item(-1)
+        if page < 0:  # the table was truncated to the middle of an aged page
+            return False
         if page in claimed or (self._written[page] != slot and self._covered(page, table.length)):
             return False
         claimed.add(page)
@@ -192,8 +200,18 @@ class CacheGroup:
                 return True
         return False
 
-    def _used(self) -> Array:
-        used = np.zeros(self.size, bool)
-        for pages in {id(table.pages): table.pages for table in self._tables()}.values():
-            used[pages] = True
-        return used
+    def _copy(self, source: int, target: int) -> None:
+        """To a page that can be appended to."""
+        if source >= 0:
+            self.pool.copy(source, target)
+            return
+        for layer in range(self.layout.layers):
+            widened = ageing.read(self.pool, self.layout, layer, np.array([source], np.int32))
+            self.pool.write(layer, np.array([target], np.int32), widened)
+
+    def _listed(self) -> Array:
+        return np.concatenate([NO_PAGES, *(table.pages for table in self._tables())])
+
+
+def _not_negative(pages: Array) -> Array:
+    return np.asarray(pages[pages >= 0])

@@ -10,6 +10,7 @@ from edgeattn.cache.state import CacheState, SequenceState
 from edgeattn.errors import BadInput
 from edgeattn.op import Array, checks
 from edgeattn.op.rounding import ceil_div
+from edgeattn.plugin import ageing
 
 
 def kept_tokens(ranges: Any, length: int) -> Array:
@@ -65,13 +66,15 @@ def _rewritten(state: CacheState, index: int, table: PageTable, kept: Array, unm
     from_pages, page_of = np.unique((sources - table.start) // page_size, return_inverse=True)
     picks = page_of * page_size + sources % page_size
 
-    fresh = group.take(ceil_div(len(places), page_size))
+    aged = slice(0) if table.smoothing.openings else group.due_to_age(length, rewrite)
+    fresh = group.take(ceil_div(len(places), page_size), aged)
     for layer in state.layers:
         if layer.group == index:
             rotation = layer.rotation(places - sources)
-            old = group.pool.read(layer.number, table.pages[from_pages])
+            old = ageing.read(group.pool, group.layout, layer.number, table.pages[from_pages])
             own = table.smoothing.factors.get(layer.number)
-            group.pool.write(layer.number, fresh, repack(old, picks, group.layout, rotation, (own, own)))
+            new = repack(old, picks, group.layout, rotation, (own, own))
+            ageing.write(group.pool, group.layout, layer.number, fresh, new)
     first = max(start, held)
     pages = np.concatenate([shared if rewrite > start else fresh[:0], fresh])
     result = PageTable(length, start, pages, first, table.smoothing.of_tokens(kept))

@@ -8,7 +8,7 @@ from typing import Any
 from edgeattn.cache.keep import keep, kept_tokens
 from edgeattn.cache.state import CacheState, SequenceState
 from edgeattn.op import Array, checks
-from edgeattn.plugin import records
+from edgeattn.plugin import ageing, records
 
 
 class KVCache:
@@ -41,7 +41,7 @@ class KVCache:
             start = checks.count("start", start, least=0, most=table.length)
             first = max(group.first_kept(table.length), table.first, start)
             page, slot = divmod(first - table.start, self._state.page_size)
-            k, v = records.decode(group.pool.read(where.number, table.pages[page:]))
+            k, v = records.decode(ageing.read(group.pool, group.layout, where.number, table.pages[page:]))
         tokens = slice(slot, slot + table.length - first)
         factors = table.smoothing.factors.get(where.number)
         return k[tokens] if factors is None else k[tokens] * factors, v[tokens]

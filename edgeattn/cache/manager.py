@@ -15,7 +15,7 @@ from edgeattn.cache.opening import token_type
 from edgeattn.cache.state import CacheState, LayerKind
 from edgeattn.cache.step import Request, Step, stepping
 from edgeattn.errors import BadInput
-from edgeattn.op import MAX_DIM, Rope, checks
+from edgeattn.op import MAX_DIM, STORAGE, Rope, checks
 from edgeattn.op.rounding import ceil_div
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import Allocator, PageLayout
@@ -98,12 +98,13 @@ class CacheManager:
     @property
     def capacity(self) -> int:
         """The tokens that the pages have room for, over all sequences."""
-        return max((group.size for group in self._state.groups), default=0) * self._state.page_size
+        pages = (sum(space.size for space in group.spaces) for group in self._state.groups)
+        return max(pages, default=0) * self._state.page_size
 
     @property
     def nbytes(self) -> int:
         """What the pages and the recurrent states take. Scratch comes on top."""
-        pages, slots = sum(x.size * x.pool.page_nbytes for x in self._state.groups), self._state.slots
+        pages, slots = sum(x.nbytes for group in self._state.groups for x in group.spaces), self._state.slots
         return pages + slots.size * slots.pool.slot_nbytes
 
     def new(self) -> KVCache:
@@ -149,7 +150,7 @@ class CacheManager:
 
     def _smoothing(self, layouts: Sequence[PageLayout]) -> Smoothing:
         """Of a new sequence. With no model to measure, each sequence learns its own."""
-        learning = enumerate(layouts if layouts[0].kv == "int8" else ())
+        learning = enumerate(layouts if STORAGE[layouts[0].kv].quantized else ())
         return Smoothing({}, {layer: np.empty(0, token_type(layout)) for layer, layout in learning})
 
     def _requests(self, tokens: Iterable[tuple[KVCache, int, int]]) -> list[Request]:
@@ -176,7 +177,8 @@ class CacheManager:
             )
         for group in groups:
             kept = tokens if group.window is None else min(tokens, group.window + layout.page_size)
-            group.reserve(ceil_div(kept, layout.page_size))
+            for space, pages in zip(group.spaces, group.pages_for(kept), strict=True):
+                space.reserve(pages)
 
 
 def _pairs(tokens: Any) -> list[tuple[KVCache, int]]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edgeattn.op import Array, Rotation
+from edgeattn.op import STORAGE, Array, Rotation
 from edgeattn.op.rounding import ceil_div
 from edgeattn.plugin import PageLayout, records
 
@@ -32,7 +32,7 @@ def repack(
             k, changed = rotation.apply(k), np.abs(rotation.sin).max(axis=1) > 0
         k, changed = k / new, changed | np.any(old != new)
     from_page, from_slot = np.divmod(picks, source["keys"].shape[2])
-    both_int8 = layout.kv == "int8" and source["keys"].dtype == np.int8
+    both_int8 = STORAGE[layout.kv].quantized and source.dtype.names == layout.record.names
 
     pages = np.zeros((ceil_div(len(picks), layout.page_size), layout.kv_heads), layout.record)
     for index, page in enumerate(pages):

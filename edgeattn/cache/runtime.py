@@ -10,10 +10,13 @@ import numpy as np
 from edgeattn.cache.group import Smoothing
 from edgeattn.cache.kvcache import KVCache
 from edgeattn.cache.manager import CacheManager
+from edgeattn.cache.space import PageSpace
 from edgeattn.cache.step import Step, stepping
-from edgeattn.op import Array, AttentionSpec
-from edgeattn.op.rounding import ceil_div
+from edgeattn.op import STORAGE, Array, AttentionSpec
+from edgeattn.op.rounding import ceil_div, round_up
+from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import Allocator, PageLayout, Pool, SequencePlan, StepPlan
+from edgeattn.plugin.plan import FIRST_TOKENS, LATEST_TOKENS
 from edgeattn.plugin.states import KeepsStates, Recurring
 
 
@@ -133,9 +136,15 @@ class RuntimeManager(CacheManager):
 
     def nbytes_for(self, tokens: int) -> int:
         """The least that the pages and states of one sequence take, in the step that gives it this length."""
-        layout = self._state.groups[0].layout
-        chunk = layout.chunk_pages * layout.page_size
-        return 2 * self._state.slots.pool.slot_nbytes + sum(
-            ceil_div(min(tokens, group.window or tokens), chunk) * layout.chunk_pages * group.pool.page_nbytes
-            for group in self._state.groups
-        )
+        nbytes = 2 * self._state.slots.pool.slot_nbytes
+        for group in self._state.groups:
+            pages = group.pages_for(min(tokens, group.window or tokens))
+            nbytes += sum(map(PageSpace.nbytes_for, group.spaces, pages))
+        return nbytes
+
+    def next_ageing(self, length: int) -> int:
+        """The least length, from this one on, at which a page of a growing sequence ages."""
+        if not STORAGE[self._state.kv].ages:
+            return MAX_TOKENS
+        page_size = self._state.page_size
+        return max(round_up(length, page_size), FIRST_TOKENS + page_size + LATEST_TOKENS)

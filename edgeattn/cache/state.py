@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 from edgeattn import forks
 from edgeattn.cache.group import CacheGroup, PageTable, Smoothing
 from edgeattn.cache.slots import Slots
+from edgeattn.cache.space import PageSpace
 from edgeattn.errors import BadInput, DeviceLost, Error, OutOfMemory, memory_errors
 from edgeattn.op import Array, Rope, Rotation, checks
 from edgeattn.plugin import Allocator, PageLayout
@@ -93,6 +94,7 @@ class CacheState:
         except BaseException:
             _close(self.groups, self.slots)
             raise
+        self.spaces = [space for group in self.groups for space in group.spaces]
         self.empty = SequenceState(tuple(group.empty for group in self.groups))
 
     def layer(self, index: int) -> CacheLayer:
@@ -126,7 +128,8 @@ class CacheState:
             self._require_idle()
             while self.dropped:
                 self.sequences.pop(self.dropped.pop(), None)
-            sizes = [(each, each.size) for each in (*self.groups, self.slots)]
+            stores: list[PageSpace | Slots] = [*self.spaces, self.slots]
+            sizes = [(each, each.size) for each in stores]
             try:
                 self._changer, self._committed = threading.current_thread(), False
                 yield
@@ -162,18 +165,25 @@ class CacheState:
 
     def trim(self) -> None:
         with self.change():
-            packed = [group.pack() for group in self.groups]
-            slots, moved_slots = self.slots.pack()
-
-            def moved(sequence: SequenceState) -> SequenceState:
-                both = zip(sequence.tables, packed, strict=True)
-                tables = tuple(table._replace(pages=new[table.pages]) for table, (_, new) in both)
-                return SequenceState(tables, moved_slots.get(sequence.slot, sequence.slot))
-
-            self.commit({key: moved(each) for key, each in self.sequences.items()})
+            slots, moved = self.slots.pack()
+            sequences = self.sequences.items()
+            self.commit({key: each._replace(slot=moved.get(each.slot, each.slot)) for key, each in sequences})
             self.slots.resize(slots)
-            for group, (count, _) in zip(self.groups, packed, strict=True):
-                group.resize(count, trim=True)
+            for index, group in enumerate(self.groups):
+                for space in group.spaces:
+                    self.shrink(index, space)
+
+    def shrink(self, group: int, space: PageSpace) -> None:
+        """Free the pages there that no sequence uses. Call it within a change."""
+        count, repaged = self.groups[group].pack(space)
+
+        def moved(sequence: SequenceState) -> SequenceState:
+            tables = list(sequence.tables)
+            tables[group] = repaged(tables[group])
+            return sequence._replace(tables=tuple(tables))
+
+        self.commit({key: moved(each) for key, each in self.sequences.items()})
+        space.resize(count, trim=True)
 
     def close(self) -> None:
         with self.lock:

@@ -1,17 +1,18 @@
 """A step: new tokens for some sequences, planned once, attended layer by layer, kept all or not at all."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from edgeattn.cache.ageing import Ageing
 from edgeattn.cache.draft import Draft
 from edgeattn.cache.opening import Opening
 from edgeattn.cache.state import CacheLayer, CacheState, SequenceState
-from edgeattn.errors import BadInput
+from edgeattn.errors import BadInput, DeviceLost, OutOfMemory
 from edgeattn.op import Array, AttentionSpec, Rope, Rotation, checks
 from edgeattn.plugin import PageLayout, smoothing
 from edgeattn.plugin.states import NO_SLOT, Transition
@@ -207,6 +208,7 @@ def stepping(state: CacheState, requests: Sequence[Request], kind: type[S]) -> I
             Draft(group, [each.tables[index] for each in before], counts)
             for index, group in enumerate(state.groups)
         ]
+        ageings = [Ageing(draft.group, draft.tables) for draft in drafts if draft.group.aged]
         transitions = _transitions(state, requests, before) if state.slots.shapes else ()
         step = kind(state, drafts, transitions)
         changed: dict[int, SequenceState] = {}
@@ -217,9 +219,12 @@ def stepping(state: CacheState, requests: Sequence[Request], kind: type[S]) -> I
             alive = [request.key in state.sequences for request in requests]
             for draft in drafts:
                 draft.finish(alive)
+            tables = [list(map(draft.group.behind_window_dropped, draft.tables)) for draft in drafts]
+            if ageings:
+                tables = [ageing.finish(own, alive) for ageing, own in zip(ageings, tables, strict=True)]
             changed = {
                 request.key: SequenceState(
-                    tuple(draft.group.behind_window_dropped(draft.tables[index]) for draft in drafts),
+                    tuple(own[index] for own in tables),
                     transitions[index].target if transitions else NO_SLOT,
                 )
                 for index, request in enumerate(requests)
@@ -232,6 +237,10 @@ def stepping(state: CacheState, requests: Sequence[Request], kind: type[S]) -> I
                 for draft in drafts:
                     draft.undo()
             raise
+        for index, ageing in enumerate(ageings):
+            if ageing.leaves_too_much:
+                with suppress(OutOfMemory, DeviceLost):  # the step stands. A device needs room even to shrink
+                    state.shrink(index, state.groups[index].space)
 
 
 def _transitions(

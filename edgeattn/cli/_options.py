@@ -24,7 +24,7 @@ def words(*choices: str) -> "click.Choice[str]":
 def kv(default: str | None = "int8") -> Callable[[F], F]:
     return click.option(
         "--kv",
-        type=words("int8", "float16", "float32"),
+        type=words("int8", "int4", "float16", "float32"),
         default=default,
         show_default=True,
         help="How the cache holds keys and values.",

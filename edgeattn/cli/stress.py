@@ -24,13 +24,14 @@ def command(
     """Fail each allocation in a cache's life in turn. Exits 1 if a sequence changes or memory leaks."""
     from edgeattn import testing
     from edgeattn.plugin.choice import choose
-    from edgeattn.testing.life import OPERATIONS, PROGRAM_OPERATIONS, RECURRENT_OPERATIONS
+    from edgeattn.testing import life
     from edgeattn_models.loading.find import find
 
     if weights is not None and model is None:
         raise BadInput("--weights says how a model is converted: add --model, or leave it out")
     backend = choose(backend, threads, []).name
-    names, faults = [each.name for each in (*OPERATIONS, *PROGRAM_OPERATIONS, *RECURRENT_OPERATIONS)], []
+    every = life.OPERATIONS + life.AGEING_OPERATIONS + life.PROGRAM_OPERATIONS + life.RECURRENT_OPERATIONS
+    names, faults = [each.name for each in every], []
     with ProgressBar() as bar:
         fused = None if model is None else find(model, weights, progress=True).read(bar).fused
         try:

@@ -67,6 +67,7 @@ def _reach(request: DecodeRequest, prefixes: PrefixCache, capacity: Capacity, de
     """The length up to which nothing happens to a sequence but that it grows."""
     length = len(request.tokens)
     ends = [request.sequence.limit or capacity.tokens]
+    ends.append(decoder.manager.next_ageing(length) - 1)  # an aged page cannot be taken back
     if decoder.rope_switch is not None and length <= decoder.rope_switch:
         ends.append(decoder.rope_switch)
     if prefixes.most_snapshots:  # a snapshot should hold no wrong token

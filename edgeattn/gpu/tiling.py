@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from edgeattn.gpu.device import Description, Feature, Variant
-from edgeattn.op import KV, KV_TYPES
+from edgeattn.op import ELEMENTS, KV
 from edgeattn.op.rounding import ceil_div, round_up
 
 Role: TypeAlias = Literal["decode", "prefill"]
@@ -131,7 +131,7 @@ def variant(name: str, shape: Shape, threads: int) -> Variant:
 
 
 def variants() -> Iterator[Variant]:
-    for kv in KV_TYPES:
+    for kv in ELEMENTS:
         shape = Shape(kv, 64, 1, 64, 64)
         yield from (variant(name, shape, 64) for name in ("rearrange", "merge", *STAGES))
         for features in arithmetics(_DOTS, kv):

@@ -9,7 +9,7 @@ from typing import Any
 
 from edgeattn.errors import BadInput, Unsupported
 from edgeattn.graph import fuse_model
-from edgeattn.op import KV_TYPES
+from edgeattn.op import KV_TYPES, STORAGE
 from edgeattn.plugin import PageLayout
 from edgeattn.program.manifest import Attention, Left, Manifest
 
@@ -90,7 +90,8 @@ def _growing(manifest: Manifest) -> list[Attention]:
 
 def _bytes_per_token(attention: Attention, kv: Any) -> int:
     layout = PageLayout(1, attention.kv_heads, attention.head_dim, attention.value_dim, kv)
-    return math.ceil(layout.record.itemsize * layout.kv_heads / layout.page_size)
+    record = layout.aged_record if STORAGE[kv].ages else layout.record  # as nearly all of a long cache is
+    return math.ceil(record.itemsize * layout.kv_heads / layout.page_size)
 
 
 def _contradictions(

@@ -2,6 +2,18 @@
 
 from edgeattn.op.pages import CallerPages
 from edgeattn.op.rope import Rope
-from edgeattn.op.spec import KV, KV_TYPES, MAX_DIM, Array, AttentionSpec, Rotation
+from edgeattn.op.spec import MAX_DIM, Array, AttentionSpec, Rotation
+from edgeattn.op.storage import ELEMENTS, KV, KV_TYPES, STORAGE
 
-__all__ = ["KV", "KV_TYPES", "MAX_DIM", "Array", "AttentionSpec", "CallerPages", "Rope", "Rotation"]
+__all__ = [
+    "ELEMENTS",
+    "KV",
+    "KV_TYPES",
+    "MAX_DIM",
+    "STORAGE",
+    "Array",
+    "AttentionSpec",
+    "CallerPages",
+    "Rope",
+    "Rotation",
+]

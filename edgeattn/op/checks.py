@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from edgeattn.errors import BadInput
-from edgeattn.op.spec import KV, KV_TYPES, MAX_DIM, MAX_TOKENS, Array, AttentionSpec
+from edgeattn.op.spec import MAX_DIM, MAX_TOKENS, Array, AttentionSpec
+from edgeattn.op.storage import KV, KV_TYPES
 
 # By name, because a phone has no ml_dtypes to compare with.
 FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")

@@ -2,10 +2,14 @@
 
 import numpy as np
 
-from edgeattn.op.spec import KV, Array, AttentionSpec
+from edgeattn.op.spec import Array, AttentionSpec
+from edgeattn.op.storage import KV
 
-LIMITS: dict[KV, float] = {"float32": 1e-5, "float16": 2e-3, "int8": 2.5e-2}
-"""On ||result - reference|| / ||reference||, for normally distributed inputs."""
+LIMITS: dict[KV, float] = {"float32": 1e-5, "float16": 2e-3, "int8": 2.5e-2, "int4": 2.5e-2}
+"""On ||result - reference|| / ||reference||, for normally distributed inputs.
+
+In int4 the reference is given what the aged pages hold, so their own rounding does not count.
+"""
 
 _QUERY_BLOCK = 256  # bounds the score matrix
 

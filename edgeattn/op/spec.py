@@ -1,15 +1,14 @@
 """What one attention computes, apart from its queries, keys and values."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edgeattn.op.storage import KV
+
 Array: TypeAlias = NDArray[Any]
-KV: TypeAlias = Literal["int8", "float16", "float32"]
-KV_TYPES: tuple[KV, ...] = get_args(KV)
-DEFAULT_KV: KV = "int8"
 
 MAX_DIM = 512  # a 16-bit query times an 8-bit key, 512 times over, still fits an int32
 MAX_TOKENS = 2**30

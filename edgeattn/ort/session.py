@@ -16,7 +16,7 @@ from edgeattn.cache import RuntimeManager
 from edgeattn.errors import BadInput, DeviceLost, OutOfMemory, Unsupported, memory_errors
 from edgeattn.files import as_path
 from edgeattn.graph import fuse_model
-from edgeattn.op import KV, Array, AttentionSpec, checks
+from edgeattn.op import KV, STORAGE, Array, AttentionSpec, checks
 from edgeattn.ort.arrays import KnownRows
 from edgeattn.ort.bridge import Bridge, Sizes
 from edgeattn.ort.caches import Kept, ScratchPages
@@ -62,7 +62,7 @@ class NodeArg:
 class InferenceSession:
     """Takes what onnxruntime's takes, and has the same inputs and outputs.
 
-    `kv` is how keys and values are held: "int8", "float16" or "float32"; None keeps the model's precision.
+    `kv` is how keys and values are held: "int8", "int4", "float16" or "float32"; None keeps the model's.
     With `strict`, an attention that cannot be fused is an error. `presents` are "handles" or "arrays".
     Runs from several threads take turns.
     """
@@ -101,7 +101,7 @@ class InferenceSession:
             lowers=gpus_get_models() and compiles_for_gpu(choose(backend, threads, [], race=False).backend),
         )
         weights = Snapshot(Path(fused.manifest.weights_folder, name) for name in fused.manifest.weights)
-        if held == "int8":
+        if held and STORAGE[held].quantized:
             why = "its int8 keys are smoothed as the real feeds show them"
             fused = calibrated_if_possible(fused) or Fused(fused.graph, replace(fused.manifest, obstacle=why))
         self._manifest = manifest = fused.manifest
@@ -340,7 +340,7 @@ def _caches(
 ) -> list[ScratchPages | Kept]:
     caches: list[ScratchPages | Kept] = []
     factors = stored_factors(manifest, specs)
-    learns = manifest.smoothing is None and any(each.kv == "int8" for each in specs)
+    learns = manifest.smoothing is None and any(STORAGE[each.kv].quantized for each in specs)
     learns &= not any(each.shared for each in manifest.attentions)  # a layer can learn only once in a step
     managers: dict[tuple[object, ...], RuntimeManager] = {}
     known = defaultdict[tuple[object, ...], KnownRows](KnownRows)

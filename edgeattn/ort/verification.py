@@ -10,7 +10,7 @@ import numpy as np
 
 from edgeattn.errors import BadInput, Error, Unsupported
 from edgeattn.op import Array, checks
-from edgeattn.op.spec import DEFAULT_KV
+from edgeattn.op.storage import DEFAULT_KV, STORAGE
 from edgeattn.ort.graph_session import translated
 from edgeattn.ort.loading import onnxruntime_session
 from edgeattn.ort.probes import Probe
@@ -113,7 +113,7 @@ def _verdict(
 
 def _limits(manifest: Manifest, kv: str | None, generates: bool) -> tuple[float | None, float | None]:
     """Where values are quantized to eight bits, one that rounds the other way moves single outputs far."""
-    if kv == "int8" or manifest.rounds_activations:
+    if (kv and STORAGE[checks.kv_type(kv)].quantized) or manifest.rounds_activations:
         # Sound models reach a KL of 0.005 over a few tokens, and 0.01 if they quantize their activations.
         return (None, 1.5e-2 if manifest.rounds_activations else 1e-2) if generates else (0.1, None)
     narrow = kv == "float16" or any(each.dtype != "float32" for each in manifest.attentions)

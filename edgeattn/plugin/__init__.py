@@ -2,13 +2,23 @@
 
 from edgeattn.op import Array, AttentionSpec, CallerPages, Rotation
 from edgeattn.plugin.hooks import hookimpl
-from edgeattn.plugin.interface import INTERFACE, Availability, Backend, DeviceInfo, Pool, Target
+from edgeattn.plugin.interface import (
+    INTERFACE,
+    AgeingPool,
+    Availability,
+    Backend,
+    DeviceInfo,
+    PageStore,
+    Pool,
+    Target,
+)
 from edgeattn.plugin.memory import Allocator, Block, Chunks, HostAllocator, Place
 from edgeattn.plugin.plan import PageLayout, SequencePlan, StepPlan
 from edgeattn.plugin.simple import SimpleBackend
 
 __all__ = [
     "INTERFACE",
+    "AgeingPool",
     "Allocator",
     "Array",
     "AttentionSpec",
@@ -20,6 +30,7 @@ __all__ = [
     "DeviceInfo",
     "HostAllocator",
     "PageLayout",
+    "PageStore",
     "Place",
     "Pool",
     "Rotation",

@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import TypeGuard
 
 from edgeattn.errors import BadInput, DeviceLost, Error, Unsupported
-from edgeattn.op import Array, AttentionSpec, checks
+from edgeattn.op import STORAGE, Array, AttentionSpec, checks
 from edgeattn.plugin import disk_cache
 from edgeattn.plugin.cores import MAX_THREADS, performance_cores, thread_limit
 from edgeattn.plugin.interface import Accelerates, Backend, Target
@@ -29,7 +29,10 @@ class Choice:
     """As `backend=` takes it, to get the same device again."""
 
     def require(self, spec: AttentionSpec) -> None:
-        if reason := self.backend.declines(spec):
+        reason = self.backend.declines(spec)
+        if STORAGE[spec.kv].ages and not getattr(self.backend, "ages_pages", False):
+            reason = f"it has no 4-bit pages, which kv={spec.kv} needs: use {STORAGE[spec.kv].element}"
+        if reason:
             raise Unsupported(f"backend {self.name} declines this attention: {reason}")
 
     def check_result(self, out: Array, queries: int, spec: AttentionSpec) -> Array:

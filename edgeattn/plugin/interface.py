@@ -38,13 +38,8 @@ class Target:
     threads: int
 
 
-class Pool(Protocol):
-    """The bytes of pages, in any layout. A page holds `page_size` tokens of every layer and kv head.
-
-    One thread calls a pool at a time. Whatever fails, tokens that a sequence already held stay as they are.
-    A pool that sets `applies_smoothing = True` gets `AttentionSpec.smoothing`. For any other, the caller
-    turns and smooths the queries and keys itself.
-    """
+class PageStore(Protocol):
+    """The bytes of pages, in any layout. A page holds `page_size` tokens of every layer and kv head."""
 
     @property
     def page_nbytes(self) -> int:
@@ -52,12 +47,6 @@ class Pool(Protocol):
 
     def resize(self, pages: int) -> None:
         """Hold this many pages, a multiple of `chunk_pages`, keeping those that remain. All or nothing."""
-
-    def attend(self, plan: StepPlan, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
-        """Append k and v, then attend. All are float32 (tokens, heads, dim), sequences end to end.
-
-        The inputs may be strided and read-only. Slots past a sequence's length may hold anything, NaN too.
-        """
 
     def read(self, layer: int, pages: Array) -> Array:
         """A copy of these pages, as `layout.record` (pages, kv_heads)."""
@@ -68,8 +57,42 @@ class Pool(Protocol):
     def copy(self, source: int, target: int) -> None:
         """Copy a page, in every layer."""
 
+
+class Pool(PageStore, Protocol):
+    """Pages, and attention over them.
+
+    One thread calls a pool at a time. Whatever fails, tokens that a sequence already held stay as they are.
+    A pool that sets `applies_smoothing = True` gets `AttentionSpec.smoothing`. For any other, the caller
+    turns and smooths the queries and keys itself.
+    """
+
+    def attend(self, plan: StepPlan, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
+        """Append k and v, then attend. All are float32 (tokens, heads, dim), sequences end to end.
+
+        The inputs may be strided and read-only. Slots past a sequence's length may hold anything, NaN too.
+        """
+
     def close(self) -> None:
         """Free everything, at once."""
+
+
+@runtime_checkable
+class AgeingPool(Protocol):
+    """Optional for a pool, and needed for `kv="int4"`. Its backend sets `ages_pages = True`.
+
+    The pool's own pages are int8. A plan lists aged page n as `~n`, and never appends to one. Both kinds hold
+    their tokens rotated: `attend` rotates q, k and v after RoPE and smoothing, and rotates the result back.
+    """
+
+    @property
+    def aged(self) -> PageStore:
+        """The 4-bit pages, which cross as `layout.aged_record`. Closing the pool frees them too."""
+
+    def age(self, sources: Array, targets: Array) -> None:
+        """Quantize full pages into these of `aged`, in every layer, as `edgeattn.plugin.ageing.age` does.
+
+        Both are int32. It is called between steps, and leaves the sources as they are.
+        """
 
 
 class Backend(Protocol):

@@ -9,9 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from edgeattn.errors import BadInput
-from edgeattn.op import KV, Array
+from edgeattn.op import KV, STORAGE, Array
+from edgeattn.op.rounding import ceil_div
 
 PAGE_SIZES = (16, 32, 64)
+# The tokens that never age, in whole pages of any size. Most of a model's attention goes to them.
+FIRST_TOKENS, LATEST_TOKENS = 64, 128
 
 
 @dataclass(frozen=True)
@@ -30,22 +33,49 @@ class PageLayout:
     def record(self) -> np.dtype[np.void]:
         """One kv head of one page of one layer, in the form that backends and files exchange.
 
-        In int8, with t a token of the page (`edgeattn.plugin.records` writes and reads it):
+        In int8 and int4, with t a token of the page (`edgeattn.plugin.records` writes and reads it):
 
             key[t]   = key_scales[t] * keys[t] + key_weights[t] * key_offset
             value[t] = value_scales[t] * values[t]
+
+        In int4 those are the key and value after `edgeattn.op.hadamard.rotate`. An empty field says so.
         """
-        element = np.dtype(self.kv).newbyteorder("<")
+        element = np.dtype(STORAGE[self.kv].element).newbyteorder("<")
         fields: list[tuple[str, np.dtype[np.generic] | str, tuple[int, ...]]] = [
             ("keys", element, (self.page_size, self.head_dim)),
             ("values", element, (self.page_size, self.value_dim)),
         ]
-        if self.kv == "int8":
+        if STORAGE[self.kv].quantized:
             fields += [
                 (name, "<f4", (self.page_size,)) for name in ("key_scales", "key_weights", "value_scales")
             ]
             fields += [("key_offset", "<f4", (self.head_dim,))]
+        if STORAGE[self.kv].ages:
+            fields += [("rotated", "u1", (0,))]
         return np.dtype(fields)
+
+    @cached_property
+    def aged_record(self) -> np.dtype[np.void]:
+        """The same of a page that has aged (`edgeattn.plugin.ageing` writes and reads it).
+
+        The floats are bfloat16. Channel c has a 4-bit code in byte c // 2, in the low bits if c is even, and
+        `2 * code - 15` stands where int8 has its byte.
+        """
+        tokens = self.page_size
+        return np.dtype(
+            [
+                ("keys", "u1", (tokens, ceil_div(self.head_dim, 2))),
+                ("values", "u1", (tokens, ceil_div(self.value_dim, 2))),
+                *((name, "<u2", (tokens,)) for name in ("key_scales", "key_weights", "value_scales")),
+                ("key_offset", "<u2", (self.head_dim,)),
+            ]
+        )
+
+    def due_to_age(self, length: int) -> range:
+        """Which pages of a sequence of this length should have 4 bits, counted from its token 0."""
+        first = FIRST_TOKENS // self.page_size
+        end = (length - LATEST_TOKENS) // self.page_size if STORAGE[self.kv].ages else 0
+        return range(first, max(first, end))
 
 
 class SequencePlan(NamedTuple):
@@ -59,7 +89,7 @@ class SequencePlan(NamedTuple):
     start: int
     """A multiple of the page size. Earlier tokens were dropped, and lie behind the window of every query."""
     pages: Array
-    """int32."""
+    """int32. In an `AgeingPool` some are negative: `~n` is aged page n. Those follow each other."""
 
 
 class StepPlan:

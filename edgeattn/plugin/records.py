@@ -9,7 +9,7 @@ A token's bytes depend on that key and itself alone, never on how a prompt was c
 
 import numpy as np
 
-from edgeattn.op import Array
+from edgeattn.op import Array, hadamard
 
 OFFSET_NORM2 = (1e-30, 1e30)  # a usable offset's squared norm: nothing made from it overflows
 HIDDEN_BELOW = -1e3  # an additive mask marks padding with -inf, the lowest float, or just -10000
@@ -18,12 +18,20 @@ HIDDEN_BELOW = -1e3  # an additive mask marks padding with -inf, the lowest floa
 def decode(records: Array) -> tuple[Array, Array]:
     """(pages, kv_heads) -> keys and values, float32 (tokens, kv_heads, dim)."""
     with np.errstate(all="ignore"):  # unused slots hold anything
-        keys, values = records["keys"].astype(np.float32), records["values"].astype(np.float32)
-        if records["keys"].dtype == np.int8:
-            keys *= records["key_scales"][..., None]
-            keys += records["key_weights"][..., None] * records["key_offset"][..., None, :]
-            values *= records["value_scales"][..., None]
+        keys, values = dequantized(records)
+        if _is_rotated(records):
+            keys, values = hadamard.rotate_back(keys), hadamard.rotate_back(values)
     return _by_token(keys), _by_token(values)
+
+
+def dequantized(records: Array) -> tuple[Array, Array]:
+    """Keys and values as the pages hold them, float32 (..., page_size, dim)."""
+    keys, values = records["keys"].astype(np.float32), records["values"].astype(np.float32)
+    if records["keys"].dtype == np.int8:
+        keys *= records["key_scales"][..., None]
+        keys += records["key_weights"][..., None] * records["key_offset"][..., None, :]
+        values *= records["value_scales"][..., None]
+    return keys, values
 
 
 def append(page: Array, slot: int, k: Array, v: Array, padding: Array | None = None) -> None:
@@ -34,6 +42,8 @@ def append(page: Array, slot: int, k: Array, v: Array, padding: Array | None = N
     k, v = k.transpose(1, 0, 2), v.transpose(1, 0, 2)
     slots = slice(slot, slot + k.shape[1])
     with np.errstate(all="ignore"):  # what is not finite stays so, within its own token
+        if _is_rotated(page):
+            k, v = hadamard.rotate(k), hadamard.rotate(v)
         if page["keys"].dtype == np.int8:
             weights = page["key_weights"][:, slots] = _project(page, slot, k, padding)
             k, page["key_scales"][:, slots] = _quantize(k - weights[..., None] * page["key_offset"][:, None])
@@ -50,6 +60,10 @@ def padding(mask: Array, kv_heads: int) -> Array | None:
     seen = (mask if mask.dtype == bool else mask > HIDDEN_BELOW).any(axis=1)
     groups = min(heads, kv_heads)
     return np.broadcast_to(~seen.reshape(groups, heads // groups, keys).any(axis=1), (kv_heads, keys))
+
+
+def _is_rotated(records: Array) -> bool:
+    return "rotated" in (records.dtype.names or ())
 
 
 def _project(page: Array, slot: int, k: Array, padding: Array | None) -> Array:

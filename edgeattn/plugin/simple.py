@@ -8,7 +8,7 @@ import numpy as np
 
 from edgeattn.errors import Error
 from edgeattn.op import Array, AttentionSpec
-from edgeattn.plugin import records
+from edgeattn.plugin import ageing, records
 from edgeattn.plugin.interface import Availability, DeviceInfo, Pool, Target
 from edgeattn.plugin.memory import Allocator, Chunks
 from edgeattn.plugin.plan import PageLayout, SequencePlan, StepPlan
@@ -22,6 +22,7 @@ class SimpleBackend(ABC):
     name: str
     interface = 1
     priority: int | None = None
+    ages_pages = True
     supports: Collection[str] = ()
     """Which of "softcap" and "sinks" `attention` applies. The others are declined."""
 
@@ -44,20 +45,19 @@ class SimpleBackend(ABC):
         return HostPool(self, layout, allocator)
 
 
-class HostPool:
-    """Pages as `layout.record`, in host memory."""
+class HostPages:
+    """Pages as records, in host memory."""
 
-    def __init__(self, backend: SimpleBackend, layout: PageLayout, allocator: Allocator) -> None:
-        self._backend = backend
-        self._layout = layout
-        self.page_nbytes = layout.layers * layout.kv_heads * layout.record.itemsize
+    def __init__(self, layout: PageLayout, record: np.dtype[np.void], allocator: Allocator) -> None:
+        self._layout, self._record = layout, record
+        self.page_nbytes = layout.layers * layout.kv_heads * record.itemsize
         self._chunks = Chunks(allocator, self.page_nbytes * layout.chunk_pages)
 
     def resize(self, pages: int) -> None:
         self._chunks.resize(pages // self._layout.chunk_pages)
 
     def read(self, layer: int, pages: Array) -> Array:
-        result = np.empty((len(pages), self._layout.kv_heads), self._layout.record)
+        result = np.empty((len(pages), self._layout.kv_heads), self._record)
         for index, page in enumerate(pages):
             result[index] = self._page(page)[layer]
         return result
@@ -69,8 +69,27 @@ class HostPool:
     def copy(self, source: int, target: int) -> None:
         self._page(target)[:] = self._page(source)
 
+    def _page(self, page: int) -> Array:
+        """(layers, kv_heads)."""
+        layout = self._layout
+        chunk, index = divmod(page, layout.chunk_pages)
+        pages = self._chunks[chunk].data.view(self._record).reshape(-1, layout.layers, layout.kv_heads)
+        return pages[index]  # type: ignore[no-any-return]
+
+
+class HostPool(HostPages):
+    def __init__(self, backend: SimpleBackend, layout: PageLayout, allocator: Allocator) -> None:
+        super().__init__(layout, layout.record, allocator)
+        self._backend = backend
+        self.aged = HostPages(layout, layout.aged_record, allocator)
+
+    def age(self, sources: Array, targets: Array) -> None:
+        for layer in range(self._layout.layers):
+            self.aged.write(layer, targets, ageing.age(self.read(layer, sources), self._layout))
+
     def close(self) -> None:
-        self._chunks.resize(0)
+        self.resize(0)
+        self.aged.resize(0)
 
     def attend(self, plan: StepPlan, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
         if spec.rotation is not None:
@@ -82,13 +101,6 @@ class HostPool:
             if sequence.queries:
                 self._attend(sequence, layer, spec, mask, q[queries], out[queries])
         return out / np.float32(spec.output_scale)
-
-    def _page(self, page: int) -> Array:
-        """(layers, kv_heads)."""
-        layout = self._layout
-        chunk, index = divmod(page, layout.chunk_pages)
-        pages = self._chunks[chunk].data.view(layout.record).reshape(-1, layout.layers, layout.kv_heads)
-        return pages[index]  # type: ignore[no-any-return]
 
     def _append(self, sequence: SequencePlan, layer: int, k: Array, v: Array, mask: Array | None) -> None:
         past = sequence.length - sequence.appended
@@ -110,9 +122,8 @@ class HostPool:
         q: Array,
         out: Array,
     ) -> None:
-        k, v = (
-            x[: sequence.length - sequence.start] for x in records.decode(self.read(layer, sequence.pages))
-        )
+        held = sequence.length - sequence.start
+        k, v = (x[:held] for x in records.decode(ageing.read(self, self._layout, layer, sequence.pages)))
         positions = np.arange(sequence.length - sequence.queries, sequence.length)
         key_positions = np.arange(sequence.start, sequence.length)
         folded = replace(spec, causal=False, window=None, alibi=None, output_scale=1.0, rotation=None)

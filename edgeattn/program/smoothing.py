@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from edgeattn.errors import BadInput
-from edgeattn.op import Array, AttentionSpec
+from edgeattn.op import STORAGE, Array, AttentionSpec
 from edgeattn.op.smoothing import MAX_EXPONENT
 from edgeattn.program.manifest import Manifest
 
@@ -17,7 +17,7 @@ def as_text(factors: Array | None) -> str:
 
 
 def stored_factors(manifest: Manifest, specs: Sequence[AttentionSpec]) -> list[Array | None]:
-    """For each attention, and then each unfused layer. Only an int8 cache has any."""
+    """For each attention, and then each unfused layer. Only a quantized cache has any."""
     texts = manifest.smoothing or ("",) * len(specs)
     try:
         return [_parsed(*each) for each in zip(texts, specs, strict=True)]
@@ -43,7 +43,7 @@ def smoothed_specs(
 
 
 def _parsed(text: str, spec: AttentionSpec) -> Array | None:
-    if not text or spec.kv != "int8":
+    if not text or not STORAGE[spec.kv].quantized:
         return None
     exponents = np.frombuffer(bytes.fromhex(text), np.int8).reshape(spec.kv_heads, spec.head_dim)
     return np.exp2(exponents.clip(-MAX_EXPONENT, MAX_EXPONENT), dtype=np.float32)  # type: ignore[no-any-return]

@@ -19,7 +19,6 @@ from edgeattn.testing.samples import SmallLlama
 if TYPE_CHECKING:
     from edgeattn.decode.decoder import Decoder
 
-_WINDOWS = (None, 100, None)
 _HEADS, _KV_HEADS, _DIM = 4, 2, 32
 
 
@@ -44,6 +43,7 @@ class Life:
     """A manager and its sequences by name. Tokens depend only on that name and on their position."""
 
     manager: CacheManager
+    _windows = (None, 100, None)
 
     def __init__(self, backend: str, kv: str, threads: int | None, model: Fused | None, file: Path) -> None:
         self.allocator = FailingAllocator()
@@ -53,12 +53,14 @@ class Life:
         self._options["allocator"] = self.allocator
         self._model, self._file = model, file
         self._decoder: Decoder | None = None
-        self._layers, self._states = len(_WINDOWS), 0
+        self._layers, self._states = len(self._windows), 0
 
     def open(self) -> None:
         if self._model is None:
             sizes: dict[str, Any] = {"layers": self._layers, "kv_heads": _KV_HEADS, "head_dim": _DIM}
-            self.manager = CacheManager(**sizes, windows=_WINDOWS, rope=1e4, capacity_hint=1, **self._options)
+            self.manager = CacheManager(
+                **sizes, windows=self._windows, rope=1e4, capacity_hint=1, **self._options
+            )
         else:
             from edgeattn.decode.decoder import Decoder
 
@@ -102,6 +104,12 @@ class Life:
 
     def _random(self, names: Iterable[str]) -> np.random.Generator:
         return np.random.default_rng([n for name in names for n in (ord(name), len(self.caches[name]))])
+
+
+class LongLife(Life):
+    """Its window is wide enough for pages to age within it."""
+
+    _windows = (None, 400, None)
 
 
 class ProgramLife(Life):
@@ -167,6 +175,22 @@ OPERATIONS = (
     Operation("close a sequence", lambda life: life.caches.pop("a").close()),
     Operation("trim", lambda life: life.manager.trim()),
     Operation("step after trim", lambda life: life.step(b=60, d=1)),
+)
+
+# A sequence's second page ages when it has 256 tokens.
+AGEING_OPERATIONS = (
+    Operation("open for ageing", Life.open),
+    Operation("prefill to just before ageing", lambda life: life.step(a=255)),
+    Operation("fork before ageing", lambda life: life.fork("c", "a")),
+    Operation("decode that ages a page", lambda life: life.step(a=1)),
+    Operation("batch that ages several", lambda life: life.step(a=130, c=2)),
+    Operation("truncate into an aged page", lambda life: life.caches["c"].truncate(100), optional=True),
+    Operation("step from an aged page", lambda life: life.step(c=1)),
+    Operation("keep aged tokens", lambda life: life.caches["a"].keep([(0, 70), (72, 314)]), optional=True),
+    Operation("save aged pages", lambda life: life.save("a")),
+    Operation("trim aged pages", lambda life: life.manager.trim()),
+    Operation("load aged pages", lambda life: life.load("d")),
+    Operation("step from loaded aged pages", lambda life: life.step(d=1)),
 )
 
 # The last step is longer than any before it, so activations need more memory even if pages do not.

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from edgeattn.cache import KVCache
-from edgeattn.op import Array, Rope
+from edgeattn.op import STORAGE, Array, Rope
+from edgeattn.plugin.plan import FIRST_TOKENS, LATEST_TOKENS
 from edgeattn.testing import compare, expected
 from edgeattn.testing.compare import require
 from edgeattn.testing.rig import Rig
 
 STORED_AXES = ("token", "head", "channel")
+AGED_LIMIT = 0.13  # on what an int4 cache holds: 4 bits round normally distributed values by a tenth
 
 
 @dataclass(frozen=True)
@@ -38,17 +40,23 @@ class Tokens:
 class Tracked:
     cache: KVCache
     tokens: Tokens
+    longest: int = 0
+    """The most tokens that it had before it was edited."""
+    held: Sequence[Array] = ()
+    """What it held before its last step, if some of that may have aged."""
 
     def truncate(self, length: int) -> None:
         self.cache.truncate(length)
+        self.longest = max(self.longest, len(self.tokens))
         self.tokens = self.tokens[:length]
 
     def keep(self, *ranges: tuple[int, int]) -> None:
         self.cache.keep(ranges)
+        self.longest = max(self.longest, len(self.tokens))
         self.tokens = self.tokens[np.concatenate([np.arange(start, start + n) for start, n in ranges])]
 
     def fork(self) -> "Tracked":
-        return Tracked(self.cache.fork(), self.tokens)
+        return Tracked(self.cache.fork(), self.tokens, self.longest)
 
 
 class Mirror:
@@ -96,6 +104,8 @@ class Mirror:
         """One step -> (layers, sequences, heads, most queries, dim)."""
         counts = [len(new) for _, new in parts]
         joined = sum((new for _, new in parts[1:]), parts[0][1])
+        for sequence, _ in parts:
+            self.note_aged(sequence)
         with self.manager.step([(sequence.cache, len(new)) for sequence, new in parts]) as step:
             out = [
                 compare.by_sequence(self._rig.call(step.attend, layer, *qkv, **options), counts)
@@ -105,25 +115,33 @@ class Mirror:
             sequence.tokens += new
         return np.stack(out)
 
+    def note_aged(self, sequence: Tracked) -> None:
+        """Before a step. Held to what aged pages hold, its result must be as exact as any other."""
+        sequence.held = self.stored(sequence) if self._may_have_aged(sequence) else ()
+
     def right(self, layer: int, parts: Sequence[tuple[Tracked, int]], **options: Any) -> Array:
         """What the last tokens of these sequences should have given."""
         sequences = []
         for sequence, count in parts:
             tokens, past = sequence.tokens, len(sequence.tokens) - count
             q = expected.rotated(tokens.q[layer, past:], self._rope, past)
-            sequences.append((q, expected.rotated(tokens.k[layer], self._rope, 0), tokens.v[layer]))
+            k, v = expected.rotated(tokens.k[layer], self._rope, 0), tokens.v[layer].copy()
+            for x, held in zip((k, v), sequence.held[2 * layer : 2 * layer + 2], strict=False):
+                x[past - len(held) : past] = held
+            sequences.append((q, k, v))
         return expected.ragged(sequences, **{"causal": True, "window": self._windows[layer], **options})
 
     def verify(self, sequence: Tracked) -> None:
         """The cache reads back as its tokens."""
         length, tokens = len(sequence.cache), sequence.tokens
         require(length == len(tokens), f"the cache holds {length} tokens, not {len(tokens)}")
+        limit = AGED_LIMIT if self._may_have_aged(sequence) else self._rig.limit
         for layer, window in enumerate(self._windows):
             right = (expected.rotated(tokens.k[layer], self._rope, 0), tokens.v[layer].astype(np.float64))
             for name, held, all_of in zip(("keys", "values"), sequence.cache.read(layer), right, strict=True):
                 kept = all_of[-window:] if window else all_of
                 what = f"what layer {layer} holds of the {name}"
-                compare.close(held, kept, self._rig.limit, axes=STORED_AXES, what=what)
+                compare.close(held, kept, limit, axes=STORED_AXES, what=what)
 
     def stored(self, sequence: Tracked) -> list[Array]:
         return [x for layer in range(len(self._windows)) for x in sequence.cache.read(layer)]
@@ -131,3 +149,7 @@ class Mirror:
     def still_holds(self, sequence: Tracked, stored: Sequence[Array], what: str) -> None:
         for now, before in zip(self.stored(sequence), stored, strict=True):
             compare.identical(now, before, what, axes=STORED_AXES)
+
+    def _may_have_aged(self, sequence: Tracked) -> bool:
+        longest = max(sequence.longest, len(sequence.tokens))
+        return STORAGE[self._rig.kv].ages and longest > FIRST_TOKENS + LATEST_TOKENS

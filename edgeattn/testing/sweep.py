@@ -10,17 +10,19 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from edgeattn.errors import BadInput, OutOfMemory, Unsupported
-from edgeattn.op import Array
+from edgeattn.op import STORAGE, Array, checks
 from edgeattn.plugin.choice import choose
 from edgeattn.plugin.compiling import Compiles
 from edgeattn.plugin.states import KeepsStates
 from edgeattn.program.fused import Fused
 from edgeattn.testing.compare import Failure, require
 from edgeattn.testing.life import (
+    AGEING_OPERATIONS,
     OPERATIONS,
     PROGRAM_OPERATIONS,
     RECURRENT_OPERATIONS,
     Life,
+    LongLife,
     Operation,
     ProgramLife,
     RecurrentLife,
@@ -62,6 +64,8 @@ def stress(
         fused = Fused.read(model) if isinstance(model, Path) else model
         arguments = (backend, kv, threads, fused, Path(folder) / "cache")
         yield from _sweep(partial(Life, *arguments), OPERATIONS)
+        if STORAGE[checks.kv_type(kv)].ages:
+            yield from _sweep(partial(LongLife, *arguments), AGEING_OPERATIONS)
         if fused is None and isinstance(chosen := choose(backend, threads, []).backend, Compiles):
             with suppress(Unsupported):  # such a backend would get only the attention
                 yield from _sweep(partial(ProgramLife, *arguments), PROGRAM_OPERATIONS)

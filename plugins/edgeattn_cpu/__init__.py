@@ -1,4 +1,4 @@
-"""The CPU backend: flash attention in C, over int8, float16 or float32 pages."""
+"""The CPU backend: flash attention in C, over int8, 4-bit, float16 or float32 pages."""
 
 from collections.abc import Iterable
 

@@ -22,6 +22,7 @@ class CpuBackend:
     interface = 1
     priority: int | None = 50
     on_host = True
+    ages_pages = True
 
     def __init__(self) -> None:
         self._timings = Timings()

@@ -11,7 +11,7 @@ from edgeattn.errors import Unsupported
 from edgeattn.files import installed_file
 from edgeattn.plugin.cores import forced_isa
 
-ELEMENT_TYPES = ("int8", "float16", "float32", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+ELEMENT_TYPES = ("int8", "float16", "float32", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int4")
 SEQUENCE = struct.Struct("qqqqP")
 
 
@@ -40,9 +40,9 @@ class Foreign(Structure):
 class CPool(Structure):
     _fields_ = (
         ("isa", c_void_p),
-        *fields(c_int64, "threads kv_heads head_dim value_dim"),
-        ("slab", Slab),
-        *fields(c_void_p, "pages sequences"),
+        *fields(c_int64, "threads kv_heads head_dim value_dim rotates"),
+        *fields(Slab, "slab aged_slab"),
+        *fields(c_void_p, "pages aged_pages sequences"),
         ("sequence_count", c_int64),
         ("scratch", c_void_p),
         ("scratch_bytes", c_int64),
@@ -67,6 +67,7 @@ def load() -> ctypes.CDLL:
     library.cpu_isa_at.argtypes, library.cpu_isa_at.restype = (c_int,), POINTER(Isa)
     library.cpu_scratch_bytes.argtypes, library.cpu_scratch_bytes.restype = (c_void_p,), c_int64
     library.cpu_attend.argtypes, library.cpu_attend.restype = (c_void_p, c_void_p), c_char_p
+    library.cpu_age.argtypes, library.cpu_age.restype = (c_void_p, c_void_p, c_void_p, c_int64), None
     library.cpu_step_scratch_bytes.argtypes, library.cpu_step_scratch_bytes.restype = (c_void_p,), c_int64
     library.cpu_run.argtypes, library.cpu_run.restype = (c_void_p, c_void_p), c_char_p
     library.cpu_forget_threads.restype = None

@@ -9,16 +9,18 @@ from edgeattn.plugin import StepPlan
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 
 
-def require_fit(plan: StepPlan, spec: AttentionSpec, page_size: int, pool_pages: int, shared: bool) -> None:
-    """Every token is a query, and is appended unless the attention is `shared`."""
+def require_fit(plan: StepPlan, spec: AttentionSpec, page_size: int, held: range, shared: bool) -> None:
+    """Every token is a query, and is appended unless the attention is `shared`. `held` are the pages."""
     for queries, appended, length, start, pages in plan.sequences:
         fits = 0 <= queries <= length - start <= len(pages) * page_size
         if not fits or appended != (0 if shared else queries):
             raise BadInput(f"a step of {appended} tokens does not fit a sequence of {length} and its pages")
         numbers = pages.tolist()
-        inside = not numbers or (min(numbers) >= 0 and max(numbers) < pool_pages)
+        inside = not numbers or (min(numbers) in held and max(numbers) in held)
         if start < 0 or start % page_size or not inside or not _is_plain(pages, _INT32):
-            raise BadInput(f"a sequence's pages are not among the {pool_pages} of its pool")
+            raise BadInput(f"a sequence's pages are not among the {len(held)} of its pool")
+        if held.start and appended and min(numbers[(length - appended - start) // page_size :]) < 0:
+            raise BadInput("a step cannot append to a page that has aged")
     if (rotation := spec.rotation) is not None:
         for x in (rotation.cos, rotation.sin):
             if x.shape != (plan.queries, rotation.cos.shape[-1]) or not _is_plain(x, _FLOAT32):

@@ -1,4 +1,4 @@
-"""Pages in host memory, in chunks that never move, and the calls into the kernels."""
+"""The CPU's Pool: its pages, and the calls into the kernels."""
 
 import weakref
 from array import array
@@ -8,13 +8,13 @@ from ctypes import addressof, c_void_p, cast
 import numpy as np
 
 from edgeattn.errors import Error
-from edgeattn.op import Array, AttentionSpec, CallerPages
+from edgeattn.op import STORAGE, Array, AttentionSpec, CallerPages
 from edgeattn.plugin import Allocator, PageLayout, SequencePlan, StepPlan, native
-from edgeattn.plugin.memory import Chunks
 from edgeattn_cpu import library
 from edgeattn_cpu.plans import require_fit
 from edgeattn_cpu.scratch import Scratch
-from edgeattn_cpu.slab import SlabFormat
+from edgeattn_cpu.slab import AgedSlabFormat, SlabFormat
+from edgeattn_cpu.store import SlabStore
 
 _ANY_THREADS = 2**20  # more than a step can use
 
@@ -27,12 +27,14 @@ class _View:
         self.plan: StepPlan | None = None
         self._sequences = array("B")
 
-    def show(self, plan: StepPlan, page_addresses: int) -> None:
+    def show(self, plan: StepPlan, own: SlabStore, aged: SlabStore) -> None:
         self.plan, state = None, self.state
         if (count := len(plan.sequences)) != state.sequence_count:
             state.sequence_count = 0
             self._sequences = array("B", bytes(count * library.SEQUENCE.size))
-            state.pages, state.sequences = page_addresses, self._sequences.buffer_info()[0]
+            state.pages = own.addresses.buffer_info()[0]
+            state.aged_pages = aged.addresses.buffer_info()[0] if aged.addresses else None
+            state.sequences = self._sequences.buffer_info()[0]
             state.sequence_count = count
         at = 0
         for queries, appended, length, start, pages in plan.sequences:
@@ -50,15 +52,15 @@ class CpuPool:
         isa = library.chosen_isa()
         self._library = library.load()
         self.layout = layout
-        self._format = SlabFormat(layout, isa)
-        self.page_nbytes = layout.layers * layout.kv_heads * self._format.dtype.itemsize
-        self._chunks = Chunks(allocator, self.page_nbytes * layout.chunk_pages)
-        self._addresses = array("Q")  # of each page
+        self._pages = SlabStore(layout, SlabFormat(layout, isa), allocator, self._resizing)
+        self.aged = SlabStore(layout, AgedSlabFormat(layout, isa), allocator, self._resizing)
+        self.page_nbytes = self._pages.page_nbytes
         self._scratch = Scratch(allocator)
         self.scratches: weakref.WeakSet[Scratch] = weakref.WeakSet()
         """Programs' arenas. A resize frees them, so that the last prompt's leaves the budget to pages."""
         self._state = library.CPool(
-            addressof(isa), threads, layout.kv_heads, layout.head_dim, layout.value_dim, self._format.struct
+            *(addressof(isa), threads, layout.kv_heads, layout.head_dim, layout.value_dim),
+            *(STORAGE[layout.kv].ages, self._pages.format.struct, self.aged.format.struct),
         )
         self._bound: dict[tuple[int, int | None], library.CBinding] = {}
         """A binding for each way in which bound layers differ in the scratch that they need."""
@@ -71,34 +73,26 @@ class CpuPool:
         """The plan under which the scratch suffices for `_last`."""
 
     def resize(self, pages: int) -> None:
-        chunk_pages = self.layout.chunk_pages
-        self._leave()
-        if pages <= len(self._addresses):
-            del self._addresses[pages:]
-            self._free_scratch()
-        for scratch in self.scratches:
-            scratch.release()
-        self._chunks.resize(pages // chunk_pages)
-        for page in range(len(self._addresses), pages):
-            chunk, index = divmod(page, chunk_pages)
-            self._addresses.append(native.address(self._chunks[chunk].data) + index * self.page_nbytes)
+        self._pages.resize(pages)
 
     def read(self, layer: int, pages: Array) -> Array:
-        slabs = np.empty((len(pages), self.layout.kv_heads), self._format.dtype)
-        for slab, page in zip(slabs.view(np.uint8), pages.tolist(), strict=True):
-            slab[:] = self._layers_of(page, layer, 1)
-        return self._format.to_records(slabs)
+        return self._pages.read(layer, pages)
 
     def write(self, layer: int, pages: Array, records: Array) -> None:
-        for slab, page in zip(self._format.from_records(records).view(np.uint8), pages.tolist(), strict=True):
-            self._layers_of(page, layer, 1)[:] = slab
+        self._pages.write(layer, pages, records)
 
     def copy(self, source: int, target: int) -> None:
-        layers = self.layout.layers
-        self._layers_of(target, 0, layers)[:] = self._layers_of(source, 0, layers)
+        self._pages.copy(source, target)
+
+    def age(self, sources: Array, targets: Array) -> None:
+        slabs = self.layout.layers * self.layout.kv_heads
+        for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
+            addresses = self._pages.addresses[source], self.aged.addresses[target]
+            self._library.cpu_age(addressof(self._state), *addresses, slabs)
 
     def close(self) -> None:
         self.resize(0)
+        self.aged.resize(0)
 
     def attend(self, plan: StepPlan, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
         if self._last is None or self._last[0] is not spec:
@@ -134,7 +128,8 @@ class CpuPool:
         self, plan: StepPlan, spec: AttentionSpec, binding: library.CBinding, shared: bool
     ) -> None:
         """For a program's step, whose sizes come from a file. `binding` is of `spec`."""
-        require_fit(plan, spec, self.layout.page_size, len(self._addresses), shared)
+        held = range(-len(self.aged.addresses), len(self._pages.addresses))
+        require_fit(plan, spec, self.layout.page_size, held, shared)
         self._enter(plan, (binding,), shared)
 
     def binding(self, layer: int, spec: AttentionSpec, shared: bool = False) -> library.CBinding:
@@ -165,7 +160,7 @@ class CpuPool:
         view = self._views[shared]
         if view.plan is not plan:
             self._sized_for = None
-            view.show(plan, self._addresses.buffer_info()[0])
+            view.show(plan, self._pages, self.aged)
         for binding in bindings:
             if (needed := self._library.cpu_scratch_bytes(addressof(binding))) > view.state.scratch_bytes:
                 self._free_scratch()
@@ -173,23 +168,20 @@ class CpuPool:
                 for each in self._views:
                     each.state.scratch, each.state.scratch_bytes = self._scratch.address, needed
 
-    def _leave(self) -> None:
+    def _resizing(self, grows: bool) -> None:
         self._sized_for = None
         for view in self._views:
             view.plan, view.state.sequence_count = None, 0
+        if not grows:
+            self._free_scratch()
+        for scratch in self.scratches:
+            scratch.release()
 
     def _free_scratch(self) -> None:
         self._sized_for = None
         for view in self._views:
             view.state.scratch_bytes = 0
         self._scratch.release()
-
-    def _layers_of(self, page: int, first: int, count: int) -> Array:
-        """Their bytes, for all kv heads."""
-        chunk, index = divmod(page, self.layout.chunk_pages)
-        size = self.page_nbytes // self.layout.layers
-        start = index * self.page_nbytes + first * size
-        return self._chunks[chunk].data[start : start + count * size]
 
 
 def _foreign(pages: Array, table: Array, descale: Array) -> library.Foreign:

@@ -36,10 +36,10 @@ def rewrite(path, change, *, checksum=True):
         np.savez(stream, **arrays | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
 
 
-@pytest.mark.parametrize("kv", ["int8", "float16", "float32"])
+@pytest.mark.parametrize("kv", ["int8", "int4", "float16", "float32"])
 def test_a_loaded_cache_goes_on_bit_for_bit(kv, tmp_path):
     first, second = manager(kv=kv, **MODEL), manager(kv=kv, **MODEL)
-    cache = filled(first, tokens(150))
+    cache = filled(first, tokens(350))
     cache.save(tmp_path / "cache")
     loaded = second.load(tmp_path / "cache")
     np.testing.assert_array_equal(feed(second, loaded, tokens(50, 1)), feed(first, cache, tokens(50, 1)))
@@ -59,6 +59,28 @@ def test_another_type_and_page_size_are_converted_there_and_back(saved):
     feed(small, loaded, tokens(1))  # drops small pages, so that the window starts inside a large one
     loaded.save(path)
     np.testing.assert_allclose(contents(manager(**MODEL).load(path)), contents(loaded), atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "limit"),
+    [
+        ({"kv": "int4"}, {"kv": "float32"}, 1e-6),
+        ({"kv": "int4"}, {"kv": "int8"}, 0.02),
+        ({"kv": "int4"}, {"kv": "int4", "chunk": 16}, 0.1),
+        ({"kv": "int8"}, {"kv": "int4"}, 0.1),
+        ({"kv": "float16", "chunk": 32}, {"kv": "int4"}, 0.1),
+    ],
+    ids=str,
+)
+def test_aged_pages_are_converted_to_and_from_other_types(theirs, ours, limit, tmp_path):
+    model = {"windows": [None, 300], "rope": 10000.0}
+    cache = filled(manager(**theirs, **model), tokens(700))
+    cache.save(tmp_path / "cache")
+    loaded = (owner := manager(**ours, **model)).load(tmp_path / "cache")
+    assert np.linalg.norm(contents(loaded) - contents(cache)) < limit * np.linalg.norm(contents(cache))
+    (in_int8 := manager(**model)).load(tmp_path / "cache")
+    assert (owner.nbytes < 0.8 * in_int8.nbytes) == (ours["kv"] == "int4")
+    assert np.isfinite(feed(owner, loaded, tokens(70, 1))).all()
 
 
 def test_an_empty_cache_stays_empty(tmp_path):
@@ -104,6 +126,15 @@ def test_tokens_that_were_cut_off_are_not_in_the_file(tmp_path):
     assert rows[9, 0, 2, 0].tobytes() in data and rows[10, 0, 2, 0].tobytes() not in data
 
 
+def test_aged_tokens_that_were_cut_off_are_not_in_the_file(tmp_path):
+    cache = filled(manager(kv="int4"), tokens(400))
+    cache.truncate(150)
+    cache.save(tmp_path / "cache")
+    with np.load(tmp_path / "cache") as file:
+        for codes in (file["aged0"][name][-1] for name in ("keys", "values")):
+            assert codes[:, 150 % 64 - 1].any() and not codes[:, 150 % 64 :].any()
+
+
 def test_a_file_of_format_1_still_loads():
     loaded = manager(chunk=16, windows=[None, 8], rope=10000.0).load(Path(__file__).with_name("format-1.npz"))
     again = filled(
@@ -141,6 +172,7 @@ def test_no_cut_or_changed_byte_loads_as_something_else(saved):
             True,
             "cannot start at 128",
         ),
+        (lambda header, arrays: header["layers"][0].update(aged_pages=1), True, "int8 cannot have aged"),
         (lambda header, arrays: arrays["layer1"]["values"].fill(0), True, "layer 1 fails its checksum"),
         (lambda header, arrays: arrays.update(layer1=np.array([print], object)), True, "type and shape"),
     ],

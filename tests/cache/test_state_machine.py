@@ -14,10 +14,11 @@ from edgeattn.plugin.states import KeepsStates
 from edgeattn.testing import FailingAllocator
 from support import need_backend
 
-WINDOWS, HEADS, DIM, LONGEST, MOST_CACHES = (None, 24), 2, 8, 120, 5
-TOLERANCE = {"float32": 1e-5, "float16": 5e-3, "int8": 0.08}
+LAYERS, HEADS, DIM, MOST_CACHES = 2, 2, 8, 5
+# On what a cache holds. Each `keep` rounds aged keys again, and yet another token would be off by far more.
+TOLERANCE = {"float32": 1e-5, "float16": 5e-3, "int8": 0.08, "int4": 1.0}
 # A token is a row of this table: (token, layer, key or value, head, channel).
-VOCABULARY = np.random.default_rng(0).standard_normal((500, len(WINDOWS), 2, HEADS, DIM), np.float32)
+VOCABULARY = np.random.default_rng(0).standard_normal((500, LAYERS, 2, HEADS, DIM), np.float32)
 STATES = ((2, 3), (5,))
 
 
@@ -31,12 +32,15 @@ def after(state, tokens):
 class Machine:
     def __init__(self, backend, kv, seed, path, states):
         self.states = states
+        # int4 needs sequences and a window within which pages age.
+        window, self.longest, self.leaps = (260, 450, (70, 150)) if kv == "int4" else (24, 120, ())
+        self.windows = (None, window)
         self.random, self.kv, self.path, self.allocator = random.Random(seed), kv, path, FailingAllocator()
         self.manager = (RuntimeManager if states else edgeattn.CacheManager)(
-            layers=len(WINDOWS),
+            layers=LAYERS,
             kv_heads=HEADS,
             head_dim=DIM,
-            windows=WINDOWS,
+            windows=self.windows,
             states=states,
             kv=kv,
             backend=backend,
@@ -62,32 +66,34 @@ class Machine:
         except edgeattn.Error as error:
             assert ("cannot forget" if self.states else "have dropped") in str(error)
             assert operation in (self.truncate, self.keep)
-            assert self.states or len(self.tokens[cache]) >= WINDOWS[1]
+            assert self.states or len(self.tokens[cache]) >= self.windows[1]
         assert [len(each) for each in self.tokens] == [len(each) for each in self.tokens.values()]
         self.check(self.random.choice(list(self.tokens)))
 
     def check(self, cache):
         for index, shape in enumerate(self.states):
             np.testing.assert_array_equal(cache.read_state(index), after(np.zeros(shape), self.tokens[cache]))
-        for layer, window in enumerate(WINDOWS):
+        for layer, window in enumerate(self.windows):
             held = np.stack(cache.read(layer), axis=1)
-            assert min(len(cache), window - 1 if window else LONGEST * 2) <= len(held) <= len(cache)
+            assert min(len(cache), window - 1 if window else len(cache)) <= len(held) <= len(cache)
             expected = VOCABULARY[self.tokens[cache][len(cache) - len(held) :], layer]
             np.testing.assert_allclose(held, expected, atol=TOLERANCE[self.kv], rtol=0)
 
     def append(self, cache, abandon=False):
         caches = {cache: None, self.random.choice(list(self.tokens)): None}
-        counts = {each: self.random.choice((1, 1, 3, 15, 17)) * (len(each) < LONGEST) for each in caches}
+        sizes = (1, 1, 3, 15, 17, *self.leaps)
+        counts = {each: self.random.choice(sizes) * (len(each) < self.longest) for each in caches}
         new = {each: self.random.choices(range(len(VOCABULARY)), k=count) for each, count in counts.items()}
         rows = VOCABULARY[[token for tokens in new.values() for token in tokens]]
         with self.manager.step(counts.items()) as step:
-            for layer, window in enumerate(WINDOWS):
+            for layer, window in enumerate(self.windows):
                 k, v = rows[:, layer, 0], rows[:, layer, 1]
                 out = step.attend(layer, np.zeros_like(k), k, v)
                 if counts[cache]:  # a query of zeros takes the mean of what it sees
-                    seen = (self.tokens[cache] + new[cache])[-(window or LONGEST * 2) :]
+                    seen = (self.tokens[cache] + new[cache])[-(window or 0) :]
                     mean = VOCABULARY[seen, layer, 1].mean(axis=0)
-                    np.testing.assert_allclose(out[counts[cache] - 1], mean, atol=TOLERANCE[self.kv], rtol=0)
+                    tolerance = min(TOLERANCE[self.kv], TOLERANCE["int8"] + 0.5 / len(seen) ** 0.5)
+                    np.testing.assert_allclose(out[counts[cache] - 1], mean, atol=tolerance, rtol=0)
             for index in range(len(self.states)):
                 step.write_state(index, list(map(after, step.read_state(index), new.values())))
             if abandon:
@@ -104,7 +110,7 @@ class Machine:
             self.tokens[cache.fork()] = self.tokens[cache]
 
     def truncate(self, cache):
-        length = max(len(cache) - self.random.choice((1, 2, 9, 30, LONGEST * 2)), 0)
+        length = max(len(cache) - self.random.choice((1, 2, 9, 30, *self.leaps, self.longest * 2)), 0)
         cache.truncate(length)
         self.tokens[cache] = self.tokens[cache][:length]
 
@@ -146,7 +152,11 @@ def run(backend, kv, operations, seed, tmp_path, monkeypatch, states=()):
 @pytest.mark.parametrize("kv", TOLERANCE)
 @pytest.mark.parametrize("backend", ["reference", "cpu", "opencl", "vulkan"])
 def test_nothing_is_lost_or_leaked(backend, kv, tmp_path, monkeypatch):
-    run(backend, kv, 1000 if backend == "cpu" else 200, 1, tmp_path, monkeypatch)
+    if kv == "int4" and backend in ("opencl", "vulkan"):
+        with pytest.raises(edgeattn.Unsupported, match="no 4-bit pages"):
+            run(backend, kv, 1, 1, tmp_path, monkeypatch)
+        return
+    run(backend, kv, 1000 if backend == "cpu" and kv != "int4" else 200, 1, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("opencl", marks=pytest.mark.slow), "vulkan"])
@@ -158,4 +168,12 @@ def test_no_recurrent_state_is_lost_or_leaked(backend, tmp_path, monkeypatch):
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("backend", ["reference", "cpu", "opencl", "vulkan"])
 def test_nothing_is_lost_or_leaked_in_100_000_operations(backend, seed, tmp_path, monkeypatch):
-    run(backend, list(TOLERANCE)[seed % 3], 10_000, 100 + seed, tmp_path, monkeypatch, STATES * (seed % 2))
+    run(
+        backend,
+        list(TOLERANCE)[seed % 4],
+        10_000,
+        100 + seed,
+        tmp_path,
+        monkeypatch,
+        STATES * (seed % 3 == 2),
+    )

@@ -37,6 +37,8 @@ SAMPLE = [
     "first_key_is_padding-other",
     "descales_differ_by_sequence_and_head-float8_e4m3fn/float32",
     "pool/*-16-7-5",
+    "ageing/in_a_pool-16-7-5",
+    "ageing/in_a_pool-64-64-64",
     "programs/every_op-int4+quantized/",
     "programs/every_op-int8+zeros/",
     "programs/decoder-int4+quantized/int8",

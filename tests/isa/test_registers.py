@@ -22,14 +22,14 @@ def test_every_tile_stays_in_registers(workshop, isa, compiler):
     (path,) = workshop.built(Build(architecture, compiler)).rglob(f"{isa}.c.o")
     loops = [loop for loop in inner_loops(path) if loop.multiplies and not loop.stores_results]
     for function in ("score", "weigh_values"):
-        by_type = {"int8": [], "float16": [], "float32": []}
+        by_type = {"int8": [], "int4": [], "float16": [], "float32": []}
         for loop in (each for each in loops if each.function.startswith(function)):
             assert not loop.spills, f"{function} spills:\n{loop}"
             assert len(loop.copies) <= max(4, len(loop.multiplies) // 8), f"{function} copies:\n{loop}"
             kind = "int8" if int8 in loop.multiplies[0] else "float16" if "cvt" in str(loop) else "float32"
-            by_type[kind].append(len(loop.multiplies))
+            by_type["int4" if "_aged" in loop.function else kind].append(len(loop.multiplies))
         for kind, sizes in by_type.items():
-            wanted = heights if kind == "int8" else 6
+            wanted = heights if kind.startswith("int") else 6
             assert len(set(sizes)) >= wanted, f"{function} has clean {kind} loops only of sizes {sizes}"
 
 

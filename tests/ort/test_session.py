@@ -46,6 +46,22 @@ def pages(handle):
     return handle.snapshot.manager.capacity // 64
 
 
+def test_an_int4_cache_ages_between_runs():
+    name, ids = "optimum-llama", np.random.default_rng(1).integers(3, 250, (2, 330))
+    ours = Loop(edgeattn.InferenceSession(exports.path(name), kv="int4", threads=1), name)
+    theirs = Loop(exports.plain(name), name)
+
+    def error(x, right):
+        return np.linalg.norm(np.asarray(x) - right) / np.linalg.norm(right)
+
+    for part in np.split(ids, [255, 256, 319], axis=1):
+        theirs.past = {name: np.asarray(held) for name, held in ours.past.items()}
+        assert error(ours.step(part), theirs.step(part)) < 0.04
+    keys = [np.asarray(loop.past[KEY]) for loop in (ours, theirs)]
+    assert error(*(x[:, :, :128] for x in keys)) == 0  # the last step aged only the third page
+    assert 0.03 < error(*(x[:, :, 128:192] for x in keys)) < 0.13
+
+
 def test_a_present_is_a_handle_that_reads_as_the_array(name, loops):
     handle, array = (loop.past[KEY] for loop in loops)
     assert not isinstance(handle, np.ndarray)

@@ -106,6 +106,6 @@ def test_resident_memory_follows_the_ledger_up_and_down(kv):
     )
     first, *later = np.array(json.loads(output.stdout))
     resident, held, peak_resident, peak_held = (later - first).T
-    assert held.max() > 50e6
+    assert held.max() > (25e6 if kv == "int4" else 50e6)
     assert np.abs(resident - held).max() < 3e6
     assert np.abs(peak_resident - peak_held).max() < 3e6

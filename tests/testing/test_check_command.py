@@ -22,13 +22,13 @@ def test_the_table_has_a_row_for_each_feature_and_a_column_for_each_cache_type()
         result = edgeattn_here("check", "planted", "--quick", "-k", "softcap/", "-k", "SINKS/dense")
     assert (result.returncode, result.stderr) == (0, "")
     assert [" ".join(line.split()) for line in result.stdout.splitlines()] == [
-        "feature int8 float16 float32",
-        "sinks 2 declined 2 declined 2 declined",
-        "softcap 3 passed 3 passed 3 passed",
+        "feature int8 int4 float16 float32",
+        "sinks 2 declined 2 declined 2 declined 2 declined",
+        "softcap 3 passed 3 passed 3 passed 3 passed",
         "",
-        "6 declined: backend planted declines this attention: it has no sinks",
+        "8 declined: backend planted declines this attention: it has no sinks",
         "",
-        "planted (host), quick sample: 9 passed, 6 declined",
+        "planted (host), quick sample: 12 passed, 8 declined",
     ]
 
 

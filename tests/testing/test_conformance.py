@@ -8,6 +8,8 @@ from edgeattn_cpu import library
 
 BEST, *OTHER_SETS = library.instruction_sets()
 SLOW = pytest.mark.slow
+# Until a page ages, int4 differs from int8 only in its rotation.
+FOR_INT4 = ("ageing", "sizes", "options-together")
 ONLY_ATTENTION = ["no native function", "compiles no programs"]
 
 
@@ -29,7 +31,7 @@ def assert_conforms(backend, chosen, may_decline=(), may_skip=()):
 
 def sample(size):
     if size == "quick":
-        return testing.cases(quick=True)
+        return [case for case in testing.cases(quick=True) if case.kv != "int4" or case.feature in FOR_INT4]
     return [case for case in testing.cases() if is_in_the_large_grid(case) == (size == "large-grid")]
 
 

@@ -11,7 +11,7 @@ import edgeattn
 from edgeattn.testing import GuardedAllocator
 
 LAYERS = 2
-TOKENS = np.random.default_rng(0).standard_normal((3, LAYERS, 64, 2, 8), np.float32)
+TOKENS = np.random.default_rng(0).standard_normal((3, LAYERS, 512, 2, 8), np.float32)
 
 
 class Scene:
@@ -49,7 +49,26 @@ class Scene:
         return self.step([(cache, 17) for cache in self.caches]), self.contents()
 
 
+class AgeingScene(Scene):
+    """The next step ages pages, and frees so many that the pool shrinks."""
+
+    def __init__(self, backend, states):
+        self.allocator, self.states = GuardedAllocator(), ()
+        self.manager = edgeattn.CacheManager(
+            layers=LAYERS,
+            kv_heads=2,
+            head_dim=8,
+            kv="int4",
+            backend=backend,
+            threads=1,
+            allocator=self.allocator,
+        )
+        self.step([(first := self.manager.new(), 200)])
+        self.caches = [first, first.fork()]
+
+
 CHANGES = {
+    "age": lambda scene: scene.step([(scene.caches[0], 512)]),
     "step": lambda scene: scene.step(list(zip(scene.caches, (35, 2), strict=True))),
     "truncate": lambda scene: scene.caches[0].truncate(5),
     "keep": lambda scene: scene.caches[0].keep([(0, 5), (7, 10)]),
@@ -81,7 +100,15 @@ def raising_at(line, error):
 
 
 @pytest.mark.parametrize(
-    ("change", "states"), [("step", 1), ("truncate", 0), ("keep", 0), ("fork", 1), ("trim", 1)]
+    ("change", "states"),
+    [
+        ("step", 1),
+        ("truncate", 0),
+        ("keep", 0),
+        ("fork", 1),
+        ("trim", 1),
+        pytest.param("age", 0, marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.parametrize(
     ("backend", "error"),
@@ -92,16 +119,16 @@ def raising_at(line, error):
     ],
 )
 def test_an_exception_at_any_line(backend, error, change, states):
-    outcomes = []
+    outcomes, make = [], AgeingScene if change == "age" else Scene
     for changed in (False, True):
-        scene = Scene(backend, states)
+        scene = make(backend, states)
         if changed:
             CHANGES[change](scene)
         outcomes.append((scene.contents(), scene.go_on()))
 
     problems = {}
     for line in itertools.count():
-        scene, caught = Scene(backend, states), None
+        scene, caught = make(backend, states), None
         try:
             with raising_at(line, error) as where:
                 CHANGES[change](scene)

@@ -25,6 +25,7 @@ MUST_ALLOCATE = {
 }
 PROGRAM_MUST_ALLOCATE = {"compile a program", "program's prefill", "program's batch"}
 PROGRAM_MUST_ALLOCATE |= {"first states", "states in a batch"}
+AGEING_MUST_ALLOCATE = {"decode that ages a page", "batch that ages several", "load aged pages"}
 
 
 def survived(*arguments):
@@ -39,6 +40,12 @@ def survived(*arguments):
 def test_every_fault_is_survived(backend, kv):
     operations = survived("--backend", support.need_backend(backend), "--kv", kv)
     assert operations >= MUST_ALLOCATE | (PROGRAM_MUST_ALLOCATE if backend == "cpu" else set())
+
+
+def test_every_fault_is_survived_while_pages_age(monkeypatch):
+    for name in ("OPERATIONS", "PROGRAM_OPERATIONS", "RECURRENT_OPERATIONS"):  # too short for any to age
+        monkeypatch.setattr(testing.sweep, name, getattr(testing.life, name)[:2])
+    assert survived("--backend", "cpu", "--kv", "int4") >= AGEING_MUST_ALLOCATE
 
 
 @pytest.mark.slow

@@ -96,6 +96,16 @@ def test_no_option_gives_another_answer(open_model, foresee, family, options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+def test_drafts_stop_short_of_an_int4_page_s_ageing(open_model, foresee, family):
+    """Each has a model of its own, since a reused prefix may have aged further."""
+    prompt, options = "Hello there. " * 18, {"max_tokens": 200, "logprobs": 1, **SAMPLED}
+    plain = foresee(open_model(family, kv="int4").generate(prompt, speculate=False, **options))
+    fast = open_model(family, kv="int4").generate(prompt, **options)
+    assert outcome(fast) == outcome(plain)
+    assert fast.stats.accepted_tokens and fast.stats.prompt_tokens + fast.stats.answer_tokens > 384
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_stop_string_or_token_ends_an_answer_within_a_draft(open_model, foresee, family):
     model = open_model(family)
     whole = foresee(model.generate("Hello", max_tokens=90, speculate=False, **SAMPLED))

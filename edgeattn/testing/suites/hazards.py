@@ -6,7 +6,7 @@ import numpy as np
 
 from edgeattn.cache import CacheManager
 from edgeattn.errors import BadInput
-from edgeattn.op import Array, Rope
+from edgeattn.op import STORAGE, Array, Rope
 from edgeattn.testing import expected
 from edgeattn.testing.case import case
 from edgeattn.testing.mirror import Mirror
@@ -14,6 +14,7 @@ from edgeattn.testing.rig import Rig
 from edgeattn.testing.suites.paged import Batch
 
 NOT_FINITE = ("nan", "inf")
+QUANTIZED = [kv for kv, storage in STORAGE.items() if storage.quantized]
 
 
 @case("isolation", NOT_FINITE)
@@ -82,7 +83,7 @@ def _with_offset(k: Array, channels: Array) -> None:
     k[..., channels] += np.float32(200)
 
 
-@case("key-offsets", [64, 128, 26], kv=["int8"])
+@case("key-offsets", [64, 128, 26], kv=QUANTIZED)
 def after_rope(rig: Rig, dim: int) -> None:
     channels = rig.rng.permutation(dim)[:4]
     q, k, v = rig.qkv(40, 300, dim=dim)
@@ -95,7 +96,7 @@ def after_rope(rig: Rig, dim: int) -> None:
     mirror.filled(tokens[:1], tokens[1:100], tokens[100:101], tokens[101:])
 
 
-@case("key-offsets", [(64, 1000000), (128, 1000000), (128, 10000), (64, 10000)], kv=["int8"])
+@case("key-offsets", [(64, 1000000), (128, 1000000), (128, 10000), (64, 10000)], kv=QUANTIZED)
 def before_rope_in_slow_channels(rig: Rig, dim: int, theta: int) -> None:
     mirror = Mirror(rig, heads=8, dim=dim, rope=Rope.from_theta(dim, theta))
     tokens, slowest_quarter = mirror.draw(400), np.arange(dim // 2 - dim // 8, dim // 2)
@@ -103,7 +104,7 @@ def before_rope_in_slow_channels(rig: Rig, dim: int, theta: int) -> None:
     mirror.filled(tokens[:300], tokens[300:])
 
 
-@case("key-offsets", ["other", "zero", "huge", "nan", "inf"], kv=["int8"], quick=5)
+@case("key-offsets", ["other", "zero", "huge", "nan", "inf"], kv=QUANTIZED, quick=5)
 def first_key_is_padding(rig: Rig, kind: str) -> None:
     """Padding lacks the offset that the real keys have. Their page must not take its offset from it."""
     mirror = Mirror(rig, dim=64)
@@ -116,7 +117,7 @@ def first_key_is_padding(rig: Rig, kind: str) -> None:
             mirror.step((sequence, tokens[start:end]), mask=allowed[None, None, None, :end])
 
 
-@case("key-outliers", [(64, "turned"), (128, "turned"), (26, "plain")], kv=["int8"])
+@case("key-outliers", [(64, "turned"), (128, "turned"), (26, "plain")], kv=QUANTIZED)
 def through_a_cache(rig: Rig, dim: int, kind: str) -> None:
     """A model whose keys are far larger in a few pairs of channels, and its queries as much smaller."""
     rope, gain = Rope.from_theta(dim) if kind == "turned" else None, np.ones(dim // 2, np.float32)

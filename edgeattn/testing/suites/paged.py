@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from edgeattn.errors import BadInput
-from edgeattn.op import KV, KV_TYPES, Array
+from edgeattn.op import ELEMENTS, KV, STORAGE, Array
 from edgeattn.op.rounding import ceil_div
 from edgeattn.testing import compare, expected
 from edgeattn.testing.allocators import Guarded
@@ -98,7 +98,7 @@ def _vllm(
     rig.expect(out, _references[key])
     if descales:
         compare.each_close(out, _references[key], atol=0.15, rtol=0.15)
-    elif rig.kv != "int8":
+    elif not STORAGE[rig.kv].quantized:
         compare.each_close(out, _references[key], atol=1.5e-2, rtol=1e-2)
 
 
@@ -116,7 +116,7 @@ def _grid(feature: str, label: str, q_type: str, page_type: str) -> None:
 
     for dim, batch in itertools.product((128, 256), BATCHES):
         quick = dim == 128 and batch == "mixed1"
-        types = KV_TYPES if label == "float16" or batch == "mixed1" else [own]
+        types: Sequence[KV] = ELEMENTS if label == "float16" or batch == "mixed1" else [own]
         case(feature, [(label, dim, batch, 16)], kv=types, quick=quick)(vllm)
         case(feature, [(label, dim, batch, 64)], kv=[own], quick=0)(vllm)
 

@@ -84,12 +84,22 @@ class Twins:
         """Add tokens to the first sequences, and check every op."""
         host = {name: self._rig.guarded(x) for name, x in host.items()}
         parts = list(zip(self._sequences, counts, strict=False))
+        for (own, _), _ in parts:
+            self._mirror.note_aged(own)
         results = self._every.step(self._mirror.manager, [(own.cache, n) for (own, _), n in parts], host)
         check_ops(self._sample, host, results)
         self._check_attentions(counts, results)
         head = self._head.step(self._other.manager, [(cache, n) for (_, cache), n in parts], host)["head"]
         limit = max(self._rig.limit, *map(_limit, self._sample.ops.values()))
         compare.close(head, results["head"], limit, axes=AXES, what="the head as the only output")
+
+    def follow(self, steps: Iterable[Sequence[int]]) -> None:
+        """A decoder's steps of random tokens. The first gives no logits."""
+        for index, counts in enumerate(steps):
+            rows = np.cumsum(counts) - 1 if index else np.empty(0, np.int64)
+            self.step(
+                counts, {"ids": self._rig.rng.integers(SmallLlama.vocab_size, size=sum(counts)), "rows": rows}
+            )
 
     def _check_attentions(self, counts: Sequence[int], results: Mapping[str, Array]) -> None:
         spec, mirror = self._sample.spec, self._mirror
@@ -138,7 +148,4 @@ def matmuls(rig: Rig, weights: str) -> None:
 def decoder(rig: Rig, weights: str) -> None:
     """A slice with no logits, the rest of a prompt, decodes into a new page, and batches."""
     sample = SmallLlama(**_format(rig, weights))
-    twins = Twins(rig, sample, 3)
-    for index, counts in enumerate([[58], [5], [1], [1], [1, 7, 2], [1, 1, 1]]):
-        rows = np.cumsum(counts) - 1 if index else np.empty(0, np.int64)
-        twins.step(counts, {"ids": rig.rng.integers(sample.vocab_size, size=sum(counts)), "rows": rows})
+    Twins(rig, sample, 3).follow([[58], [5], [1], [1], [1, 7, 2], [1, 1, 1]])

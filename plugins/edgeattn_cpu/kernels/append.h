@@ -1,4 +1,4 @@
-// New tokens into their slab: RoPE, smoothing, quantization and the transpose, in one pass.
+// New tokens into their slab: RoPE, smoothing, rotation, quantization and the transpose, in one pass.
 
 // The factors that divide this task's keys and multiply its queries, or NULL.
 INLINE const float *smoothing_of(const task *t) {
@@ -23,6 +23,9 @@ static bool is_padding(const task *t, int64_t key) {
     return true;
 }
 
+// Whether a key of this squared norm may give an offset: nothing made from it overflows.
+INLINE bool is_usable(float norm2) { return norm2 > 1e-30f && norm2 < 1e30f; }
+
 // Subtracts the key's projection on the page's offset, and returns its weight. The first usable key becomes
 // the offset; until then all weights are 0.
 static float remove_offset(const task *t, int64_t token, int64_t slot, slab_floats page, float *key,
@@ -30,8 +33,7 @@ static float remove_offset(const task *t, int64_t token, int64_t slot, slab_floa
     int64_t weightless = 0;
     while (weightless < slot && page.key_weights[weightless] == 0) weightless++;
     if (weightless == slot) {
-        const float norm2 = dot(key, key, dim);
-        if (!(norm2 > 1e-30f && norm2 < 1e30f) || is_padding(t, token)) {
+        if (!is_usable(dot(key, key, dim)) || is_padding(t, token)) {
             memset(page.key_offset, 0, dim * sizeof(float));
             return 0;
         }
@@ -39,8 +41,7 @@ static float remove_offset(const task *t, int64_t token, int64_t slot, slab_floa
     }
     const float weight = dot(key, page.key_offset, dim) / dot(page.key_offset, page.key_offset, dim);
     if (!isfinite(weight)) return 0;
-    for (int64_t i = 0; i < dim; i += LANES)
-        store(key + i, multiply_add(splat(-weight), load(page.key_offset + i), load(key + i)));
+    add_to_row(key, -weight, page.key_offset, dim);
     return weight;
 }
 
@@ -112,11 +113,13 @@ INLINE void append_as(element_type type, const task *t, range tokens) {
                         source);
         if (factors)
             for (int64_t i = 0; i < pool->head_dim; i++) row[i] /= factors[i];
+        if (pool->rotates) rotate(row, pool->head_dim, false);
         if (type == INT8) page.key_weights[slot] = remove_offset(t, token, slot, page, row, dim);
         const float key_scale = encode(type, encoded, row, dim, KEY_BIAS);
         put_key(type, slab, encoded, slot, dim);
 
         load_row(row, row_at(t->call->v, source, t->kv_head), pool->value_dim);
+        if (pool->rotates) rotate(row, pool->value_dim, false);
         const float value_scale = encode(type, encoded, row, value_dim, VALUE_BIAS);
         put_value(type, slab + pool->slab.values_at, encoded, slot, value_dim, pool->slab.page_size);
 

@@ -355,6 +355,12 @@ EA_EXPORT int64_t cpu_scratch_bytes(const cpu_binding *binding) {
     return scratch_bytes(&cut);
 }
 
+// AgeingPool.age, for one page of so many slabs.
+EA_EXPORT void cpu_age(const cpu_pool *pool, char *source, char *target, int64_t slabs) {
+    for (int64_t i = 0; i < slabs; i++)
+        pool->isa->attention->age(pool, source + i * pool->slab.bytes, target + i * pool->aged_slab.bytes);
+}
+
 // An ea_attend.
 EA_EXPORT const char *cpu_attend(const void *argument, const ea_call *call) {
     const cpu_binding *binding = argument;

@@ -1,7 +1,7 @@
 // What the CPU backend's parts share. library.py declares the cpu_* structs for ctypes.
 //
 //   attend.c     cuts a call into tasks, and hands them to threads
-//   isa/*.c      one instruction set each: a few primitives and the int8 microkernel, then flash.h
+//   isa/*.c      one instruction set each: a few primitives and the integer microkernels, then flash.h
 //   flash.h      the algorithm, written once and compiled once per instruction set
 //
 // Nothing here allocates: pages and scratch come from the pool.
@@ -19,7 +19,7 @@ enum {
     MAX_PAGE = 64,
 };
 
-typedef enum { INT8, FLOAT16, FLOAT32, BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2 } element_type;
+typedef enum { INT8, FLOAT16, FLOAT32, BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, INT4 } element_type;
 
 // A slab is one kv head of one layer of one page. Both matmuls read it the same way: as panels of 16
 // columns, in which the `depth` elements that one instruction sums are adjacent (1 for floats).
@@ -29,6 +29,9 @@ typedef enum { INT8, FLOAT16, FLOAT32, BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2 } elem
 //   int8 only, as floats: key scales, key weights and value scales [token], then the key offset [channel]
 //
 //   key = key scale * keys + key weight * key offset      (edgeattn/plugin/records.py says why)
+//
+// An aged slab is an int8 one at half the size. Its floats are bfloat16, and each two groups of [16][depth]
+// share their bytes, the first in the low bits. A code counts as 2 * code - 15.
 typedef struct {
     int64_t type, page_size;
     int64_t values_at, floats_at, bytes;
@@ -55,8 +58,9 @@ typedef struct cpu_isa cpu_isa;
 typedef struct {
     const cpu_isa *isa;
     int64_t threads, kv_heads, head_dim, value_dim;
-    cpu_slab slab;
-    char *const *pages; // each [layer][kv head] slabs
+    int64_t rotates; // its tokens are held after hadamard.h's rotation
+    cpu_slab slab, aged_slab;
+    char *const *pages, *const *aged_pages; // each [layer][kv head] slabs. A table lists aged page n as ~n
     const cpu_sequence *sequences;
     int64_t sequence_count;
     char *scratch;
@@ -95,6 +99,12 @@ static inline int64_t padded(int64_t dim) { return (dim + PANEL - 1) & -PANEL; }
 static inline int64_t element_bytes(element_type type) {
     return type == FLOAT32 ? 4 : type == FLOAT16 || type == BFLOAT16 ? 2 : 1;
 }
+
+static inline int64_t bytes_of(element_type type, int64_t count) {
+    return type == INT4 ? count >> 1 : count * element_bytes(type);
+}
+
+static inline bool has_scales(element_type type) { return type == INT8 || type == INT4; }
 
 void run_on_own_threads(void *unused, ea_work *work, void *data, size_t workers);
 

@@ -13,7 +13,9 @@
 #include "rows.h"
 #include "slab.h"
 #include "mask.h"
+#include "hadamard.h"
 #include "append.h"
+#include "age.h"
 #include "foreign.h"
 #include "in_place.h"
 #include "merge.h"
@@ -34,7 +36,7 @@ INLINE workspace from_row(workspace w, const cpu_pool *pool, int64_t row) {
     return w;
 }
 
-// Turns, smooths, scales and quantizes one query, and finds which keys it sees.
+// Turns, smooths, rotates, scales and quantizes one query, and finds which keys it sees.
 static void start_row(const task *t, workspace at, int64_t query, int64_t head) {
     const cpu_binding *binding = t->binding;
     const cpu_pool *pool = binding->pool;
@@ -46,6 +48,7 @@ static void start_row(const task *t, workspace at, int64_t query, int64_t head) 
     const float *factors = smoothing_of(t);
     if (factors)
         for (int64_t i = 0; i < pool->head_dim; i++) at.queries[i] *= factors[i];
+    if (pool->rotates) rotate(at.queries, pool->head_dim, false);
     scale_row(at.queries, dim, (float)(binding->scale * LOG2_E));
 
     query_row row = {
@@ -60,7 +63,7 @@ static void start_row(const task *t, workspace at, int64_t query, int64_t head) 
     row.origin = row.slope * (float)(row.slope_origin - position);
     if (pool->slab.type == INT8) {
         const quantized q = quantize(at.query_operands, at.queries, dim, reach_of_query(at.queries, dim),
-                                     QUERY_STEPS, KEY_BIAS);
+                                     QUERY_STEPS, KEY_BIAS || pool->aged_pages);
         row.step = q.step, row.sum = q.sum;
     }
     *at.rows = row;
@@ -118,7 +121,7 @@ static void load_block(const task *t, char *scratch, block *b, range keys) {
         } else {
             b->slabs[page] = slab_of(t, first);
             if (first + 2 * t->block_keys < t->end_key)
-                warm_tlb(slab_of(t, first + 2 * t->block_keys), pool->slab.bytes);
+                warm_tlb(slab_of(t, first + 2 * t->block_keys), b->shape->bytes);
             b->ahead[page] = slab_ahead(t, first);
         }
     }
@@ -172,11 +175,17 @@ static bool rows_can_share(const task *work, const tile *t) {
 
 // Models pour attention on their first token, and a block's weights share one step. With 8 bits the first
 // page is therefore a block of its own, so that fewer keys are quantized as coarsely as that token's weight
-// demands.
+// demands. Any block ends where its pages' type changes.
 INLINE int64_t block_end(const task *t, int64_t key) {
     const cpu_slab *shape = &t->binding->pool->slab;
     const bool coarse = OPERAND_BITS == 8 && shape->type == INT8;
-    return coarse && key < shape->page_size ? shape->page_size : (key & -t->block_keys) + t->block_keys;
+    const int64_t end =
+        coarse && key < shape->page_size ? shape->page_size : (key & -t->block_keys) + t->block_keys;
+    if (t->binding->pool->aged_pages)
+        for (int64_t next = (key | (shape->page_size - 1)) + 1; next < min64(end, t->end_key);
+             next += shape->page_size)
+            if (shape_of(t, next) != shape_of(t, key)) return next;
+    return end;
 }
 
 // Merges the block into `w.result`. A segment's first block clears that beforehand, and its last merges it on
@@ -188,6 +197,7 @@ static void attend_block(const task *t, workspace w, block *b, range keys, bool 
     const int64_t tile_rows =
         t->rows <= TILE_ROWS ? t->rows : ceil_div(t->rows, ceil_div(t->rows, TILE_ROWS));
     keys = (range){keys.first - b->first, keys.end - b->first};
+    const bool aged = b->shape->type == INT4;
     tile next;
     next.pool = pool, next.block = b;
     for (int64_t row = 0; row < t->rows; row += next.rows) {
@@ -197,9 +207,9 @@ static void attend_block(const task *t, workspace w, block *b, range keys, bool 
             next.rows = 1, next.keys = seen_by_tile(t, &next, keys);
         if (clears) clear(pool, next.rows, next.at.result);
         if (next.keys.first < next.keys.end) {
-            score(&next);
+            (aged ? score_aged : score)(&next);
             softmax(t, &next);
-            weigh_values(&next);
+            (aged ? weigh_values_aged : weigh_values)(&next);
         }
         if (total) merge(pool, next.rows, partial_from(*total, pool, row), next.at.result);
         if (row == 0 && t->rows > tile_rows) memcpy(b->ahead, b->slabs, sizeof b->ahead); // once is enough
@@ -232,7 +242,7 @@ static void prefetch_first_block(const task *t) {
     const int64_t end = min64(t->first_key + t->block_keys, t->end_key);
     for (int64_t key = t->first_key; key + shape->page_size <= end; key += shape->page_size) {
         const char *slab = slab_of(t, key);
-        for (int64_t i = 0; i < shape->bytes; i += 64) prefetch(slab, i);
+        for (int64_t i = 0, size = shape_of(t, key)->bytes; i < size; i += 64) prefetch(slab, i);
     }
 }
 
@@ -258,7 +268,7 @@ static void attend_segment(const task *t, workspace w, range segment, int64_t in
 
     block b;
     for (range keys = {segment.first, segment.first}; keys.end < segment.end; keys.first = keys.end) {
-        b.first = keys.first & -pool->slab.page_size;
+        b.first = keys.first & -pool->slab.page_size, b.shape = shape_of(t, keys.first);
         keys.end = min64(block_end(t, keys.first), segment.end);
         if (t->in_place) {
             attend_in_place(t, w, &b, keys);
@@ -285,4 +295,4 @@ static void attend(const task *t, workspace w) {
     }
 }
 
-static const struct attention_kernels attention = {append, attend, merge, write_output};
+static const struct attention_kernels attention = {append, attend, merge, write_output, age};

@@ -7,14 +7,8 @@ typedef uint8_t bytes __attribute__((vector_size(LANES)));
 INLINE floats widen(element_type type, const char *from) {
     if (type == FLOAT32) return load_bytes(from);
     if (type == FLOAT16) return load_halves(from);
-    // Lane by lane, since GCC makes several instructions of __builtin_convertvector and one of this.
+    if (type == BFLOAT16) return load_bfloats(from);
     shorts x = {0};
-    if (type == BFLOAT16) {
-        bits wide = {0};
-        memcpy(&x, from, sizeof x);
-        UNROLLED_FOR (int i = 0; i < LANES; i++) wide[i] = x[i];
-        return (floats)(wide << 16);
-    }
     bytes narrow;
     memcpy(&narrow, from, sizeof narrow);
     UNROLLED_FOR (int i = 0; i < LANES; i++) x[i] = narrow[i];

@@ -45,6 +45,7 @@ static void write_output(const task *t, const query_row *rows, partial result) {
         if (binding->sinks && total)
             total += exp2(binding->sinks[rows[row].head] * LOG2_E - rows[row].origin - state.peak);
         const float factor = (float)(1 / (total * binding->output_scale));
+        if (binding->pool->rotates) rotate(result.sums + row * padded(dim), dim, true);
         const float *restrict sums = result.sums + row * padded(dim);
         float *restrict out = rows[row].out;
         // Adding 0 turns -0 into 0.

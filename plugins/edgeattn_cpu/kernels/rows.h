@@ -44,6 +44,11 @@ INLINE void scale_row(float *row, int64_t count, float factor) {
     for (int64_t i = 0; i < count; i += LANES) store(row + i, load(row + i) * factor);
 }
 
+INLINE void add_to_row(float *row, float factor, const float *other, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES)
+        store(row + i, multiply_add(splat(factor), load(other + i), load(row + i)));
+}
+
 INLINE float dot(const float *a, const float *b, int64_t count) {
     floats sum = {0};
     for (int64_t i = 0; i < count; i += LANES) sum = multiply_add(load(a + i), load(b + i), sum);

@@ -42,7 +42,7 @@ INLINE floats highest_in(const float *scores, range panels, float so_far) {
 // start on the values of the next block.
 INLINE float exponentiate(const tile *t, int row, range panels, float peak, bool prefetching) {
     enum { LINES = 2, BYTES_A_KEY = LINES * 64 / LANES };
-    const cpu_slab *shape = &t->pool->slab;
+    const cpu_slab *shape = t->block->shape;
     float *scores = t->at.scores + row * BLOCK_KEYS;
     floats total = {0};
     for (int64_t i = panels.first; i < panels.end; i += LANES) {
@@ -58,21 +58,22 @@ INLINE float exponentiate(const tile *t, int row, range panels, float peak, bool
 
 // The same, with each value's scale folded into its weight, so that values need no converting at all.
 // With each panel it prefetches `lines` of what the matmuls leave.
-INLINE float exponentiate_scaled(const tile *t, int row, range panels, float peak, int64_t lines,
-                                 float *largest) {
-    const cpu_slab *shape = &t->pool->slab;
+INLINE float exponentiate_scaled(element_type type, const tile *t, int row, range panels, float peak,
+                                 int64_t lines, float *largest) {
+    const cpu_slab *shape = t->block->shape;
     float *scores = t->at.scores + row * BLOCK_KEYS;
     floats total = {0};
     bits heaviest = {0};
     for (int64_t i = panels.first, page = page_of(shape, i); i < panels.end; page++) {
         const int64_t first = page * shape->page_size, stop = min64(panels.end, first + shape->page_size);
-        const float *scales = floats_of(t->block->slabs[page], shape).value_scales;
+        const char *scales = find_floats(type, t->block->slabs[page], shape, VALUE_SCALES);
         int64_t ahead = paced(INT8, shape->values_at) + row * shape->page_size / PANEL * lines * 64;
         for (; i < stop; i += PANEL) {
             for (int64_t line = 0; line < lines; line++, ahead += 64) prefetch(t->block->ahead[page], ahead);
             UNROLLED_FOR (int j = 0; j < PANEL; j += LANES) {
                 const floats weight = exp2_floats(load(scores + i + j) - peak, true);
-                const floats scaled = keep_where(weight != 0, weight * load(scales + (i - first) + j));
+                const floats scaled =
+                    keep_where(weight != 0, weight * load_floats(type, scales, i - first + j));
                 total += weight;
                 heaviest = max_bits(heaviest, reach_of_weights(scaled));
                 store(scores + i + j, scaled);
@@ -87,8 +88,9 @@ INLINE float exponentiate_scaled(const tile *t, int row, range panels, float pea
 // reduction across lanes overlaps with the next one's loop.
 static void softmax(const task *work, tile *t) {
     const range panels = {t->keys.first & -PANEL, padded(t->keys.end)};
-    const cpu_slab *shape = &t->pool->slab;
-    const bool int8 = shape->type == INT8, prefetching = t->block->ahead[0] != t->block->slabs[0];
+    const cpu_slab *shape = t->block->shape;
+    const bool aged = shape->type == INT4, scaled = has_scales(shape->type);
+    const bool prefetching = t->block->ahead[0] != t->block->slabs[0];
     const int64_t left_over = shape->bytes - paced(INT8, shape->floats_at);
     const int64_t lines = prefetching ? ceil_div(left_over, t->rows * shape->page_size / PANEL * 64) : 0;
     float peaks[TILE_ROWS], largest[TILE_ROWS];
@@ -101,13 +103,14 @@ static void softmax(const task *work, tile *t) {
         peaks[i] = max_of_lanes(highest_in(scores, panels, least));
     }
     for (int i = 0; i < t->rows; i++) {
-        const float total = int8 ? exponentiate_scaled(t, i, panels, peaks[i], lines, &largest[i])
-                                 : exponentiate(t, i, panels, peaks[i], prefetching);
+        const float total = aged     ? exponentiate_scaled(INT4, t, i, panels, peaks[i], lines, &largest[i])
+                            : scaled ? exponentiate_scaled(INT8, t, i, panels, peaks[i], lines, &largest[i])
+                                     : exponentiate(t, i, panels, peaks[i], prefetching);
         t->factors[i] = merge_state(&t->at.result.states[i], (softmax_state){peaks[i], total});
     }
-    for (int i = 0; int8 && i < t->rows; i++) {
+    for (int i = 0; scaled && i < t->rows; i++) {
         const int64_t first = i * BLOCK_KEYS + panels.first;
         t->weights[i] = quantize((operand *)t->at.weight_operands + first, t->at.scores + first,
-                                 panels.end - panels.first, largest[i], WEIGHT_STEPS, VALUE_BIAS);
+                                 panels.end - panels.first, largest[i], WEIGHT_STEPS, VALUE_BIAS || aged);
     }
 }

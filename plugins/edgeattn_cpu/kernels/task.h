@@ -7,6 +7,8 @@
 //   a segment  is its blocks, merged from left to right
 //   the row    is its segments, merged from left to right
 //
+// A block also ends where aged pages begin or end, so that it has one type.
+//
 // Threads share a row's keys by taking whole segments. Each segment's result then waits in scratch for its
 // turn, so segments grow with their position: 16 of one block, and after them 8 for each doubling of the
 // context. Sums of products are written with multiply_add, since a compiler may fuse differently in the
@@ -83,6 +85,7 @@ struct attention_kernels {
     void (*attend)(const task *, workspace);    // fills `rows`, and `result` or the task's `segment_results`
     void (*merge)(const cpu_pool *, int64_t rows, partial result, partial added);
     void (*write_output)(const task *, const query_row *, partial result);
+    void (*age)(const cpu_pool *, char *slab, char *aged_slab);
 };
 
 static inline int64_t partial_bytes(const cpu_pool *pool, int64_t rows) {

@@ -55,7 +55,7 @@ typedef struct {
     int64_t a_stride; // elements
     const char *b;
     int64_t b_stride;  // bytes from one panel to the next
-    int64_t depth;     // for int8, a multiple of 16
+    int64_t depth;     // for integers, a multiple of 16
     const char *ahead; // where its share of prefetching starts
     bool weights;      // a holds softmax weights and b values; otherwise queries and keys
 } matmul_args;
@@ -69,11 +69,14 @@ INLINE floats multiply_add(floats a, floats b, floats c); // rounded alike where
 INLINE floats max_floats(floats a, floats b);             // b where either is NaN, or NaN
 INLINE bits max_bits(bits a, bits b);
 INLINE ints load_octets(const uint8_t *from);
+INLINE floats load_bfloats(const void *from);
 INLINE floats load_halves(const void *from);
 INLINE void store_halves(void *to, floats x);
 INLINE void store_operands(operand *to, const ints x[PANEL_VECTORS]); // the low bits of each
 // sums += a * b, in any order that `settle` then turns into [row][column].
 INLINE void multiply_int8(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]);
+// The same with 4-bit codes from 0 to 15, which have no bias.
+INLINE void multiply_int4(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]);
 INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]);
 
 // A matmul's sum for one row of a pair. `x` has the row's word `word` in every lane; with PAIRED_ROWS, it has
@@ -131,13 +134,14 @@ INLINE void prefetch(const void *address, int64_t ahead) {
 
 // A decode is bound by memory, which is fastest when asked in order and without a pause. So while a slab is
 // worked on, the one a block later is prefetched from front to back: by the keys' matmul, by the softmax,
-// then by the values' matmul. An int8 matmul takes 3/4 of what it reads, and leaves the rest to the
+// then by the values' matmul. An integer matmul takes 3/4 of what it reads, and leaves the rest to the
 // softmax.
 INLINE int64_t paced(element_type type, int64_t bytes_read) {
-    return type == INT8 ? bytes_read / 4 * 3 : bytes_read;
+    return has_scales(type) ? bytes_read / 4 * 3 : bytes_read;
 }
 
-// Prefetches in step with reading `lines` cache lines, from depth `k` on, of each int8 panel.
+// Prefetches in step with reading `lines` cache lines, from depth `k` on, of each int8 panel. With
+// 4-bit codes, `k` is half the depth.
 INLINE void keep_pace(matmul_args p, int panels, int64_t k, int lines) {
     UNROLLED_FOR (int line = 0; line < lines * panels; line++)
         prefetch(p.ahead, k * paced(INT8, panels * PANEL) + line * paced(INT8, 64));

@@ -42,6 +42,13 @@ static inline simde__m512i emulated_cvtepu8_epi32(__m128i x) {
     return (simde__m512i) __builtin_convertvector((narrow)x, wide);
 }
 
+#define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
+static inline simde__m512i emulated_cvtepu16_epi32(__m256i x) {
+    typedef int32_t wide __attribute__((vector_size(64)));
+    typedef uint16_t narrow __attribute__((vector_size(32)));
+    return (simde__m512i) __builtin_convertvector((narrow)x, wide);
+}
+
 // The matmuls' assembly, as calls: inlined into every tile, SIMDe would take minutes to compile.
 #define ACCUMULATE(instruction, sum, a, b) emulated_##instruction((void *)&(sum), (void *)&(a), (void *)&(b))
 

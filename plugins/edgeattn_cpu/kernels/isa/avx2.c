@@ -26,6 +26,9 @@ INLINE bits max_bits(bits a, bits b) { return (bits)_mm256_max_epu32((__m256i)a,
 INLINE ints load_octets(const uint8_t *from) {
     return (ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)from));
 }
+INLINE floats load_bfloats(const void *from) {
+    return (floats)((bits)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
+}
 INLINE floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE void store_halves(void *to, floats x) {
     _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -72,6 +75,50 @@ INLINE void multiply_int8(int rows, int panels, matmul_args p, ints sums[TILE_RO
                     sums[i][j] = dot_bytes(rows, sums[i][j], p.weights ? row : b[j], p.weights ? b[j] : row);
             }
         }
+    }
+}
+
+// The low or the high codes of 32 bytes. A full tile has no register left for the mask.
+INLINE __m256i load_codes(const char *from, bool high) {
+    enum { LOW = 0x0f0f0f0f };
+    static const bits mask = {LOW, LOW, LOW, LOW, LOW, LOW, LOW, LOW};
+    __m256i codes = _mm256_loadu_si256((const void *)from);
+    if (high) codes = _mm256_srli_epi16(codes, 4);
+    __asm__("vpand %1, %0, %0" : "+x"(codes) : "m"(mask));
+    return codes;
+}
+
+// Products with codes are small, so 64 are summed in the halves of a lane, which saves a step of three. Those
+// of a query reach 16 * 15 * 128 either way. Those of weights reach 16 * 15 * 256, so they start at -2^15.
+INLINE void multiply_int4(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]) {
+    const operand *a = p.a;
+    for (int64_t first = 0; first < p.depth; first += 64) {
+        __m256i halves[TILE_ROWS][PANEL_VECTORS];
+        UNROLLED_FOR (int i = 0; i < rows; i++)
+            UNROLLED_FOR (int j = 0; j < PANEL_VECTORS; j++)
+                halves[i][j] = _mm256_set1_epi16(p.weights ? INT16_MIN : 0);
+        int64_t k = first;
+        do {
+            keep_pace(p, panels, k >> 1, 1);
+            UNROLLED_FOR (int high = 0; high < 2; high++) {
+                const char *from = p.b + k * (PANEL / 2);
+                if (rows == TILE_ROWS) __asm__("" : "+r"(from) : "r"(high)); // no register keeps the bytes
+                const __m256i b[PANEL_VECTORS] = {load_codes(from, high), load_codes(from + 32, high)};
+                UNROLLED_FOR (int i = 0; i < rows; i++) {
+                    const __m256i row = (__m256i)splat_word(a + i * p.a_stride + k + high * DEPTH);
+                    UNROLLED_FOR (int j = 0; j < PANEL_VECTORS; j++) {
+                        __m256i products;
+                        __asm__ volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+                                         : "+x"(halves[i][j]), "=&x"(products)
+                                         : "x"(p.weights ? row : b[j]), "x"(p.weights ? b[j] : row));
+                    }
+                }
+            }
+        } while ((k += 2 * DEPTH) < min64(first + 64, p.depth));
+        UNROLLED_FOR (int i = 0; i < rows; i++)
+            UNROLLED_FOR (int j = 0; j < PANEL_VECTORS; j++)
+                sums[i][j] +=
+                    (ints)_mm256_madd_epi16(halves[i][j], (__m256i)ones) + (p.weights ? 1 << 16 : 0);
     }
 }
 

@@ -26,6 +26,9 @@ INLINE bits max_bits(bits a, bits b) { return (bits)_mm512_max_epu32((__m512i)a,
 INLINE ints load_octets(const uint8_t *from) {
     return (ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from));
 }
+INLINE floats load_bfloats(const void *from) {
+    return (floats)((bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
+}
 INLINE floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void store_halves(void *to, floats x) {
     _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -69,6 +72,31 @@ INLINE void settle(int rows, ints sums[TILE_ROWS][TILE_VECTORS]) { (void)rows, (
 #define ACCUMULATE(instruction, sum, a, b)                                                                   \
     __asm__ volatile(#instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #endif
+
+// One load serves the low codes and then the high ones. A tile of over three rows has too few registers for
+// that, and takes one of the two in each turn. With intrinsics, GCC would copy the sums between registers.
+INLINE void multiply_int4(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]) {
+    const int halves = rows <= 3 ? 2 : 1;
+    for (int64_t k = 0; k < p.depth; k += halves * DEPTH) {
+        keep_pace(p, (panels * halves + 1) / 2, panels > 1 && halves == 1 ? k : k >> 1, 1);
+        bits both[TILE_PANELS];
+        UNROLLED_FOR (int j = 0; j < panels; j++)
+            both[j] = (bits)load_once(p.b + j * p.b_stride + (k >> 3) * DEPTH * PANEL);
+        UNROLLED_FOR (int half = 0; half < halves; half++) {
+            const uint32_t shift = (uint32_t)(halves == 2 ? 4 * half : k & DEPTH);
+            bits codes[TILE_PANELS];
+            UNROLLED_FOR (int j = 0; j < panels; j++) codes[j] = both[j] >> shift & 0x0f0f0f0f;
+            UNROLLED_FOR (int i = 0; i < rows; i++) {
+                const ints row = splat_word((const operand *)p.a + i * p.a_stride + k + half * DEPTH);
+                UNROLLED_FOR (int j = 0; j < panels; j++)
+                    if (p.weights)
+                        ACCUMULATE(vpdpbusd, sums[i][j], row, codes[j]);
+                    else
+                        ACCUMULATE(vpdpbusd, sums[i][j], codes[j], row);
+            }
+        }
+    }
+}
 
 INLINE void add_float_products(floats *sum, int row, floats weights, ints x, int word) {
     ACCUMULATE(vfmadd231ps, *sum, weights, x);

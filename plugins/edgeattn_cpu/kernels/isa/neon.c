@@ -15,9 +15,9 @@
     __asm__("smlal %0.4s, %1.4h, %2.h[%3]" : "+w"(sums[i][j]) : "w"(columns), "x"(pair), "i"(lane));         \
     __asm__("smlal2 %0.4s, %1.8h, %2.h[%3]" : "+w"(sums[i][j + 1]) : "w"(columns), "x"(pair), "i"(lane))
 
-#define MULTIPLY_LANE(lane)                                                                                  \
+#define MULTIPLY_LANE(lane, load)                                                                            \
     UNROLLED_FOR (int j = 0; j < PANEL_VECTORS; j += 2) {                                                    \
-        const int16x8_t columns = vmovl_s8(vld1_s8(b + lane * PANEL + j * LANES));                           \
+        const int16x8_t columns = load(b, lane, j * LANES);                                                  \
         UNROLLED_FOR (int i = 0; i < rows; i++) {                                                            \
             const int8x16_t pair = pairs[i / 2];                                                             \
             if (i % 2) {                                                                                     \
@@ -27,6 +27,20 @@
             }                                                                                                \
         }                                                                                                    \
     }
+#define MULTIPLY_LANES(load)                                                                                 \
+    MULTIPLY_LANE(0, load) MULTIPLY_LANE(1, load) MULTIPLY_LANE(2, load) MULTIPLY_LANE(3, load)
+
+// Eight columns at depth k, widened.
+INLINE int16x8_t eight_bytes(const int8_t *b, int k, int column) {
+    return vmovl_s8(vld1_s8(b + k * PANEL + column));
+}
+
+INLINE int16x8_t eight_codes(const int8_t *b, int k, int column) {
+    uint16x8_t both = vmovl_u8(vld1_u8((const uint8_t *)b + k / 2 * PANEL + column));
+    if (k % 2) return (int16x8_t)vshrq_n_u16(both, 4);
+    __asm__("bic %0.8h, #0xf0" : "+w"(both));
+    return (int16x8_t)both;
+}
 
 INLINE void multiply_int8(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]) {
     (void)panels;
@@ -35,7 +49,18 @@ INLINE void multiply_int8(int rows, int panels, matmul_args p, ints sums[TILE_RO
         keep_pace(p, 1, k, 1);
         int8x16_t pairs[TILE_ROWS / 2];
         load_row_pairs(pairs, rows, p, k);
-        MULTIPLY_LANE(0) MULTIPLY_LANE(1) MULTIPLY_LANE(2) MULTIPLY_LANE(3)
+        MULTIPLY_LANES(eight_bytes)
+    }
+}
+
+INLINE void multiply_int4(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]) {
+    (void)panels;
+    for (int64_t k = 0; k < p.depth; k += 4) {
+        const int8_t *b = (const int8_t *)p.b + k * (PANEL / 2);
+        keep_pace(p, 1, k >> 1, 1);
+        int8x16_t pairs[TILE_ROWS / 2];
+        load_row_pairs(pairs, rows, p, k);
+        MULTIPLY_LANES(eight_codes)
     }
 }
 

@@ -16,6 +16,7 @@ INLINE bits max_bits(bits a, bits b) { return vmaxq_u32(a, b); }
 INLINE ints load_octets(const uint8_t *from) {
     return (ints)vmovl_u16(vget_low_u16(vmovl_u8(vget_low_u8((uint8x16_t)splat_word(from)))));
 }
+INLINE floats load_bfloats(const void *from) { return (floats)vshll_n_u16((uint16x4_t)vld1_u8(from), 16); }
 INLINE floats load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
 INLINE void store_halves(void *to, floats x) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(x))); }
 
@@ -38,11 +39,18 @@ INLINE void load_row_pairs(int8x16_t pairs[TILE_ROWS / 2], int rows, matmul_args
     }
 }
 
+// The low or the high codes of 16 bytes, in one step. As an intrinsic, the mask would take a register that a
+// full tile does not have, and then the low codes take two.
+INLINE int8x16_t codes_of(int8x16_t both, bool high, bool has_room) {
+    if (high) return (int8x16_t)vshrq_n_u8((uint8x16_t)both, 4);
+    if (has_room) return both & 15;
+    __asm__("bic %0.8h, #0xf0; bic %0.8h, #0xf0, lsl 8" : "+w"(both));
+    return both;
+}
+
 // sum += a * one lane of b. The lane is part of the instruction, so each has its own case.
 #define ONE_LANE(text, sum, a, b, lane)                                                                      \
-    case lane:                                                                                               \
-        __asm__ volatile(text "[" #lane "]" : "+w"(sum) : "w"(a), "w"(b));                                   \
-        break;
+    case lane: __asm__ volatile(text "[" #lane "]" : "+w"(sum) : "w"(a), "w"(b)); break;
 #define BY_LANE(text, sum, a, b, lane)                                                                       \
     switch (lane) {                                                                                          \
         ONE_LANE(text, sum, a, b, 0)                                                                         \

@@ -16,15 +16,30 @@
             : "+w"(sums[i][j])                                                                               \
             : "w"(columns), "w"(vld1q_s8(a + i * p.a_stride)), "i"(lane))
 
+#define MULTIPLY_COLUMNS(lane, from)                                                                         \
+    UNROLLED_FOR (int i = 0; i < rows; i++) {                                                                \
+        const int8x16_t columns = from;                                                                      \
+        if (p.weights)                                                                                       \
+            DOT("udot", lane);                                                                               \
+        else                                                                                                 \
+            DOT("sdot", lane);                                                                               \
+    }
+
 #define MULTIPLY_LANE(lane)                                                                                  \
     keep_pace(p, 1, k + lane * DEPTH, 1);                                                                    \
     UNROLLED_FOR (int j = 0; j < PANEL_VECTORS; j++) {                                                       \
-        const int8x16_t columns = vld1q_s8(b + lane * 64 + j * 16);                                          \
-        UNROLLED_FOR (int i = 0; i < rows; i++)                                                              \
-            if (p.weights)                                                                                   \
-                DOT("udot", lane);                                                                           \
-            else                                                                                             \
-                DOT("sdot", lane);                                                                           \
+        const int8x16_t bytes = vld1q_s8(b + lane * 64 + j * 16);                                            \
+        MULTIPLY_COLUMNS(lane, bytes)                                                                        \
+    }
+
+// One load of codes serves two lanes.
+#define MULTIPLY_TWO_LANES(lane)                                                                             \
+    keep_pace(p, 1, (k + lane * DEPTH) >> 1, 1);                                                             \
+    UNROLLED_FOR (int j = 0; j < PANEL_VECTORS; j++) {                                                       \
+        const int8x16_t both = vld1q_s8(b + lane * 32 + j * 16), high = codes_of(both, true, false);         \
+        MULTIPLY_COLUMNS(lane + 1, high)                                                                     \
+        const int8x16_t low = codes_of(both, false, rows < TILE_ROWS);                                       \
+        MULTIPLY_COLUMNS(lane, low)                                                                          \
     }
 
 INLINE void multiply_int8(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]) {
@@ -33,6 +48,15 @@ INLINE void multiply_int8(int rows, int panels, matmul_args p, ints sums[TILE_RO
         const int8_t *b = (const int8_t *)p.b + k * PANEL;
         const operand *a = (const operand *)p.a + k;
         MULTIPLY_LANE(0) MULTIPLY_LANE(1) MULTIPLY_LANE(2) MULTIPLY_LANE(3)
+    }
+}
+
+INLINE void multiply_int4(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]) {
+    (void)panels;
+    for (int64_t k = 0; k < p.depth; k += 16) {
+        const int8_t *b = (const int8_t *)p.b + k * (PANEL / 2);
+        const operand *a = (const operand *)p.a + k;
+        MULTIPLY_TWO_LANES(0) MULTIPLY_TWO_LANES(2)
     }
 }
 

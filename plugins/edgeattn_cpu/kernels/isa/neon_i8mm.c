@@ -11,6 +11,16 @@
 #define ROOM_FOR_TOTALS 1
 #include "neon.h"
 
+// sums += a * columns 2 * c and 2 * c + 1.
+INLINE void multiply_columns(int rows, bool weights, const int8x16_t pairs[TILE_ROWS / 2], int c,
+                             int8x16_t columns, ints sums[TILE_ROWS][TILE_VECTORS]) {
+    UNROLLED_FOR (int i = 0; i < rows; i += 2) {
+        ints *sum = &sums[i + c % 2][c / 2];
+        *sum = weights ? vusmmlaq_s32(*sum, (uint8x16_t)pairs[i / 2], columns)
+                       : vmmlaq_s32(*sum, pairs[i / 2], columns);
+    }
+}
+
 INLINE void multiply_int8(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]) {
     (void)panels;
     for (int64_t k = 0; k < p.depth; k += DEPTH) {
@@ -18,13 +28,23 @@ INLINE void multiply_int8(int rows, int panels, matmul_args p, ints sums[TILE_RO
         keep_pace(p, 1, k, 2);
         int8x16_t pairs[TILE_ROWS / 2];
         load_row_pairs(pairs, rows, p, k);
-        UNROLLED_FOR (int c = 0; c < PANEL / 2; c++) {
-            const int8x16_t columns = vld1q_s8(b + c * 16);
-            UNROLLED_FOR (int i = 0; i < rows; i += 2) {
-                ints *sum = &sums[i + c % 2][c / 2];
-                *sum = p.weights ? vusmmlaq_s32(*sum, (uint8x16_t)pairs[i / 2], columns)
-                                 : vmmlaq_s32(*sum, pairs[i / 2], columns);
-            }
+        UNROLLED_FOR (int c = 0; c < PANEL / 2; c++)
+            multiply_columns(rows, p.weights, pairs, c, vld1q_s8(b + c * 16), sums);
+    }
+}
+
+// The low codes, then the high ones from a second load: a full tile has no registers for the rows of both.
+INLINE void multiply_int4(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]) {
+    (void)panels;
+    for (int64_t k = 0; k < p.depth; k += 2 * DEPTH) {
+        keep_pace(p, 1, k >> 1, 2);
+        UNROLLED_FOR (int high = 0; high < 2; high++) {
+            const int8_t *b = (const int8_t *)p.b + k * (PANEL / 2);
+            __asm__ volatile("" : "+r"(b)::"memory");
+            int8x16_t pairs[TILE_ROWS / 2];
+            load_row_pairs(pairs, rows, p, k + high * DEPTH);
+            UNROLLED_FOR (int c = 0; c < PANEL / 2; c++)
+                multiply_columns(rows, p.weights, pairs, c, codes_of(vld1q_s8(b + c * 16), high, true), sums);
         }
     }
 }

@@ -43,6 +43,12 @@ INLINE void store_halves(void *to, floats x) {
     for (int i = 0; i < LANES; i++) memcpy((char *)to + 2 * i, &(uint16_t){(uint16_t)half[i]}, 2);
 }
 
+INLINE floats load_bfloats(const void *from) {
+    uint16_t upper[LANES];
+    memcpy(upper, from, sizeof upper);
+    return (floats)((bits){upper[0], upper[1], upper[2], upper[3]} << 16);
+}
+
 INLINE void store_operands(operand *to, const ints x[PANEL_VECTORS]) {
     for (int i = 0; i < PANEL; i++) to[i] = (operand)x[i / LANES][i % LANES];
 }
@@ -57,6 +63,23 @@ INLINE void multiply_int8(int rows, int panels, matmul_args p, ints sums[TILE_RO
         for (int64_t k = 0; k < p.depth; k++)
             _Pragma("GCC unroll 1") for (int j = 0; j < PANEL; j++) row[j] +=
                 a[i * p.a_stride + k] * b[k * PANEL + j];
+        memcpy(sums[i], row, sizeof row);
+    }
+}
+
+INLINE void multiply_int4(int rows, int panels, matmul_args p, ints sums[TILE_ROWS][TILE_VECTORS]) {
+    (void)panels;
+    const operand *a = p.a;
+    const uint8_t *b = (const uint8_t *)p.b;
+    for (int i = 0; i < rows; i++) {
+        int32_t row[PANEL];
+        memcpy(row, sums[i], sizeof row);
+        for (int64_t k = 0; k < p.depth; k += 2) {
+            const operand first = a[i * p.a_stride + k], second = a[i * p.a_stride + k + 1];
+            const uint8_t *pairs = b + k / 2 * PANEL;
+            ROLLED_FOR (int j = 0; j < PANEL; j++)
+                row[j] += first * (pairs[j] & 15) + second * (pairs[j] >> 4);
+        }
         memcpy(sums[i], row, sizeof row);
     }
 }
