@@ -1,6 +1,8 @@
 """Hold an answer to a grammar, token by token, with llguidance."""
 
 import json
+import re
+import secrets
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -8,7 +10,9 @@ import numpy as np
 
 from edgeattn.errors import BadInput, Unsupported
 from edgeattn.op import Array
-from edgeattn.text.tokenizer import Tokenizer
+from edgeattn.text.tokenizer import Tokenizer, rename_tokens
+
+_DEAD_END = "NoExtensionBias"  # llguidance's word for it
 
 
 class Guide:
@@ -63,7 +67,10 @@ class Guide:
         return allowed
 
     def _error(self) -> BadInput:
-        cause = self._matcher.get_error().partition("\n")[0].rpartition("JSON schema: ")[2]
+        text = self._matcher.get_error()
+        cause = text.partition("\n")[0].rpartition("JSON schema: ")[2].removeprefix(_DEAD_END)
+        if pattern := re.search(r"regex parse error:\n *(.*)\n.*\nerror: (.*)", text):
+            cause = f"the pattern {pattern[1]:.60}: {pattern[2]}"
         return BadInput(
             f"{self._about} cannot be enforced ({cause[:200] or 'no text fits it'}): simplify the schema",
             about=self._about,
@@ -80,6 +87,9 @@ def guide_vocabulary(tokenizer: Tokenizer, controls: Collection[str], stop_token
         for each in definition["added_tokens"]
         if each["content"] in controls or not (isinstance(pieces, dict) and each["content"] in pieces)
     ]
+    # It also encodes what a schema dictates, where the string "<s>" must not become the token <s>.
+    secret = secrets.token_hex(12)
+    rename_tokens(definition, {x["content"]: f"<{secret}{x['id']}>" for x in definition["added_tokens"]})
     ends = [token for token in stop_tokens if token in tokenizer.added.values()]
     try:
         return library.LLTokenizer(json.dumps(definition), eos_token=ends or None)

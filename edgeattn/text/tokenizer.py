@@ -17,6 +17,7 @@ from edgeattn_models.formats import check_file
 _MAX_FILE_BYTES = 256 * 2**20
 _WORTH_COMPRESSING = 4 * 2**20
 _BROKEN = "\ufffd"
+_LONG_TEXT = 2**14  # characters, which take about as long as a step of a model
 _SHORT_CONTEXT = 16  # tokens
 # A byte-level vocabulary spells a printable byte as itself, and the others with the letters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -32,6 +33,24 @@ def read_definition(path: Path) -> bytes:
             "or pass token ids to conversation.feed"
         )
     return read_bytes(check_file(path), _MAX_FILE_BYTES)
+
+
+def rename_tokens(definition: Any, names: Mapping[str, str]) -> None:
+    """In place. They keep their ids, and no text spells them any more but their new names."""
+    definition["post_processor"] = None
+    for token in definition["added_tokens"]:
+        token["content"] = names.get(token["content"], token["content"])
+    # A token that is in the vocabulary too could still be spelled from its pieces.
+    model = definition["model"]
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {names.get(piece, piece): number for piece, number in model["vocab"].items()}
+    else:
+        model["vocab"] = [(names.get(piece, piece), score) for piece, score in model["vocab"]]
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    if "merges" in model:
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+        model["merges"] = [pair for pair in pairs if names.keys().isdisjoint([*pair, "".join(pair)])]
 
 
 class Tokenizer:
@@ -91,21 +110,7 @@ class Tokenizer:
 
     def renamed(self, names: Mapping[str, str]) -> "Tokenizer":
         """A tokenizer with the same ids, in which these tokens answer to their new names alone."""
-        definition = self.definition()
-        definition["post_processor"] = None
-        for token in definition["added_tokens"]:
-            token["content"] = names.get(token["content"], token["content"])
-        # A token that is in the vocabulary too could still be spelled from its pieces.
-        model = definition["model"]
-        if isinstance(model["vocab"], dict):
-            model["vocab"] = {names.get(piece, piece): number for piece, number in model["vocab"].items()}
-        else:
-            model["vocab"] = [(names.get(piece, piece), score) for piece, score in model["vocab"]]
-        if model.get("unk_token") in names:
-            model["unk_token"] = names[model["unk_token"]]
-        if "merges" in model:
-            pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-            model["merges"] = [pair for pair in pairs if names.keys().isdisjoint([*pair, "".join(pair)])]
+        rename_tokens(definition := self.definition(), names)
         return Tokenizer(self._path, json.dumps(definition).encode()).compress()
 
     def compress(self) -> "Tokenizer":
@@ -116,9 +121,13 @@ class Tokenizer:
 
     def _ids(self, text: str, framed: bool) -> list[int]:
         try:
-            ids: list[int] = self._tokenizer.encode(text, add_special_tokens=framed).ids
+            if len(text) < _LONG_TEXT:
+                encoding = self._tokenizer.encode(text, add_special_tokens=framed)
+            else:  # before tokenizers 1.0 only a batch releases the GIL, so that other answers go on
+                (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=framed)
         except Exception as error:  # the library raises nothing narrower
             raise BadInput(f"{self._path} cannot encode this text: {error}") from None
+        ids: list[int] = encoding.ids
         return ids
 
 

@@ -2,7 +2,10 @@
 
 import asyncio
 import functools
+import json
 import random
+import sys
+import threading
 from bisect import bisect_left
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -10,7 +13,8 @@ from itertools import pairwise
 import pytest
 
 import edgeattn
-from chatmodels import write_chat_model
+from chatmodels import tokenizer_definition, write_chat_model
+from edgeattn.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.native
 
@@ -90,3 +94,20 @@ def test_a_long_prompt_holds_up_the_other_answers_for_one_slice_at_a_time(load, 
     for (_, before), (_, after) in pairwise(steps):
         assert all(new > old for old, new in zip(before, after, strict=True) if 0 < old < 60)
     assert all(steps[6][1])  # long before the prompt's 15 slices are through
+
+
+def test_other_threads_run_while_a_long_text_is_tokenized(tmp_path):
+    tokenizer = Tokenizer(tmp_path, json.dumps(tokenizer_definition("byte level")).encode())
+    word = tokenizer.encode("\nword")
+    go, interval = threading.Event(), sys.getswitchinterval()
+    (other := threading.Thread(target=go.wait)).start()
+    sys.setswitchinterval(60)  # so it ends only if the tokenizer releases the GIL
+    try:
+        go.set()
+        for _ in range(200):
+            assert tokenizer.encode("\nword" * 4000) == word * 4000
+            if not other.is_alive():
+                return
+        pytest.fail("the other thread never ran")
+    finally:
+        sys.setswitchinterval(interval)

@@ -58,6 +58,12 @@ def test_an_answer_cannot_end_early_or_take_a_token_without_text(model, monkeypa
     assert unused not in answer.tokens
 
 
+@pytest.mark.parametrize("text", ["<|end|>", "<|start|>", "<think>", "<tool_call>"])
+def test_a_schema_may_spell_a_control_token(model, text):
+    answer = model.generate("?", json_schema={"const": [text]}, logit_bias={6: -100})
+    assert json.loads("".join(answer)) == [text]
+
+
 def test_a_continued_message_is_the_start_of_the_json(model):
     def messages(begun):
         return [{"role": "user", "content": "?"}, {"role": "assistant", "content": begun}]
@@ -80,11 +86,12 @@ def test_a_tokenizer_with_byte_fallback_works(load, tmp_path):
         ({"type": "text"}, "Invalid type: text"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"$ref": "#/$defs/absent"}, "absent"),
+        ({"type": "string", "pattern": "(?=a)b"}, r"pattern \(\?=a\)b: look-around"),
         (nested(64), "deeper than the limit of 64"),
         ({"enum": ["a" * 2**20]}, "limit of 1 MiB"),
         ("object", "must be a dict"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_an_impossible_schema_is_refused_before_any_work(model, schema, words):
     with pytest.raises(edgeattn.BadInput, match=words):
@@ -92,7 +99,7 @@ def test_an_impossible_schema_is_refused_before_any_work(model, schema, words):
 
 
 def test_a_schema_that_leads_nowhere_is_an_error_and_no_empty_answer(model):
-    with pytest.raises(edgeattn.BadInput, match="json_schema cannot be enforced"):
+    with pytest.raises(edgeattn.BadInput, match=r"json_schema cannot be enforced \(no text fits it"):
         list(model.generate("?", json_schema={"$ref": "#"}, logit_bias={6: -100}))
 
 
