@@ -130,6 +130,24 @@ def test_what_is_no_call_stays_text(caller, monkeypatch, style, said):
     assert (answer.text, answer.tool_calls) == (said, [])
 
 
+@pytest.mark.parametrize(
+    ("schema", "said", "value"),
+    [
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"enum": [1, 2]}, "1", 1),
+        ({"type": "string", "maxLength": 9}, "None", "None"),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"type": ["string", "null"]}, "7", "7"),
+    ],
+)
+def test_a_parameter_without_quotes_has_the_type_of_its_schema(caller, monkeypatch, schema, said, value):
+    model, tool = caller("qwen3.5"), {"name": "f", "parameters": {"properties": {"x": schema}}}
+    call = f"<function=f>\n<parameter=x>\n{said}\n</parameter>\n</function>"
+    dictate(monkeypatch, model, f"<tool_call>\n{call}\n</tool_call>")
+    assert called(model.generate("?", tools=[tool])) == [("f", {"x": value})]
+
+
 def test_a_marker_in_plain_letters_is_text(caller, monkeypatch):
     said = '<think>a</think><tool_call>{"name": "now"}</tool_call>'
     dictate(monkeypatch, caller(), *said)

@@ -199,12 +199,16 @@ def _each(
 
 
 def _typed(text: str, schema: Any) -> Any:
-    if is_free_text(schema):
+    words = schema.get("enum") if isinstance(schema, dict) else None
+    if is_free_text(schema) or (isinstance(words, list) and text in words):
         return text
     try:
         reader = LiteralReader(text)
         value = reader.whole(reader.value())
     except ValueError:
         return text
-    kinds = set(re.findall(r'"(string|number|integer|boolean|array|object)"', json.dumps(schema)))
-    return text if kinds == {"string"} and not isinstance(value, str | None) else value
+    source = json.dumps(schema)
+    if value is None and re.search(r'"null"|"nullable": true', source):  # transformers writes the latter
+        return None
+    kinds = set(re.findall(r'"(string|number|integer|boolean|array|object)"', source))
+    return text if kinds == {"string"} and not isinstance(value, str) else value
