@@ -111,6 +111,8 @@ def _question(fields: Fields, prompt: Any, options: dict[str, Any]) -> Question:
     options = {name: fields.take(name) for name in _SAME_IN_PYTHON} | options
     if isinstance(options["stop"], list):
         _at_most(MAX_STOPS, "stop", options["stop"])
+    if options["top_p"] == 0:  # OpenAI allows it, and it leaves the likeliest token
+        options |= {"top_p": None, "top_k": 1}
     seed = fields.take("seed")
     options["seed"] = seed % 2**64 if type(seed) is int else seed  # OpenAI's is signed
     biases = fields.take("logit_bias", dict, {}).items()

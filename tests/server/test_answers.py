@@ -51,6 +51,11 @@ def test_a_chat_is_the_python_answer_whole_and_streamed(served, model, options):
         assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (*counts, sum(counts))
 
 
+def test_a_top_p_of_zero_takes_the_likeliest_token(served, model):
+    reply = served.chat(max_tokens=12, temperature=2, top_p=0)
+    assert reply.choices[0].message.content == "".join(model.generate(HELLO, max_tokens=12, temperature=0))
+
+
 def test_a_stream_is_events_that_end_with_done(served):
     create = served.client.chat.completions.with_raw_response.create
     response = create(model="chat", messages=HELLO, max_tokens=4, stream=True).http_response
