@@ -3,25 +3,25 @@
 python ask_folder.py CHAT_MODEL EMBEDDING_MODEL FOLDER "QUESTION"
 """
 
-import json
+import re
 import sys
 from pathlib import Path
 
 import numpy as np
 
 import edgeattn
+from edgeattn.text.reading import read_text
 
-PASSAGE_LENGTH, PASSAGES_SHOWN = 600, 3
+PASSAGE_LENGTH, OVERLAP, PASSAGES_SHOWN = 600, 150, 3
 
 
 def passages(folder: Path) -> list[tuple[Path, str]]:
     """Each paragraph of each file, and long ones in pieces that overlap."""
     found = []
-    for path in sorted(each for each in folder.rglob("*") if each.suffix.lower() in (".txt", ".md")):
-        data = path.read_bytes() if path.is_file() else b""
-        lines = data.decode(json.detect_encoding(data), "replace").splitlines()
-        for paragraph in "\n".join(line.strip() for line in lines).split("\n\n"):
-            starts = range(0, len(paragraph := paragraph.strip()), PASSAGE_LENGTH * 3 // 4)
+    for path in sorted(each for each in folder.rglob("[!.]*") if each.suffix.lower() in (".txt", ".md")):
+        paragraphs = re.split(r"\n\s*\n", read_text(path)) if path.is_file() else []
+        for paragraph in filter(None, map(str.strip, paragraphs)):
+            starts = range(0, max(len(paragraph) - OVERLAP, 1), PASSAGE_LENGTH - OVERLAP)
             found += [(path, paragraph[start : start + PASSAGE_LENGTH]) for start in starts]
     return found
 
@@ -31,7 +31,7 @@ def main(chat_model: str, embedding_model: str, folder: str, question: str) -> N
         sys.exit(f"{folder} has no .txt or .md file with text in it")
     with edgeattn.load_embedder(embedding_model) as embedder:
         vectors = embedder.embed([text for _, text in found], truncate=True)
-        cosines = vectors @ embedder.embed([question])[0] / np.linalg.norm(vectors, axis=1)
+        cosines = vectors @ embedder.embed([question], truncate=True)[0] / np.linalg.norm(vectors, axis=1)
     best = [found[index] for index in np.argsort(-cosines)[:PASSAGES_SHOWN]]
 
     notes = "\n\n".join(text for _, text in best)
@@ -43,4 +43,7 @@ def main(chat_model: str, embedding_model: str, folder: str, question: str) -> N
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if len(sys.argv) == 5 else sys.exit(__doc__)
+    try:
+        main(*sys.argv[1:]) if len(sys.argv) == 5 else sys.exit(__doc__)
+    except edgeattn.Error as error:
+        sys.exit(str(error))

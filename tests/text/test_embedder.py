@@ -1,6 +1,7 @@
 """Vectors are those of transformers' models under sentence-transformers' configs."""
 
 import json
+import runpy
 import shutil
 import subprocess
 import sys
@@ -318,6 +319,16 @@ def test_the_example_finds_its_passage_with_only_the_packages_of_a_phone(origina
     assert "From: GARDEN.TXT" in ask_folder(
         tmp_path, chat_model, original, "The shed key is under the blue pot."
     )
+
+
+def test_the_example_cuts_whole_passages_and_names_a_file_that_it_cannot_read(tmp_path):
+    passages = runpy.run_path(str(ROOT / "examples/ask_folder.py"))["passages"]
+    (tmp_path / "a.txt").write_text(f"{'a' * 600}\n \n{'b' * 601}")
+    (tmp_path / "._a.txt").write_bytes(b"\0\5\26\7")  # as macOS leaves beside a file
+    assert [text for _, text in passages(tmp_path)] == ["a" * 600, "b" * 600, "b" * 151]
+    (tmp_path / "old.txt").write_bytes("Un café.".encode("cp1252"))
+    with pytest.raises(edgeattn.BadInput, match=r"old\.txt is not UTF-8"):
+        passages(tmp_path)
 
 
 def real(name):
