@@ -117,13 +117,17 @@ class PrefixCache:
             self._thin(sequence)
 
     def drop_a_snapshot(self, latest: CachedSequence) -> bool:
-        """The least useful of any sequence, if there is one. Those of the last turn of `latest` go last."""
-        sequences = [each for each in self._sequences() if each.snapshots]
-        listed = (snapshots.Listed(each.snapshots, len(each.tokens)) for each in sequences)
-        dropped = snapshots.least_useful(listed, latest.snapshots)
-        for sequence in sequences:
-            sequence.snapshots = [each for each in sequence.snapshots if each is not dropped]
-        return dropped is not None
+        """When memory is short. Returns whether there was one.
+
+        The end of the oldest finished sequence goes first, since that frees pages too. One from the middle
+        of a sequence frees only its own states, which may be tiny.
+        """
+        live = {x for each in self._sequences() if each not in self._retired for x in each.snapshots}
+        for sequence in reversed(self._retired):
+            if sequence.snapshots and sequence.snapshots[-1] not in live:
+                sequence.snapshots = sequence.snapshots[:-1]
+                return True
+        return self._drop_least_useful(latest)
 
     def retire(self, sequence: CachedSequence) -> None:
         """Its owner is done with it. It stays until its room is needed."""
@@ -158,7 +162,16 @@ class PrefixCache:
     def _thin(self, latest: CachedSequence) -> None:
         count = len({each for sequence in self._sequences() for each in sequence.snapshots})
         for _ in range(count - self.most_snapshots):
-            self.drop_a_snapshot(latest)
+            self._drop_least_useful(latest)
+
+    def _drop_least_useful(self, latest: CachedSequence) -> bool:
+        """Of any sequence, if there is one. Those of the last turn of `latest` go last."""
+        sequences = [each for each in self._sequences() if each.snapshots]
+        listed = (snapshots.Listed(each.snapshots, len(each.tokens)) for each in sequences)
+        dropped = snapshots.least_useful(listed, latest.snapshots)
+        for sequence in sequences:
+            sequence.snapshots = [each for each in sequence.snapshots if each is not dropped]
+        return dropped is not None
 
     def _shared(self, source: CachedSequence, tokens: Array) -> int:
         """How many of these tokens have their keys in the source's cache."""

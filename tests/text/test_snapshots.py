@@ -170,6 +170,20 @@ def test_snapshots_give_way_to_tokens_under_a_budget(open_model):
     assert chat._sequence.computed == 2000
 
 
+def test_a_finished_prompts_pages_go_before_a_conversations_snapshots(open_model):
+    """LFM2's snapshots are tiny beside its pages, so dropping them makes no room."""
+    model = open_model("lfm2", kv="float32", budget="900KB", prefill_size=64)
+    chat = model.conversation()
+    chat.feed(TOKENS[:600]), chat.feed(TOKENS[600:700])
+    for letter in "xyz":
+        answered(model.generate(letter * 1200, max_tokens=1))
+    chat.undo()
+    logits, count = read_for(chat, [7])
+    assert count == 1
+    model.trim()  # for the reference's room
+    np.testing.assert_array_equal(logits, afresh(model, chat.tokens))
+
+
 def test_undo_after_resume_is_right(open_model, tmp_path):
     model = open_model()
     chat = model.conversation()
