@@ -20,7 +20,7 @@ SAMPLES = ["gemma4", "granite", "lfm2", "ministral3", "phi3", "qwen3_5", "smollm
 EXPORTS = ["genai-lfm2", "genai-qwen3_5"]
 MODELS = [*NEWER, *(f"sample-{name}" for name in SAMPLES + EXPORTS)]
 UNUSUAL = ["qwen3_5_text", "lfm2", "gemma4_text"]
-BACKENDS = ["cpu"]
+BACKENDS = ["cpu", "vulkan", "opencl"]
 
 _ON_PHONE = """
 import sys, numpy, edgeattn
