@@ -8,6 +8,7 @@ from edgeattn.errors import Unsupported
 from edgeattn_models.embedding_files import is_encoder
 
 _EXPORT = "export the model to ONNX and name that file"
+_EXPORT_TEXT = "export its text decoder alone to ONNX, with input_ids as an input, and name that file"
 _SESSION = "edgeattn.InferenceSession runs its ONNX export, and for text, name a causal language model"
 _EMBEDDER = "edgeattn.load_embedder and `edgeattn serve` embed texts with it"
 _QUANTIZED = "describes weights that are already quantized: name the original model"
@@ -30,6 +31,7 @@ REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
     ),
 }
 _EXPERTS = ("enable_moe_block", "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_RECURRENT = {"mamba": "Mamba", "recurrent_gemma": "RG-LRU", "rwkv": "RWKV", "xlstm": "xLSTM"}
 _CAUSAL = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -54,11 +56,13 @@ def architecture_error(
         return Unsupported(f"{path} has {what}, which does not generate text: {_EMBEDDER}, {_SESSION}")
     if classes and not any(each in str(classes) for each in _CAUSAL):
         return Unsupported(f"{path} has {what}, which does not generate text: {_SESSION}")
-    if "mamba" in str(name) or any(key.startswith("mamba_") and key != "mamba_ssm_dtype" for key in values):
-        return mamba_error(path, what)
+    if layers := _recurrent_layers(str(name), values):
+        return recurrent_error(path, what, layers)
     if key := _experts(values):
         return experts_error(path, f"{what} and {key}")
-    return Unsupported(f"{path} has {what}, and edgeattn converts {', '.join(known)}: {_EXPORT}")
+    # A multimodal model's usual export takes embeddings, which `load` cannot feed.
+    advice = _EXPORT_TEXT if text or "vision_config" in values else _EXPORT
+    return Unsupported(f"{path} has {what}, and edgeattn converts {', '.join(known)}: {advice}")
 
 
 def wrong_kind_error(place: Path, *, embeds: bool) -> Unsupported:
@@ -76,11 +80,18 @@ def experts_error(path: Path, what: str) -> Unsupported:
     )
 
 
-def mamba_error(path: Path, what: str) -> Unsupported:
+def recurrent_error(path: Path, what: str, layers: str) -> Unsupported:
     return Unsupported(
-        f"{path} has {what}, with Mamba layers, which edgeattn runs neither converted nor exported: "
+        f"{path} has {what}, with {layers} layers, which edgeattn runs neither converted nor exported: "
         "name a model without them, or run this one with transformers"
     )
+
+
+def _recurrent_layers(name: str, values: Mapping[str, Any]) -> str | None:
+    """A hybrid is known by Mamba's fields. Qwen3.5 has one of them, but no such layer."""
+    if any(key.startswith("mamba_") and key != "mamba_ssm_dtype" for key in values):
+        return "Mamba"
+    return next((layers for word, layers in _RECURRENT.items() if word in name), None)
 
 
 def _experts(values: Mapping[str, Any]) -> str | None:

@@ -17,7 +17,8 @@ _log = logging.getLogger("edgeattn")
 _HARMLESS = """
     _* *_version *_dropout *_pdrop *_token_id *_token_ids *_token_index model_type dtype torch_dtype
     initializer_range gradient_checkpointing pretraining_tp use_cache cache_implementation attn_implementation
-    chunk_size_feed_forward return_dict output_* torchscript use_bfloat16 tf_legacy_loss is_decoder
+    chunk_size_feed_forward return_dict torchscript use_bfloat16 tf_legacy_loss is_decoder
+    output_attentions output_hidden_states output_*logits output_past output_scores
     id2label label2id num_labels problem_type finetuning_task task_specific_params tokenizer_class prefix
     model_name name_or_path is_llama_config transformers.js_config unsloth_* vision_config mm_tokens_per_image
     max_length min_length max_new_tokens do_sample temperature top_k top_p typical_p *_penalty *_cutoff

@@ -170,6 +170,8 @@ def warnings_for(folder, caplog, family, fields):
             {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "yarn", "factor": 4.0}},
             "rope_parameters.rope_theta",
         ),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("lfm2", {"theta": 500.0}, "theta"),
         ("gemma2", {"sliding_window_pattern": 3}, "sliding_window_pattern"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3_text", {"layer_types": [FULL] * 2, "rope_scaling": {"type": "linear", "factor": 8}}, "type"),
@@ -189,6 +191,8 @@ def test_a_field_that_is_not_applied_is_named(family, fields, named, tmp_path, c
         ("qwen2", {"sliding_window": 32_768, "max_window_layers": 21, "use_mrope": False}),
         ("gemma2", {"hidden_act": "gelu_pytorch_tanh", "sliding_window_size": 4096}),
         ("gemma3_text", {"_sliding_window_pattern": 6, "cache_implementation": "hybrid"}),
+        ("qwen3_5_text", {"output_gate_type": "swish", "attn_output_gate": True, "output_past": True}),
+        ("lfm2", {"theta": 1_000_000.0, "conv_use_xavier_init": True}),
     ],
 )
 def test_the_spare_fields_of_published_configs_cause_no_warning(family, fields, tmp_path, caplog):

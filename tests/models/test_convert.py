@@ -202,6 +202,7 @@ def test_a_wrong_config_is_refused(changes, error, words, model, refused):
         ({"model_type": "t5", "is_encoder_decoder": True}, "'t5', an encoder with a decoder"),
         ({"model_type": "whisper", "decoder_layers": 4}, "'whisper', an encoder with a decoder"),
         ({"model_type": "mamba2"}, "Mamba layers.*transformers"),
+        ({"model_type": "rwkv7"}, "RWKV layers.*transformers"),
         ({"model_type": "falcon_h1", "mamba_d_state": 256}, "'falcon_h1', with Mamba layers"),
         ({"model_type": "granitemoehybrid", "layer_types": ["mamba"]}, "layer_types, with Mamba layers"),
         ({"model_type": "granitemoehybrid", "layer_types": ["attention"]}, "num_local_experts.*dense"),
@@ -218,6 +219,13 @@ def test_a_model_that_an_export_would_not_help_is_not_told_to_export(config, wor
     with pytest.raises(Unsupported, match=words) as caught:
         read_config(tmp_path)
     assert "name that file" not in str(caught.value)
+
+
+def test_an_unknown_multimodal_model_is_told_to_export_its_text_decoder(tmp_path):
+    config = {"model_type": "qwen3_vl", "text_config": {"model_type": "qwen3_vl_text"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(Unsupported, match=r"'qwen3_vl'.*text decoder alone.*input_ids"):
+        read_config(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from dataclasses import replace
 from edgeattn_models.families import llama
 from edgeattn_models.family import Family, layer_indices, layer_types
 from edgeattn_models.layers import FusedMLP, GatedMLP, RMSNorm, SelfAttention, Transformer, pre_norm_layer
-from edgeattn_models.refusals import experts_error, mamba_error
+from edgeattn_models.refusals import experts_error, recurrent_error
 from edgeattn_models.rope_parameters import FULL
 from edgeattn_models.settings import JsonObject
 
@@ -33,7 +33,7 @@ def describe(config: JsonObject) -> Transformer:
 def describe_granite_4(config: JsonObject) -> Transformer:
     kinds = config.values["layer_types"] or ["mamba"]
     if isinstance(kinds, list) and ("mamba" in kinds or "linear_attention" in kinds):
-        raise mamba_error(config.path, "layer_types")
+        raise recurrent_error(config.path, "layer_types", "Mamba")
     if config.count("num_local_experts", least=0):
         raise experts_error(config.path, "num_local_experts")
     layer_types(config, lambda _: FULL, [FULL])

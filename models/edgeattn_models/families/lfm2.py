@@ -87,7 +87,7 @@ MODEL_TYPES = {
         DEFAULTS,
         describe,
         harmless=["*_init_scale", "*_xavier_init", "block_dim", "block_norm_eps", "conv_dim*", "num_heads"],
-        implied={"block_use_swiglu": True, "use_pos_enc": True},
+        implied={"block_use_swiglu": True, "theta": DEFAULTS["rope_theta"], "use_pos_enc": True},
     ),
     "lfm2_vl": Multimodal("lfm2"),
 }

@@ -164,7 +164,7 @@ MODEL_TYPES = {
         DEFAULTS,
         describe,
         harmless=["mamba_ssm_dtype", "mrope_*", "mtp_*"],
-        implied={"attn_output_gate": True, "mlp_only_layers": []},
+        implied={"attn_output_gate": True, "mlp_only_layers": [], "output_gate_type": "swish"},
     ),
     "qwen3_5": Multimodal("qwen3_5_text", tied=False),
 }
