@@ -51,21 +51,23 @@ def sizes_of(folder: Path, tokens: int) -> ModelSizes:
 
 def run_round(entry: Entrant, workload: Workload, threads: int) -> None:
     folder, vocab = entry.folder, entry.sizes.vocab
-    entry.bandwidths.append(host_bandwidth(threads))
+    before = host_bandwidth(threads)
     entry.ours.add(apart(run_edgeattn, folder, vocab, workload, backend="cpu", threads=threads))
+    entry.bandwidths.append(max(before, host_bandwidth(threads)))  # on a shared host it changes in seconds
     if (folder / "genai_config.json").exists():
         entry.genai.add(apart(run_genai, folder, vocab, workload, threads=threads))
 
 
 def print_tables(entries: list[Entrant]) -> None:
-    bandwidth = statistics.median(each for entry in entries for each in entry.bandwidths)
-    print(f"Bandwidth: {bandwidth / 1e9:.1f} GB/s")
     speeds = ["Prefill, tokens/s", "Decode, tokens/s"]
     print_header(["Model", *speeds, "Of the bandwidth", "Peak memory, MiB", "Weights", "State", "The rest"])
     for each in entries:
         ours, (_, weights, state) = each.ours, each.sizes
         memory = (ours.peak_nbytes, weights, state, ours.peak_nbytes - weights - state)
-        share = f"{ours.decode * (weights + state) / bandwidth:.0%}"
+        rounds = zip(ours.decode_rates, each.bandwidths, strict=True)
+        shares = sorted((rate * (weights + state) / bandwidth, bandwidth) for rate, bandwidth in rounds)
+        print(each.folder.name, *(f"{x:.0%} of {of / 1e9:.0f} GB/s," for x, of in shares), file=sys.stderr)
+        share = f"{statistics.median(x for x, _ in shares):.0%}"
         rates = map(with_spread, (ours.prefill_rates, ours.decode_rates))
         print_row([each.folder.name, *rates, share, *(f"{x / 2**20:,.0f}" for x in memory)])
 
