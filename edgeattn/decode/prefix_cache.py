@@ -135,10 +135,10 @@ class PrefixCache:
             return
         retired, room = [sequence], _MOST_RETIRED_TOKENS - len(sequence.cache)
         for other in self._retired:
-            length = len(other.cached_tokens)
-            if length - self._shared(sequence, other.tokens) >= WORTH_SHARING and length <= room:
+            own = len(other.cached_tokens) - max(self._shared(each, other.tokens) for each in retired)
+            if WORTH_SHARING <= own <= room:
                 retired.append(other)
-                room -= length
+                room -= own
         for other in self._retired:
             if other not in retired[:_MOST_RETIRED]:
                 other.drop()

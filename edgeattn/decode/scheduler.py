@@ -32,6 +32,7 @@ from edgeattn.progress import Progress
 
 MAX_BATCH = 32
 _SMALL_CHUNK = 128
+_FRUGAL_CHUNK = 64  # which is still read nearly as fast
 _LONGEST_PAUSE = 0.005  # seconds
 _PLACE_KEPT = 1.0  # seconds
 
@@ -205,7 +206,7 @@ class Scheduler:
                     for each in running:
                         each.draft.clear()
                 elif isinstance(error, MemoryError) and running:
-                    if self.prefixes.drop_a_snapshot(running[0].sequence):
+                    if self._spare_snapshots(running) or self.prefixes.drop_a_snapshot(running[0].sequence):
                         self._shrink_pools()
                         continue
                     if not trimmed:
@@ -286,6 +287,14 @@ class Scheduler:
                 served.append(chunk.request)
             logits = logits[chunk.rows :]
         return served
+
+    def _spare_snapshots(self, running: list[DecodeRequest]) -> bool:
+        """Large slices are worth less than snapshots, and their activations may be what does not fit."""
+        prefills = (each.prefill for each in running if self.prefixes.most_snapshots)
+        large = [each for each in prefills if each and min(each.last_chunk, each.chunk_size) > _FRUGAL_CHUNK]
+        for prefill in large:
+            prefill.chunk_size = _FRUGAL_CHUNK
+        return bool(large)
 
     def _preempt(self, running: list[DecodeRequest]) -> bool:
         """The youngest gives up its cache and waits, but one request always runs."""

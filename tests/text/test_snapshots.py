@@ -170,6 +170,13 @@ def test_snapshots_give_way_to_tokens_under_a_budget(open_model):
     assert chat._sequence.computed == 2000
 
 
+def test_large_slices_give_way_to_snapshots_under_a_budget(open_model, nine):
+    chat = open_model(budget="2500KB").conversation()
+    chat.feed(TOKENS[:4000])
+    lengths = [0, *map(len, chat._sequence.snapshots), 4000]
+    assert np.diff(lengths).max() <= 512
+
+
 def test_a_finished_prompts_pages_go_before_a_conversations_snapshots(open_model):
     """LFM2's snapshots are tiny beside its pages, so dropping them makes no room."""
     model = open_model("lfm2", kv="float32", budget="900KB", prefill_size=64)
