@@ -97,6 +97,8 @@ def _recurrent_layers(name: str, values: Mapping[str, Any]) -> str | None:
 def _experts(values: Mapping[str, Any]) -> str | None:
     if values.get("enable_moe_block") is False:
         return None
+    if isinstance(nested := values.get("ffn_config"), dict):  # DBRX's
+        values = {**nested, **values}
     return next((key for key in _EXPERTS if values.get(key)), None)
 
 

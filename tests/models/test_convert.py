@@ -202,6 +202,7 @@ def test_a_wrong_config_is_refused(changes, error, words, model, refused):
         ({"model_type": "t5", "is_encoder_decoder": True}, "'t5', an encoder with a decoder"),
         ({"model_type": "whisper", "decoder_layers": 4}, "'whisper', an encoder with a decoder"),
         ({"model_type": "mamba2"}, "Mamba layers.*transformers"),
+        ({"model_type": "dbrx", "ffn_config": {"moe_num_experts": 16}}, "moe_num_experts.*dense"),
         ({"model_type": "rwkv7"}, "RWKV layers.*transformers"),
         ({"model_type": "falcon_h1", "mamba_d_state": 256}, "'falcon_h1', with Mamba layers"),
         ({"model_type": "granitemoehybrid", "layer_types": ["mamba"]}, "layer_types, with Mamba layers"),
