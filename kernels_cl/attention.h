@@ -1,9 +1,6 @@
-// What the attention kernels share: their arguments, the page, and the block of query rows.
+// What the attention kernels share: their arguments, and the block of query rows.
 
-#include "vectors.h"
-
-CONSTANT(0, THREADS)
-CONSTANT(1, PAGE)  // tokens
+#include "page.h"
 
 // Mirrors edgeattn.gpu.plan.Args. A name in _at is an index into `qkv`, or into `plan`, where 0 means none.
 STRUCT(Args) {
@@ -23,10 +20,6 @@ STRUCT(Args) {
     int resume;                // from the partial results that an earlier dispatch left
 };
 
-// For numbers that are not negative. By a power of two, each is one instruction, where / and % take five.
-INLINE int over(uint x, uint divisor) { return convert_int(x / divisor); }
-INLINE int modulo(uint x, uint divisor) { return convert_int(x % divisor); }
-
 #define GROUP_SIZE over(args.heads, args.kv_heads)
 
 // Vulkan need not keep infinities, so no logit is one. A hidden key's is the lowest float, and a visible
@@ -45,56 +38,11 @@ INLINE float4 weights_of(float4 x, float4 peak) {
                        weight_of(x.w, peak.w));
 }
 
-// Four elements of the cache.
-#if KV_BITS == 8
-#define Quad uint
-#define widen(x) unpack_bytes(x)
-#define narrow(x) pack_bytes(convert_int4(rint(clamp(x, -127.0f, 127.0f))))
-#elif KV_BITS == 16
-#define Quad uint2
-#define widen(x) unpack_halves(x)
-#define narrow(x) pack_halves(x)
-#else
-#define Quad uint4
-#define widen(x) as_float4(x)
-#define narrow(x) as_uint4(x)
-#endif
-
-// All bits of the elements that are -1 in `chosen`.
-INLINE Quad bits_of(int4 chosen) {
-#if KV_BITS == 8
-    return pack_bytes(chosen);
-#elif KV_BITS == 16
-    uint4 low = convert_uint4(chosen & 0xffff);
-    return make_uint2(low.x | low.y << 16, low.z | low.w << 16);
-#else
-    return convert_uint4(chosen);
-#endif
-}
-
-// One kv head of one page, in Quads. Neighbouring threads take neighbouring tokens of the keys and
-// neighbouring channels of the values, so both loads coalesce. edgeattn/gpu/pages.py has the same layout.
-//
-//     keys    [DIM_QUADS][PAGE]              four channels of one token
-//     values  [PAGE / 4][4 * VALUE_QUADS]    four tokens of one channel
-//     int8 only, as float bits: key scales [PAGE], key weights [PAGE], value scales [PAGE], key offset
-#define DIM_QUADS ((args.head_dim + 3) >> 2)
-#define VALUE_QUADS ((args.value_dim + 3) >> 2)
-#define VALUES (DIM_QUADS * PAGE)
-#define KEY_SCALES (VALUES + PAGE * VALUE_QUADS)
-#define KEY_WEIGHTS (KEY_SCALES + PAGE)
-#define VALUE_SCALES (KEY_WEIGHTS + PAGE)
-#define KEY_OFFSET (VALUE_SCALES + PAGE)
-#define HEAD_QUADS (KV_BITS == 8 ? KEY_OFFSET + 4 * DIM_QUADS : KEY_SCALES)
-
 // Where a page's head starts in `pages`, or -1 if another buffer holds the page.
 INLINE int head_start(Args args, int page, int kv_head) {
     bool here = page >= args.first_page && page < args.end_page;
     return here ? ((page - args.first_page) * args.kv_heads + kv_head) * HEAD_QUADS : -1;
 }
-
-#define VALUES_OF(start, slot) ((start) + VALUES + ((slot) & ~3) * VALUE_QUADS)
-#define OFFSET_QUAD(start, d) as_float4(BITS_AT(pages, (start) + KEY_OFFSET + 4 * (d)))
 
 // The rows of a sequence and kv head go query by query, each with all heads of the group, so that those
 // share every load. A block is some consecutive rows, and its keys are dealt out in splits.
@@ -146,16 +94,4 @@ INLINE int query_index(Args args, int d, int row) {
 #define DECAY (PEAK + 2)
 INLINE int partial_index(Args args, Block block, int split, int r) {
     return (block.first_partial + (split * args.kv_heads + KV_HEAD) * args.block_rows + r) * (PEAK + 4);
-}
-
-// As integers, magnitudes order as floats do, and a NaN wins.
-INLINE int magnitude(float x) { return as_int(x) & 0x7fffffff; }
-INLINE int peak_of(float4 x) {
-    return max(max(magnitude(x.x), magnitude(x.y)), max(magnitude(x.z), magnitude(x.w)));
-}
-
-// x where the factor is not 0. Multiplying alone would let a NaN in an unused slot through.
-INLINE float4 times_or_zero(float4 x, float4 factor) {
-    return make_float4(factor.x == 0.0f ? 0.0f : x.x * factor.x, factor.y == 0.0f ? 0.0f : x.y * factor.y,
-                       factor.z == 0.0f ? 0.0f : x.z * factor.z, factor.w == 0.0f ? 0.0f : x.w * factor.w);
 }

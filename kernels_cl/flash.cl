@@ -10,7 +10,7 @@
 //     values    four channels     the tile's keys     in `cells`, at the end
 //
 // Between those, a thread turns its own cells, each four keys of one row, from scores into weights.
-// The result is a partial one, which merge.cl finishes.
+// The result is a partial one, which merge.cl finishes. An int4 cache has two builds, one for each type of page.
 
 #include "attention.h"
 
@@ -60,16 +60,25 @@ DERIVED(VALUE_SUMS, SWEEPS * BAND)
 #define ADD_DOTS(sums, square, floats) \
     add_dots(sums, floats, widen(square.x), widen(square.y), widen(square.z), widen(square.w))
 
+// What one load takes of a page: a square of int8 or of codes, or four floats.
+#if KV_BITS == 4
+#define Load uint2
+#define floats_in(load) unpack_bfloats(load)
+#else
+#define Load uint4
+#define floats_in(load) as_float4(load)
+#endif
+
 // edgeattn.gpu.tiling.Tiling.local_bytes adds these up.
 #define BUFFERS(reads, writes) \
-    reads(0, int, plan) reads(1, float4, queries) reads(2, uint4, pages) writes(3, float4, partials)
+    reads(0, int, plan) reads(1, float4, queries) reads(2, Load, pages) writes(3, float4, partials)
 #define IF(needed, size) ((needed) != 0 ? (size) : 1)
-#define INT8 (8 / KV_BITS)
+#define SCALED (8 / KV_BITS)
 #define LOCALS(array)                                                                                   \
     array(uint4, cells, THREADS * BAND) array(float4, parked, IF(PARKED, THREADS * VALUE_SUMS))         \
     array(float4, kept, IF(KEPT, QUADS * ROWS)) array(uint, quantized, IF(DOTS, QUADS * ROWS))          \
-    array(float4, scales, IF(INT8, 3 * LANES)) array(float4, offsets, IF(INT8, PAGES * QUADS))          \
-    array(int4, rows, ROWS) array(float, shifts, IF(INT8, 4 * PAGES * ROWS))                            \
+    array(float4, scales, IF(SCALED, 3 * LANES)) array(float4, offsets, IF(SCALED, PAGES * QUADS))      \
+    array(int4, rows, ROWS) array(float, shifts, IF(SCALED, 4 * PAGES * ROWS))                          \
     array(int, peaks, ROWS) array(float, earlier_peaks, ROWS) array(float, decays, ROWS)                \
     array(float, totals, ROWS * LANES) array(int, heaviest, IF(DOTS, ROWS))                             \
     array(int, starts, 2 * PAGES) array(int, words, BLOCK_WORDS)
@@ -91,7 +100,10 @@ STRUCT(Square) {
 
 // `at` counts Quads, and is a multiple of 4.
 INLINE Square square_at(BOUND int at) {
-#if KV_BITS == 8
+#if KV_BITS == 4
+    uint2 a = pages[at >> 2];
+    Square square = {high_codes(a.x << 4), high_codes(a.x), high_codes(a.y << 4), high_codes(a.y)};
+#elif KV_BITS == 8
     uint4 a = pages[at >> 2];
     Square square = {a.x, a.y, a.z, a.w};
 #elif KV_BITS == 16
@@ -160,16 +172,17 @@ INLINE void multiply_keys(BOUND Block block, int tile) {
     }
 }
 
-#if KV_BITS == 8
+#if KV_BITS <= 8
 // The keys' scales, their weights and the values' scales, and each page's key offset.
 INLINE void load_scales(BOUND int tile) {
     for (int i = THREAD; i < 3 * LANES; i += THREADS) {
         int start = START_OF(tile + 4 * LANE), at = start + KEY_SCALES + over(i, LANES) * PAGE + modulo(4 * LANE, PAGE);
-        scales[i] = start >= 0 ? as_float4(pages[at >> 2]) : splat4(0.0f);
+        float unit = over(i, LANES) == 1 ? 1.0f : SCALE_UNIT;
+        scales[i] = start >= 0 ? floats_in(pages[at >> 2]) * unit : splat4(0.0f);
     }
     for (int i = THREAD; i < PAGES * QUADS; i += THREADS) {
         int start = modulo(i, QUADS) < DIM_QUADS ? START_OF(tile + over(i, QUADS) * PAGE) : -1;
-        offsets[i] = start >= 0 ? as_float4(pages[((start + KEY_OFFSET) >> 2) + modulo(i, QUADS)]) : splat4(0.0f);
+        offsets[i] = start >= 0 ? floats_in(pages[((start + KEY_OFFSET) >> 2) + modulo(i, QUADS)]) : splat4(0.0f);
     }
 }
 
@@ -201,7 +214,7 @@ INLINE void make_logits(BOUND int tile, int end, bool all_seen) {
         if (LANE == 0) heaviest[row] = LEAST_NORMAL_BITS;
         x *= as_float(rows[row].w);
 #endif
-#if KV_BITS == 8
+#if KV_BITS <= 8
         float shift = sum_of(FLOATS_AT(shifts, 4 * (over(4 * LANE, PAGE) * ROWS + row)));
         x = x * scales[LANE] + scales[LANES + LANE] * shift;
 #endif
@@ -218,7 +231,7 @@ INLINE void make_weights(BOUND int row) {
     float peak = PEAK_OF(row), decay = weight_of(earlier_peaks[row], peak);
     float4 weights = weights_of(as_float4(CELL(row, LANE)), splat4(peak));
     totals[row * LANES + LANE] = totals[row * LANES + LANE] * decay + sum_of(weights);
-#if KV_BITS == 8
+#if KV_BITS <= 8
     weights = times_or_zero(scales[2 * LANES + LANE], weights);
 #endif
 #if DOTS
@@ -264,7 +277,7 @@ INLINE void add_values(BOUND INOUT(float4, sums, VALUE_SUMS), int sweep, int til
         if (PAGES > 1) start = START_OF(tile + 4 * lane);
         if (PAGES > 1 && start < 0) continue;
         Square v = square_at(PASS VALUES_OF(start, modulo(4 * lane, PAGE)) + 4 * d);
-#if KV_BITS != 8
+#if KV_BITS > 8
         if (!all_seen || tile + TILE > end) {  // a float that no row of the band sees may be anything
             uint4 seen = make_uint4(0, 0, 0, 0);
             ROLLED for (int r = 0; r < BAND; r++) seen |= CELL(FIRST_ROW + r, lane);
@@ -340,7 +353,7 @@ KERNEL {
     look_up_pages(PASS block, first);
     SYNC();
     if (live) load_queries(PASS block);
-#if KV_BITS == 8
+#if KV_BITS <= 8
     load_scales(PASS first);
 #endif
     float4 sums[VALUE_SUMS];
@@ -353,7 +366,7 @@ KERNEL {
         bool all_seen = args.masked == 0 && (args.window == 0 || inside);
         look_up_pages(PASS BLOCK, tile + TILE);
         multiply_keys(PASS BLOCK, tile);
-#if KV_BITS == 8
+#if KV_BITS <= 8
         multiply_offsets(PASS BLOCK);
 #endif
         SYNC();
@@ -366,7 +379,7 @@ KERNEL {
         SYNC();
 #endif
         if (THREAD < ROWS) earlier_peaks[THREAD] = PEAK_OF(THREAD);
-#if KV_BITS == 8
+#if KV_BITS <= 8
         load_scales(PASS tile + TILE);
 #endif
         UNROLL for (int sweep = 0; sweep < SWEEPS; sweep++) add_values(PASS sums, sweep, tile, end, all_seen);

@@ -17,13 +17,13 @@ KERNEL {
         float4 bias = scores[score_index(args, block, key)];
         if (all_equal(bias, HIDDEN)) continue;
         int start = START_OF(block, key), at = start + key % PAGE;
-#if KV_BITS == 8
-        float scale = as_float(pages[at + KEY_SCALES]), weight = as_float(pages[at + KEY_WEIGHTS]);
+#if KV_BITS <= 8
+        float scale = SCALE_AT(at + KEY_SCALES), weight = FLOAT_AT(at + KEY_WEIGHTS);
 #endif
         float sums[4] = {0.0f, 0.0f, 0.0f, 0.0f};
         for (int d = 0; d < DIM_QUADS; d++) {
-            float4 k = widen(pages[at + d * PAGE]);
-#if KV_BITS == 8
+            float4 k = widen(QUAD_AT(at + d * PAGE));
+#if KV_BITS <= 8
             k = k * scale + weight * OFFSET_QUAD(start, d);
 #endif
             UNROLL for (int r = 0; r < 4; r++)

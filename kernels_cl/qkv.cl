@@ -16,9 +16,9 @@ KERNEL {
         for (int key = first_key(args, block); key < end; key += 4) {
             int start = START_OF(block, key), slot = key % PAGE;
             if (start < 0) continue;
-            float4 v = widen(pages[VALUES_OF(start, slot) + channel]);
-#if KV_BITS == 8
-            v *= as_float4(BITS_AT(pages, start + VALUE_SCALES + slot));
+            float4 v = widen(QUAD_AT(VALUES_OF(start, slot) + channel));
+#if KV_BITS <= 8
+            v *= FOUR_FLOATS_AT(start + VALUE_SCALES + slot) * SCALE_UNIT;
 #endif
             float values[4] = {v.x, v.y, v.z, v.w};
             UNROLL for (int i = 0; i < 4; i++) {

@@ -7,8 +7,6 @@
 #define LOCALS(array) array(float4, peaks, THREADS) array(float4, totals, THREADS)
 DECLARE
 
-INLINE float element(float4 x, int r) { return r == 0 ? x.x : r == 1 ? x.y : r == 2 ? x.z : x.w; }
-
 KERNEL {
     Block block = BLOCK_AT(plan, TASK_AT);
     int live_rows = SPLIT < splits_of(block) ? block.rows : 0;

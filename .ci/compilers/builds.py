@@ -12,7 +12,7 @@ from edgeattn.gpu.device import Description, Feature, Variant
 from edgeattn.gpu.model import recurrent_tiling
 from edgeattn.gpu.model import tiling as model_tiling
 from edgeattn.gpu.selection import every_variant
-from edgeattn.op import KV_TYPES
+from edgeattn.op import KV_TYPES, STORAGE
 
 # The query heads to a key head, and a head's size. The last two are Gemma's.
 HEADS = (*itertools.product(range(1, 9), (64, 128)), (4, 256), (8, 512))
@@ -36,12 +36,15 @@ def attention(device: Description) -> Iterator[Build]:
     for kv in KV_TYPES:
         for group, size in HEADS:
             shape, name, held = tiling.Shape(kv, 64, group, size, size), f"{kv} {group}x{size}", size <= 128
+            aged = STORAGE[kv].ages  # int4's other pages have int8's builds
             for role in tiling.ROLES:
                 for rank, features in enumerate(tiling.arithmetics(device.features, kv)):
                     for place, each in enumerate(tiling.tilings(shape, role, device, features)):
-                        yield Build(f"flash {role} {name}", each.variant(shape), not (rank or place), held)
-            for kernel in ("rearrange", "merge", *tiling.STAGES):
-                variant = tiling.variant(kernel, shape, tiling.plain_threads(device))
+                        variant = each.variant(shape, aged=aged)
+                        yield Build(f"flash {role} {name}", variant, not (rank or place), held)
+            for kernel in (*tiling.plain_kernels(kv), *tiling.STAGES):
+                threads = tiling.plain_threads(device)
+                variant = tiling.variant(kernel, shape, threads, aged=aged and kernel in tiling.STAGES)
                 yield Build(f"{kernel} {name}", variant, kernel not in tiling.STAGES, held)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from edgeattn.gpu.device import MAX_GROUPS, Buffer, Command, Dispatch, Feature
+from edgeattn.gpu.device import MAX_GROUPS, Buffer, Command, Dispatch, Feature, Variant
 from edgeattn.gpu.gpu import Gpu
 from edgeattn.gpu.plan import Args, Grain, Launch, Outline
 from edgeattn.gpu.slabs import Segment
@@ -17,6 +17,8 @@ from edgeattn.gpu.tiling import (
     Shape,
     Tiling,
     most_splits,
+    page_types,
+    plain_kernels,
     plain_threads,
     role_of,
     tilings,
@@ -36,6 +38,7 @@ class LayerPages(NamedTuple):
     number: int
     """Its row in the plan's smoothing factors."""
     segments: Sequence[Segment]
+    aged_segments: Sequence[Segment]
 
 
 class Buffers(NamedTuple):
@@ -54,18 +57,25 @@ class AttentionKernels:
         """Without `tiled`, it is the staged pipeline."""
         self._fused = tiled is not None
         self._slice_bytes = min(SLICE_BYTES, gpu.description.buffer_bytes // 4)
-        plain = ("rearrange", "merge", *(() if self._fused else STAGES))
-        threads = plain_threads(gpu.description)
-        self._kernels = {name: gpu.kernel(variant(name, shape, threads)) for name in plain}
+        threads, types = plain_threads(gpu.description), page_types(shape.kv)
+        self._kernels = {name: gpu.kernel(variant(name, shape, threads)) for name in plain_kernels(shape.kv)}
+        readers: dict[tuple[str, bool], Variant]
         if tiled is None:
+            readers = {
+                (name, aged): variant(name, shape, threads, aged=aged) for name in STAGES for aged in types
+            }
             rows, tiles = dict.fromkeys(ROLES, STAGED_ROWS), dict.fromkeys(ROLES, SMALLEST_TILE)
             stride = _STAGED_STRIDE
         else:
-            self._kernels |= {role: gpu.kernel(tiling.variant(shape)) for role, tiling in tiled.items()}
+            readers = {
+                (role, aged): tiled[role].variant(shape, aged=aged) for role in tiled for aged in types
+            }
             rows = {role: tiling.rows for role, tiling in tiled.items()}
             tiles = {role: tiling.tile for role, tiling in tiled.items()}
             stride = round_up(2**20 // max(shape.head_dim + shape.value_dim, 128), KEY_GRAIN)
-        self.grain = Grain(shape.page_size, rows, tiles, most_splits(gpu.description), stride)
+        self._readers = {key: gpu.kernel(each) for key, each in readers.items()}
+        """By name, and by whether their pages are aged."""
+        self.grain = Grain(shape.page_size, rows, tiles, most_splits(gpu.description), stride, any(types))
 
     def load(self, spec: AttentionSpec, tokens: int, queries: int, keys: int) -> float:
         """The share of a slice that one sequence takes, by whichever limit it comes closest to."""
@@ -96,7 +106,7 @@ class AttentionKernels:
 
     def submits(self, outline: Outline, buffers: Buffers, layer: LayerPages) -> list[list[Command]]:
         """One list, unless a block has more keys than one dispatch takes."""
-        number, segments = layer
+        number, segments, aged_segments = layer
         submits = [self._rearrange(outline.args._replace(layer=number), buffers, segments)]
         for launch in outline.launches:
             rows = self.grain.rows[launch.role]
@@ -104,14 +114,15 @@ class AttentionKernels:
             for done in range(launch.passes):
                 if done:
                     submits.append([])
-                for pages, first, end in segments:
+                for pages, first, end in aged_segments if launch.aged else segments:
                     own = args._replace(
                         skip=done * args.stride, first_page=first, end_page=end, resume=bool(done or first)
                     )
                     submits[-1] += self._attend(launch, own, buffers, pages)
-            grid = (min(rows, 4), launch.blocks, args.kv_heads)
-            bound = (buffers.plan, buffers.partials, buffers.result)
-            submits[-1].append(Dispatch(self._kernels["merge"], bound, args.pack(), grid))
+            if launch.merges:
+                grid = (min(rows, 4), launch.blocks, args.kv_heads)
+                bound = (buffers.plan, buffers.partials, buffers.result)
+                submits[-1].append(Dispatch(self._kernels["merge"], bound, args.pack(), grid))
         return submits
 
     def _rearrange(self, args: Args, buffers: Buffers, segments: Sequence[Segment]) -> list[Command]:
@@ -136,7 +147,10 @@ class AttentionKernels:
                 "qkv": (plan, scores, pages, partials),
             }
         grid = (launch.splits, launch.blocks, args.kv_heads)
-        return [Dispatch(self._kernels[name], bound, args.pack(), grid) for name, bound in stages.items()]
+        return [
+            Dispatch(self._readers[name, launch.aged], bound, args.pack(), grid)
+            for name, bound in stages.items()
+        ]
 
 
 def _partial_bytes(value_dim: int) -> int:

@@ -37,6 +37,7 @@ _log = logging.getLogger("edgeattn")
 
 class GpuBackend:
     interface = INTERFACE
+    ages_pages = True
     _driver_process: int | None = None
     """The one that first called any driver. A vendor's drivers for two APIs may share their state."""
 

@@ -3,14 +3,16 @@ the plan, so that the dispatches stay the same and can be replayed.
 """
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from enum import IntEnum, auto
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
 
 from edgeattn.gpu.slices import Part
 from edgeattn.gpu.tiling import ROLES, Role, role_of
-from edgeattn.op import Array, AttentionSpec
+from edgeattn.op import STORAGE, Array, AttentionSpec
 from edgeattn.op.rounding import ceil_div, round_up
 from edgeattn.op.spec import MAX_TOKENS
 from edgeattn.plugin import SequencePlan, records
@@ -89,14 +91,28 @@ class QueryBlock(NamedTuple):
 _BLOCK = struct.Struct(f"{len(QueryBlock._fields)}i")
 
 
+class _Use(IntEnum):
+    """What a block is for. Without aged pages, the same one is attended and merged."""
+
+    WHOLE = auto()
+    INT8 = auto()
+    AGED = auto()
+    MERGE = auto()
+
+
+_USES = tuple(product(ROLES, _Use))
+
+
 class Launch(NamedTuple):
-    """The blocks of one role."""
+    """Blocks of one role, whose keys lie in one type of page."""
 
     role: Role
     tasks_at: int
     blocks: int
     splits: int
     passes: int
+    aged: bool
+    merges: bool
 
 
 class Outline(NamedTuple):
@@ -116,10 +132,16 @@ class Grain(NamedTuple):
     tiles: Mapping[Role, int]
     splits: Mapping[Role, int]
     stride: int
+    ages: bool
+    """A block's keys are then three pieces: before, in and after the aged pages. No split spans two."""
+
+    @property
+    def pieces(self) -> int:
+        return 3 if self.ages else 1
 
     def splits_of(self, role: Role, rows: int) -> int:
         """The most that each block of so many rows has. Few blocks alone would leave the device idle."""
-        return max(self.splits[role] // max(ceil_div(rows, self.rows[role]), 1), 1)
+        return max(self.splits[role] // max(ceil_div(rows, self.rows[role]), 1), self.pieces)
 
 
 class Plan(NamedTuple):
@@ -141,14 +163,16 @@ def make(
     # The blocks go before the page tables and masks that they point to, whose sizes change with the lengths.
     asking = [(part, role_of(len(part.queries))) for part in parts if part.queries]
     count = sum(ceil_div(len(part.queries) * spec.group, grain.rows[role]) for part, role in asking)
+    count *= grain.pieces + 1 if grain.ages else 1  # and one to merge them
     table_at, room = words.add_ints([0] * (count * len(QueryBlock._fields))), words.count
 
-    blocks: dict[Role, list[QueryBlock]] = {role: [] for role in ROLES}
+    blocks: dict[tuple[Role, _Use], list[QueryBlock]] = {each: [] for each in _USES}
     splits = dict.fromkeys(ROLES, 1)
     first_query = partial_rows = 0
     for part, role in asking:
         sequence, rows = part.sequence, grain.rows[role]
-        pages_at = words.add(sequence.pages) - sequence.start // grain.page_size
+        numbers, aged = _by_type(sequence, grain.page_size) if grain.ages else (sequence.pages, range(0))
+        pages_at = words.add(numbers) - sequence.start // grain.page_size
         position = sequence.length - sequence.queries + part.queries.start
         mask, mask_rows = _add_mask(words, part, spec)
         room += max(capacity, len(sequence.pages)) * (1 + mask_rows * grain.page_size)
@@ -158,20 +182,23 @@ def make(
             live = min(rows, all_rows - first)
             positions = (position + first // spec.group, position + (first + live - 1) // spec.group)
             begin, end = _visible(sequence, positions, args.window, grain.page_size)
-            span = max(ceil_div(end - begin, most_splits), _KEYS_A_ROW * live)
+            span = max(ceil_div(end - begin, most_splits - grain.pieces + 1), _KEYS_A_ROW * live)
             keys = (begin, end, round_up(span, grain.tiles[role]))
-            blocks[role].append(
-                QueryBlock(pages_at, first, live, first_query, position, *keys, partial_rows, *mask)
-            )
+            block = QueryBlock(pages_at, first, live, first_query, position, *keys, partial_rows, *mask)
+            pieces = _pieces(block, aged, spec.kv_heads * rows) if grain.ages else [(_Use.WHOLE, block)]
+            for use, piece in pieces:
+                blocks[role, use].append(piece)
             partial_rows += most_splits * spec.kv_heads * rows
         splits[role] = max(splits[role], most_splits)
         first_query += len(part.queries)
 
     launches = []
-    for role, listed in blocks.items():
+    for (role, use), listed in blocks.items():
         if listed:
-            passes = ceil_div(max(min(each.span, each.end - each.begin) for each in listed), grain.stride)
-            launches.append(Launch(role, table_at, len(listed), splits[role], passes))
+            longest = max(min(each.span, each.end - each.begin) for each in listed)
+            passes = 0 if use is _Use.MERGE else ceil_div(longest, grain.stride)
+            kind = (use is _Use.AGED, use in (_Use.WHOLE, _Use.MERGE))
+            launches.append(Launch(role, table_at, len(listed), splits[role], passes, *kind))
             for block in listed:
                 _BLOCK.pack_into(words.data, 4 * table_at, *block)
                 table_at += len(block)
@@ -181,6 +208,24 @@ def make(
         np.frombuffer(words.data, np.int32),
         4 * max(room, words.count),
     )
+
+
+def _by_type(sequence: SequencePlan, page_size: int) -> tuple[Array, range]:
+    """Each page's number in its own store, and the keys that have aged."""
+    (aged,) = np.nonzero(sequence.pages < 0)
+    first = sequence.start + page_size * (aged.item(0) if len(aged) else 0)
+    return np.maximum(sequence.pages, ~sequence.pages), range(first, first + page_size * len(aged))
+
+
+def _pieces(block: QueryBlock, aged: range, split_rows: int) -> Iterator[tuple[_Use, QueryBlock]]:
+    """A block for each piece of the keys, even an empty one. Their partial results follow each other."""
+    inner = (min(max(key, block.begin), block.end) for key in (aged.start, aged.stop))
+    edges, splits = [block.begin, *inner, block.end], 0
+    for use, (begin, end) in zip((_Use.INT8, _Use.AGED, _Use.INT8), pairwise(edges), strict=True):
+        first_partial = block.first_partial + splits * split_rows
+        yield use, block._replace(begin=begin, end=end, first_partial=first_partial)
+        splits += ceil_div(end - begin, block.span)
+    yield _Use.MERGE, block._replace(begin=0, end=splits, span=1)
 
 
 def _visible(
@@ -286,7 +331,7 @@ def _angles(spec: AttentionSpec, rows: Sequence[slice]) -> Array | None:
 
 def _padding(parts: Sequence[Part], spec: AttentionSpec) -> Array | None:
     """bool (appended tokens, kv_heads): the keys that may not become a page's offset."""
-    if spec.mask is None or spec.kv != "int8":
+    if spec.mask is None or not STORAGE[spec.kv].quantized:
         return None
     found = []
     for part in parts:

@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from edgeattn.gpu import ageing
 from edgeattn.gpu import plan as planning
 from edgeattn.gpu.attention import AttentionKernels, Buffers, LayerPages
 from edgeattn.gpu.gpu import Gpu, Submit
 from edgeattn.gpu.memory import Memory, StagedBuffer
-from edgeattn.gpu.pages import Pages
+from edgeattn.gpu.pages import AgedPages, Pages
 from edgeattn.gpu.scratch import GpuScratch, Scratches
 from edgeattn.gpu.slices import Part, cut
-from edgeattn.gpu.tiling import Shape
+from edgeattn.gpu.tiling import Shape, plain_threads, variant
 from edgeattn.op import Array, AttentionSpec
 from edgeattn.op.rounding import ceil_div
 from edgeattn.op.spec import MAX_TOKENS
@@ -21,32 +22,47 @@ from edgeattn.plugin import Allocator, PageLayout, StepPlan, smoothing
 _LEAST_TABLE = 256  # pages that a plan has room for, so that few growths change its size
 
 
-class GpuPool:
+class GpuStore:
+    """A PageStore: pages, and the scratches that must follow their buffers."""
+
+    def __init__(self, gpu: Gpu, pages: Pages, scratches: Scratches) -> None:
+        self._gpu, self._pages, self.scratches = gpu, pages, scratches
+        self.page_nbytes = sum(pages.sizes)
+        self.read, self.write, self.copy = pages.read, pages.write, pages.copy
+
+    def resize(self, pages: int) -> None:
+        with self._gpu.in_use():
+            self.scratches.resize(self._pages, pages)
+
+
+class GpuPool(GpuStore):
     applies_smoothing = True
 
     def __init__(
         self, gpu: Gpu, layout: PageLayout, allocator: Allocator, kernels: Callable[[Shape], AttentionKernels]
     ) -> None:
-        self._gpu = gpu
         self._layout = layout
         self._kernels = functools.cache(kernels)
         self._memory = Memory(gpu, allocator)
-        self._pages = Pages(self._memory, layout)
+        super().__init__(gpu, Pages(self._memory, layout), Scratches())
+        self._aged_pages = AgedPages(self._memory, layout)
+        self.aged = GpuStore(gpu, self._aged_pages, self.scratches)
         self._scratch = GpuScratch(Memory(gpu, allocator))
-        self.scratches = Scratches(self._pages)
         self.scratches.add(self._scratch)
-        self.page_nbytes = self._pages.nbytes * layout.layers
-        self.read, self.write, self.copy = self._pages.read, self._pages.write, self._pages.copy
 
-    def resize(self, pages: int) -> None:
-        with self._gpu.in_use():
-            self.scratches.resize(pages)
+    def age(self, sources: Array, targets: Array) -> None:
+        gpu, layout = self._gpu, self._layout
+        shape = Shape(layout.kv, layout.page_size, 1, layout.head_dim, layout.value_dim)
+        kernel = gpu.kernel(variant("age", shape, plain_threads(gpu.description)))
+        gpu.run([*ageing.dispatches(kernel, layout, (self._pages, self._aged_pages), sources, targets)])
 
     def working_memory(self, keys: int) -> dict[object, int]:
         """See `SizesSteps`. Of a step's scratch, only the page table grows with the keys."""
         pages = ceil_div(keys, self._layout.page_size)
         tables = 2 * 4 * _table_room(pages + pages // 8)  # on both sides of its port
-        return {self: self._pages.spare_nbytes(pages) + tables, **{x: x.nbytes for x in self.scratches}}
+        aged = len(self._layout.due_to_age(keys))
+        spare = self._pages.spare_nbytes(pages - aged) + self._aged_pages.spare_nbytes(aged)
+        return {self: spare + tables, **{x: x.nbytes for x in self.scratches}}
 
     def close(self) -> None:
         with self._gpu.closing():
@@ -58,20 +74,20 @@ class GpuPool:
         return self._kernels(Shape(layout.kv, layout.page_size, spec.group, spec.head_dim, spec.value_dim))
 
     def segments(self, layer: int) -> LayerPages:
-        return LayerPages(layer, self._pages.bound(layer))
+        return LayerPages(layer, self._pages.bound(layer), self._aged_pages.bound(layer))
 
     def slices(
         self, kernels: AttentionKernels, step: StepPlan, spec: AttentionSpec, band: int | None = None
     ) -> Iterator[tuple[list[Part], planning.Plan]]:
         """With `band`, each token's queries, keys and values are a row, in buffers of that many rows."""
-        capacity = self._pages.capacity
+        capacity = self._pages.capacity + self._aged_pages.capacity
         limits = (_table_room(capacity) if spec.mask is None else capacity, self._memory.buffer_bytes)
         for parts in cut(step, functools.partial(kernels.load, spec), band or MAX_TOKENS):
             yield parts, planning.make(parts, spec, kernels.grain, limits, band)
 
     def attend(self, plan: StepPlan, layer: int, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
         out = np.zeros((len(q), spec.heads, spec.value_dim), np.float32)
-        if not self._pages.count:
+        if not self._pages.count + self._aged_pages.count:
             return out
         if (factors := spec.smoothing) is not None and len(factors) > 1:
             spec, q, k = smoothing.applied(plan, layer, spec, q, k)  # the kernel knows no token's sequence

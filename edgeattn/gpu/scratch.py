@@ -72,41 +72,37 @@ class GpuScratch:
 class Scratches(weakref.WeakSet[GpuScratch]):
     """Those whose submits name the buffers of some slabs, and so must follow when they are resized."""
 
-    def __init__(self, slabs: Slabs) -> None:
-        super().__init__()
-        self._slabs = slabs
-
-    def resize(self, count: int) -> None:
+    def resize(self, slabs: Slabs, count: int) -> None:
         """Unless it grows, this frees the scratches too."""
-        if count > self._slabs.capacity:
+        if count > slabs.capacity:
             try:
-                self._grow(count)
+                self._grow(slabs, count)
             except BaseException:
                 self.release()
                 raise
             return
-        if count <= self._slabs.count:
+        if count <= slabs.count:
             self.release()
-        self._slabs.resize(count)
+        slabs.resize(count)
 
     def release(self) -> None:
         for scratch in self:
             scratch.release()
 
-    def _grow(self, count: int) -> None:
+    def _grow(self, slabs: Slabs, count: int) -> None:
         """A decode keeps its recording, with new buffers in the place of the old, unless memory is short."""
-        before = [list(segments) for segments in self._slabs.layers]
+        before = [list(segments) for segments in slabs.layers]
         for scratch in self:
             if scratch.tokens > _FEW_TOKENS:
                 scratch.release()
         try:
-            self._slabs.resize(count)
+            slabs.resize(count)
         except OutOfMemory:
             if not any(scratch.nbytes for scratch in self):
                 raise
             self.release()
-            self._slabs.resize(count)
-        layers = list(zip(before, self._slabs.layers, strict=True))
+            slabs.resize(count)
+        layers = list(zip(before, slabs.layers, strict=True))
         if any(len(old) != len(new) for old, new in layers):
             self.release()
             return

@@ -23,7 +23,7 @@ class GpuStates:
         self._gpu, self._sizes = gpu, sizes
         self._memory = Memory(gpu, allocator)
         self._slabs = Slabs(self._memory, [round_up(4 * size, ALIGNMENT) for size in sizes])
-        self.scratches = Scratches(self._slabs)
+        self.scratches = Scratches()
         self.slot_nbytes = sum(self._slabs.sizes)
         self.copy = self._slabs.copy
 
@@ -34,7 +34,7 @@ class GpuStates:
                 f"states, and this needs {slots}: close a conversation, or use another backend"
             )
         with self._gpu.in_use():
-            self.scratches.resize(slots)
+            self.scratches.resize(self._slabs, slots)
 
     def read(self, state: int, slot: int) -> Array:
         values = np.empty(self._sizes[state], np.float32)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from edgeattn.gpu.device import Description, Feature, Variant
-from edgeattn.op import ELEMENTS, KV
+from edgeattn.op import KV, KV_TYPES, STORAGE
 from edgeattn.op.rounding import ceil_div, round_up
 
 Role: TypeAlias = Literal["decode", "prefill"]
@@ -63,13 +63,13 @@ class Tiling(NamedTuple):
             16 * (quads * self.rows if self.kept else 1),
             16 * (self.threads * self.band * self.sweeps(shape) if self.parked else 1),
             *((4 * quads * self.rows, 4 * self.rows) if self.features else (4, 4)),
-            *(of_int8 if shape.kv == "int8" else (16, 16, 4)),
+            *(of_int8 if STORAGE[shape.kv].quantized else (16, 16, 4)),
             self.rows * self.tile,
             *(4 * words for words in (4 * self.rows, self.rows, self.rows, self.rows, 2 * pages, 12)),
         )
         return sum(round_up(nbytes, 16) for nbytes in arrays)
 
-    def variant(self, shape: Shape) -> Variant:
+    def variant(self, shape: Shape, *, aged: bool = False) -> Variant:
         sizes = {
             "ROWS": self.rows,
             "BAND": self.band,
@@ -80,7 +80,7 @@ class Tiling(NamedTuple):
             "KEPT": int(self.kept),
             "PARKED": int(self.parked),
         }
-        plain = variant("flash", shape, self.threads)
+        plain = variant("flash", shape, self.threads, aged=aged)
         return plain._replace(
             switches=plain.switches + tuple((feature.upper(), 1) for feature in self.features),
             constants=plain.constants + tuple(sizes.items()),
@@ -118,24 +118,40 @@ _BUDGETS = {
 }
 
 
-def variant(name: str, shape: Shape, threads: int) -> Variant:
-    """Of a kernel that needs no tiling."""
-    if name in ("merge", "softmax"):  # they read no page, so one build serves all
-        shape = shape._replace(kv="float32", page_size=64)
-    elif name == "rearrange_mask":
-        shape = shape._replace(kv="float32")
+def variant(name: str, shape: Shape, threads: int, *, aged: bool = False) -> Variant:
+    """Of a kernel that needs no tiling. With `aged`, it reads 4-bit pages."""
+    element, quantized, rotates = STORAGE[shape.kv]
+    switches = {"KV_BITS": 4 if aged else _KV_BITS[element]}
     constants = {"THREADS": threads, "PAGE": shape.page_size}
-    if name == "rearrange":
-        constants["QUADS"] = _quads(shape.head_dim) if shape.kv == "int8" else 1
-    return Variant(name, (("KV_BITS", _KV_BITS[shape.kv]),), tuple(constants.items()))
+    if name in ("merge", "softmax"):  # they read no page, so one build serves all
+        switches["KV_BITS"], constants["PAGE"] = 32, 64
+    elif name == "rearrange_mask":
+        switches["KV_BITS"] = 32
+    if rotates and name in ("rearrange", "merge"):
+        switches["ROTATES"], constants["QUADS"] = 1, _quads(max(shape.head_dim, shape.value_dim))
+    elif name in ("rearrange", "merge", "age"):
+        constants["QUADS"] = _quads(shape.head_dim) if quantized and name != "merge" else 1
+    return Variant(name, tuple(switches.items()), tuple(constants.items()))
+
+
+def page_types(kv: KV) -> tuple[bool, ...]:
+    """For each type of page that such a cache has, whether it is aged."""
+    return (False, True) if STORAGE[kv].ages else (False,)
+
+
+def plain_kernels(kv: KV) -> tuple[str, ...]:
+    """Those that serve both the fused kernel and the staged pipeline."""
+    return ("rearrange", "merge", *["age"] * STORAGE[kv].ages)
 
 
 def variants() -> Iterator[Variant]:
-    for kv in ELEMENTS:
+    for kv in KV_TYPES:
         shape = Shape(kv, 64, 1, 64, 64)
-        yield from (variant(name, shape, 64) for name in ("rearrange", "merge", *STAGES))
-        for features in arithmetics(_DOTS, kv):
-            yield Tiling(64, 64, 1, 1, True, False, features).variant(shape)
+        yield from (variant(name, shape, 64) for name in plain_kernels(kv))
+        for aged in page_types(kv):
+            yield from (variant(name, shape, 64, aged=aged) for name in STAGES)
+            for features in arithmetics(_DOTS, kv):
+                yield Tiling(64, 64, 1, 1, True, False, features).variant(shape, aged=aged)
 
 
 def role_of(queries: int) -> Role:
@@ -152,8 +168,8 @@ def plain_threads(device: Description) -> int:
 
 
 def arithmetics(features: Sequence[Feature], kv: KV) -> list[tuple[Feature, ...]]:
-    """The best first: each integer dot product, for int8, and then float32. float16 is too coarse."""
-    return [*((dot,) for dot in _DOTS if dot in features and kv == "int8"), ()]
+    """The best first: each integer dot product, for int8 or int4, then float32. float16 is too coarse."""
+    return [*((dot,) for dot in _DOTS if dot in features and STORAGE[kv].quantized), ()]
 
 
 def tilings(shape: Shape, role: Role, device: Description, features: Sequence[Feature]) -> list[Tiling]:

@@ -20,6 +20,7 @@ TOLERANCE = {"float32": 1e-5, "float16": 5e-3, "int8": 0.08, "int4": 1.0}
 # A token is a row of this table: (token, layer, key or value, head, channel).
 VOCABULARY = np.random.default_rng(0).standard_normal((500, LAYERS, 2, HEADS, DIM), np.float32)
 STATES = ((2, 3), (5,))
+GPUS = ("opencl", "vulkan")
 
 
 def after(state, tokens):
@@ -149,13 +150,15 @@ def run(backend, kv, operations, seed, tmp_path, monkeypatch, states=()):
     assert machine.allocator.faults
 
 
-@pytest.mark.parametrize("kv", TOLERANCE)
-@pytest.mark.parametrize("backend", ["reference", "cpu", "opencl", "vulkan"])
+@pytest.mark.parametrize(
+    ("backend", "kv"),
+    [
+        pytest.param(backend, kv, marks=[pytest.mark.slow] * (kv == "int4" and backend in GPUS))
+        for backend in ("reference", "cpu", *GPUS)
+        for kv in TOLERANCE
+    ],
+)
 def test_nothing_is_lost_or_leaked(backend, kv, tmp_path, monkeypatch):
-    if kv == "int4" and backend in ("opencl", "vulkan"):
-        with pytest.raises(edgeattn.Unsupported, match="no 4-bit pages"):
-            run(backend, kv, 1, 1, tmp_path, monkeypatch)
-        return
     run(backend, kv, 1000 if backend == "cpu" and kv != "int4" else 200, 1, tmp_path, monkeypatch)
 
 

@@ -20,7 +20,7 @@ IDS = np.random.default_rng(0).integers(3, 250, 600).tolist()
 def load(tmp_path_factory):
     folder = write_chat_model(tmp_path_factory.mktemp("chat"))
     return lambda name, **options: edgeattn.load(
-        folder, backend=name, kv="float32", weights="float32", **options
+        folder, backend=name, **{"kv": "float32", "weights": "float32"} | options
     )
 
 
@@ -40,6 +40,22 @@ def test_a_token_that_grows_the_cache_is_two_submits_and_keeps_its_recording(bac
         assert model.cache_nbytes > held
     np.testing.assert_allclose(logits, right[128:130], atol=1e-3)
     assert (spent["submits"], spent["recordings"]) == (2 + 1, 1)  # the one recording is the copy
+
+
+@pytest.mark.slow
+def test_a_token_that_ages_a_page_keeps_its_recording_and_reads_back_only_logits(backend, load):
+    def last_logits(name):
+        with load(name, kv="int4") as model, closing(model.conversation()) as chat:
+            for ids in (IDS[:256], IDS[256:382], IDS[382:383]):
+                chat.feed(ids)
+            before = Counter(backend.counts)
+            return [chat.feed([each]) for each in IDS[383:386]], backend.counts - before
+
+    logits, spent = last_logits(backend.name)
+    right, _ = last_logits("cpu")
+    assert np.linalg.norm(np.subtract(logits, right)) < 0.1 * np.linalg.norm(right)
+    # One submit grows the aged pages, and one ages.
+    assert (spent["submits"], spent["recordings"], spent["reads"]) == (3 + 2, 2, 3)
 
 
 class Only:

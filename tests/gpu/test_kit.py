@@ -24,6 +24,10 @@ def test_float_caches_conform(kv):
     gpus.assert_conforms(gpus.need("vulkan"), "options-together/dense", "isolation/a_hidden", kv=kv)
 
 
+def test_aged_pages_conform():
+    gpus.assert_conforms(gpus.need("vulkan"), "ageing/in_a_pool-64", "ageing/prefill_then_decode-64")
+
+
 def test_a_whole_decoder_conforms():
     gpus.assert_conforms(gpus.need("vulkan"), "programs/decoder", kv="int8")
 

@@ -12,6 +12,8 @@ from edgeattn.gpu import attention
 from edgeattn.gpu.device import Description
 from edgeattn.gpu.tiling import ROLES, Shape, Tiling, tilings
 from edgeattn.testing import GuardedAllocator
+from edgeattn.testing.mirror import Mirror
+from edgeattn.testing.rig import Rig
 
 SLOW = pytest.mark.slow
 
@@ -95,6 +97,20 @@ def test_split_and_staged_buffers_keep_every_token_as_they_grow_and_shrink(drive
             manager.trim()
             stored.append(second.read(0))
     np.testing.assert_array_equal(*stored)
+
+
+@SLOW
+@pytest.mark.parametrize("kernels", ["fused", "staged"])
+@pytest.mark.parametrize("driver", ["cramped_opencl", "cramped_vulkan"])
+def test_aged_pages_above_the_largest_buffer_are_split(driver, kernels, monkeypatch):
+    monkeypatch.setenv("EDGEATTN_GPU_KERNELS", kernels)
+    with Rig(gpus.register(monkeypatch, driver).name, "int4") as rig:
+        mirror = Mirror(rig, heads=2, dim=128)
+        sequence = mirror.new()
+        mirror.feed((sequence, mirror.draw(2400)))
+        for count in (1, 3):
+            mirror.step((sequence, count))
+        mirror.verify(sequence)
 
 
 def test_one_page_above_the_largest_buffer_is_a_clear_error(monkeypatch):

@@ -36,6 +36,7 @@ def _cases():
         Shape("int8", 64, *heads) for heads in ((3, 64, 64), (7, 128, 128), (8, 256, 256), (8, 512, 512))
     ]
     shapes += [Shape("int8", 16, 20, 80, 48), Shape("float16", 64, 4, 512, 512)]
+    shapes += [Shape("int4", 64, 3, 64, 64), Shape("int4", 32, 8, 512, 512)]
     quick = [("adreno-750", shapes[3]), ("mali", shapes[0])]
     for case in ((name, shape) for name in GPUS for shape in shapes):
         yield pytest.param(*case, marks=() if case in quick else SLOW, id=f"{case[0]}-{tuple(case[1])}")

@@ -19,6 +19,7 @@ OP_TYPE_FLOAT, OP_CONSTANT = 22, 43
 QUICK = [("everything", "int8", "fused"), ("everything", "float16", "staged"), ("every_op", 4, "decode")]
 WORKLOADS = [
     *(("everything", kv, way) for kv in ("int8", "float16", "float32") for way in ("fused", "staged")),
+    *(("aged_pages", way) for way in ("fused", "staged")),
     *(("every_op", bits, role) for bits in (4, 8, 16, 32) for role in ("decode", "prefill")),
     *(("recurrent", key_dim) for key_dim in (21, 128)),
 ]
@@ -26,7 +27,7 @@ PHONES = [("as_on", "qualcomm", "mixed_dot"), ("as_on", "arm", "integer_dot")]
 ON_PHONES = [
     (*phone, *workload)
     for phone in PHONES
-    for workload in (QUICK[0], ("every_op", 4, "decode"), ("every_op", 8, "prefill"))
+    for workload in (QUICK[0], ("aged_pages", "fused"), ("every_op", 4, "decode"), ("every_op", 8, "prefill"))
 ]
 
 
@@ -75,6 +76,13 @@ def test_decode_reads_the_cache_once_in_three_dispatches(phone, kv, heads, dim, 
     shares = bytes_read(*phone, "one_step", kv, heads, 1, dim, 1, keys)
     print(f"{sum(shares):.3f} times the cache")
     assert len(shares) == 3 and 1 <= sum(shares) <= 1.3
+
+
+@SLOW
+def test_decode_reads_aged_pages_as_they_are_in_one_more_dispatch():
+    shares = bytes_read("one_step", "int4", 3, 1, 64, 1, 4096)
+    print(f"{sum(shares):.3f} times the cache")
+    assert len(shares) == 4 and 1 <= sum(shares) <= 1.4
 
 
 @SLOW

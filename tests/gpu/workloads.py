@@ -29,7 +29,7 @@ from edgeattn.gpu.selection import Selector
 from edgeattn.gpu.tiling import ROLES, Shape
 from edgeattn.gpu.trial import Trial
 from edgeattn.op import AttentionSpec, Rope, reference
-from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan
+from edgeattn.plugin import HostAllocator, PageLayout, SequencePlan, StepPlan, ageing, records
 from edgeattn.plugin.registry import registry
 from edgeattn.program.fused import Fused
 
@@ -79,6 +79,27 @@ def everything(gpu, kv, way):
         inputs = (turned[0][index][-len(rows) :], turned[1][index], v[index])
         right = reference.attention(*(x.transpose(1, 0, 2)[None] for x in inputs), spec)[0].transpose(1, 0, 2)
         assert np.linalg.norm(rows - right) < 2.5e-2 * np.linalg.norm(right)
+
+
+def aged_pages(gpu, way):
+    """An int4 cache's kernels: appending, ageing, and a mixed batch over both types of page."""
+    spec = AttentionSpec(4, 2, 8, 6, 0.4, "int4", causal=True)
+    q, k, v = normal(6, 4, 8), normal(75, 2, 8), normal(75, 2, 6)
+    with closing(pool_for(gpu, spec, 16, 5, staged=way == "staged")) as pool:
+        table = np.arange(5, dtype=np.int32)
+        pool.attend(StepPlan((SequencePlan(0, 70, 70, 0, table),)), 0, spec, q[:0], k[:70], v[:70])
+        pool.aged.resize(3)
+        pool.age(table[1:4], np.int32([2, 0, 1]))
+        table[1:4] = ~np.int32([2, 0, 1])
+        plan = StepPlan((SequencePlan(5, 5, 75, 0, table), SequencePlan(1, 0, 40, 0, table[:3])))
+        out = pool.attend(plan, 0, spec, q, k[70:], v[70:])
+        held = records.decode(ageing.read(pool, pool._layout, 0, table))
+    for x, given in zip(held, (k, v), strict=True):
+        assert np.linalg.norm(x[:75] - given) < 0.1 * np.linalg.norm(given)
+    for rows, length in ((slice(5), 75), (slice(5, 6), 40)):
+        inputs = (q[rows], *(x[:length] for x in held))
+        right = reference.attention(*(x.transpose(1, 0, 2)[None] for x in inputs), spec)[0].transpose(1, 0, 2)
+        assert np.linalg.norm(out[rows] - right) < 2.5e-2 * np.linalg.norm(right)
 
 
 def as_on(gpu, vendor, dot, workload, *arguments):
@@ -162,13 +183,21 @@ def one_step(gpu, kv, *sizes):
     spec = AttentionSpec(heads, kv_heads, dim, dim, dim**-0.5, kv, causal=queries == 1)
     pages = np.arange(keys // 64, dtype=np.int32)
     with closing(pool_for(gpu, spec, 64, len(pages))) as pool:
-        records = np.ones((len(pages), kv_heads), PageLayout(1, kv_heads, dim, dim, kv).record)
-        pool.write(0, pages, records)
+        layout, nbytes = pool._layout, 0
+        aged = np.arange(len(due := layout.due_to_age(keys)), dtype=np.int32)
+        pool.aged.resize(len(aged))
+        pages[due] = ~aged
+        for store, own, record in (
+            (pool, pages[pages >= 0], layout.record),
+            (pool.aged, aged, layout.aged_record),
+        ):
+            store.write(0, own, ones := np.ones((len(own), kv_heads), record))
+            nbytes += ones.nbytes
         plan = StepPlan((SequencePlan(queries, 1, keys, 0, pages),))
         pool.attend(
             plan, 0, spec, normal(queries, heads, dim), normal(1, kv_heads, dim), normal(1, kv_heads, dim)
         )
-    print(f"bytes: {records.nbytes}", flush=True)
+    print(f"bytes: {nbytes}", flush=True)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,7 @@ def test_every_fault_is_survived_while_pages_age(monkeypatch):
 def test_every_fault_is_survived_on_a_gpu(backend, kv):
     operations = survived("--backend", support.need_backend(backend), "--kv", kv)
     assert operations >= {"open", "copy on write", *PROGRAM_MUST_ALLOCATE}
+    assert (operations >= AGEING_MUST_ALLOCATE) == (kv == "int4")
 
 
 def test_every_fault_is_survived_under_a_model(tmp_path):
