@@ -152,6 +152,20 @@ def test_a_prompt_gives_the_same_bits_however_it_is_read(isa, kv, tmp_path):
     assert_same_bits(range(6), kv, tmp_path / "cache")
 
 
+@pytest.mark.parametrize("seed", [3, 4])
+def test_aged_pages_give_the_same_bits_to_one_query_as_to_many_on_any_threads(isa, seed):
+    layer = RandomLayer(seed, "int4")
+    layer.settings["chunk"], layer.options["window"] = 64, None
+    count = -layer.past % 64  # no page ages before their end
+
+    def read(size, threads):
+        with layer.manager(threads) as manager:
+            cache = layer.fill(manager, manager.new(), layer.tokens[: layer.past])
+            return np.concatenate([layer.attend(manager, cache, size) for _ in range(count // size)])
+
+    np.testing.assert_array_equal(bits(read(1, threads=3)), bits(read(count, threads=1)))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kv", ["int8", "float16", "float32"])
 def test_many_more_prompts_give_the_same_bits(isa, kv, tmp_path):

@@ -1,4 +1,4 @@
-// A full int8 slab into a 4-bit one. edgeattn/plugin/ageing.py is the same in NumPy, and says why.
+// A full int8 slab into a 4-bit one, and back. edgeattn/plugin/ageing.py is the same in NumPy, and says why.
 
 // One token's bytes, as floats.
 INLINE void widen_bytes(float *row, const uint8_t *stored, int64_t dim, int bias, float scale) {
@@ -102,4 +102,30 @@ static void age(const cpu_pool *pool, char *source, char *target) {
         put_value(INT8, (char *)all_codes, codes, slot, value_dim, tokens);
     }
     pair_codes(target + pool->aged_slab.values_at, (char *)all_codes, tokens * value_dim);
+}
+
+INLINE void widen_codes(char *to, const char *pairs, int64_t size, int bias, const char *ahead) {
+    enum { GROUP = PANEL * DEPTH };
+    for (int64_t i = 0; i < size; i += GROUP) {
+        prefetch(ahead, i);
+        UNROLLED_FOR (int j = 0; j < GROUP; j += (int)sizeof(bits)) {
+            const bits both = (bits)load_bytes(pairs + i + j);
+            UNROLLED_FOR (int high = 0; high < 2; high++) {
+                const bits plus_128 = ((high ? both >> 3 : both << 1) & 0x1e1e1e1e) + 0x71717171;
+                const bits stored = bias ? plus_128 : plus_128 ^ 0x80808080;
+                memcpy(to + 2 * i + high * GROUP + j, &stored, sizeof stored);
+            }
+        }
+    }
+}
+
+// An aged slab as an int8 one whose bytes are 2 * code - 15, so that the kernels get the same bits from both.
+static void widen_slab(const cpu_pool *pool, char *target, const char *source, const char *ahead) {
+    const cpu_slab *shape = &pool->aged_slab;
+    widen_codes(target, source, shape->values_at, KEY_BIAS, ahead);
+    widen_codes(target + pool->slab.values_at, source + shape->values_at, shape->floats_at - shape->values_at,
+                VALUE_BIAS, ahead + shape->values_at);
+    float *wide = floats_of(target, &pool->slab).key_scales;
+    for (int64_t i = 0; i < 3 * shape->page_size + padded(pool->head_dim); i += LANES)
+        store(wide + i, load_floats(INT4, source + shape->floats_at, i));
 }

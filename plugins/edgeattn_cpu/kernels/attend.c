@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 
 #include "task.h"
+#include "threads.h"
 
 enum {
     TASK_ROWS = 16 * TILE_ROWS,  // enough to pay for bringing a block of keys near
@@ -13,6 +14,7 @@ enum {
     BALANCE_KEYS = 2048,   // likewise, once every thread has a part
     THREAD_WORK = 1 << 17, // the fewest multiply-adds worth waking a thread for
     THREAD_TOKENS = 256,   // likewise, in appended tokens times kv heads
+    THREAD_SLABS = 16,     // likewise, in slabs that age
 };
 
 // How a step is cut. It follows from the plan alone, so the pool can size the scratch beforehand.
@@ -58,7 +60,8 @@ static workspace carve_workspace(uintptr_t *scratch, const cpu_pool *pool, const
     const int64_t rows = cut->task_rows * cut->task_heads, dim = padded(pool->head_dim);
     const int64_t operand_bytes = pool->slab.type == INT8 ? sizeof(int16_t) : 0;
     const bool converts = pool->foreign_keys.data && !cut->in_place;
-    const int64_t slabs = converts ? ceil_div(cut->block_keys, pool->slab.page_size) : 0;
+    const bool widens = pool->rotates && cut->task_rows >= WIDENING_ROWS;
+    const int64_t slabs = converts || widens ? ceil_div(cut->block_keys, pool->slab.page_size) : 0;
     workspace w;
     w.rows = carve(scratch, rows * sizeof(query_row));
     w.queries = carve(scratch, rows * dim * sizeof(float));
@@ -355,10 +358,22 @@ EA_EXPORT int64_t cpu_scratch_bytes(const cpu_binding *binding) {
     return scratch_bytes(&cut);
 }
 
+typedef struct {
+    const cpu_pool *pool;
+    char *source, *target;
+} ageing_page;
+
+static void age_slab(void *data, size_t slab) {
+    const ageing_page *page = data;
+    const cpu_pool *pool = page->pool;
+    pool->isa->attention->age(pool, page->source + (int64_t)slab * pool->slab.bytes,
+                              page->target + (int64_t)slab * pool->aged_slab.bytes);
+}
+
 // AgeingPool.age, for one page of so many slabs.
 EA_EXPORT void cpu_age(const cpu_pool *pool, char *source, char *target, int64_t slabs) {
-    for (int64_t i = 0; i < slabs; i++)
-        pool->isa->attention->age(pool, source + i * pool->slab.bytes, target + i * pool->aged_slab.bytes);
+    ageing_page page = {pool, source, target};
+    run_tasks(min64(pool->threads, ceil_div(slabs, THREAD_SLABS)), age_slab, &page, slabs, (forecast){0});
 }
 
 // An ea_attend.

@@ -109,15 +109,21 @@ INLINE char *slab_ahead(const task *t, int64_t key) {
     return slab_of(t, key);
 }
 
-// Points the block at the slabs of `keys`, after converting them if they are the caller's.
+// Points the block at the slabs of `keys`, after converting them if they are the caller's, or if they are
+// aged and many tiles will read them.
 static void load_block(const task *t, char *scratch, block *b, range keys) {
     const cpu_pool *pool = t->binding->pool;
     const int64_t page_size = pool->slab.page_size;
+    const bool widens = WIDENS_CODES && b->shape->type == INT4 && t->rows >= WIDENING_ROWS;
+    if (widens) b->shape = &pool->slab;
     for (int64_t page = 0, first = b->first; first < keys.end; page++, first += page_size) {
         if (pool->foreign_keys.data) {
             const range part = {max64(first, keys.first), min64(first + page_size, keys.end)};
             b->slabs[page] = b->ahead[page] = scratch + page * pool->slab.bytes;
             convert(t, b->slabs[page], part);
+        } else if (widens) {
+            b->slabs[page] = b->ahead[page] = scratch + page * pool->slab.bytes;
+            widen_slab(pool, b->slabs[page], slab_of(t, first), slab_ahead(t, first));
         } else {
             b->slabs[page] = slab_of(t, first);
             if (first + 2 * t->block_keys < t->end_key)

@@ -18,7 +18,11 @@
 
 #include "cpu.h"
 
-enum { BLOCK_KEYS = 256, SEGMENTS_A_DOUBLING = 8 };
+enum {
+    BLOCK_KEYS = 256,
+    SEGMENTS_A_DOUBLING = 8,
+    WIDENING_ROWS = 4 * TILE_ROWS, // from here on, a task may unpack aged slabs once, and not in each tile
+};
 
 typedef struct {
     int64_t first, end;
@@ -74,7 +78,7 @@ typedef struct {
     void *query_operands;  // [n][d], int8 caches only
     float *scores;         // [TILE_ROWS][BLOCK_KEYS], or in place [n][BLOCK_KEYS]
     void *weight_operands; // [TILE_ROWS][BLOCK_KEYS], int8 caches only
-    char *slabs;           // one block of the caller's keys and values, as float32 slabs
+    char *slabs;           // one block: of the caller's pages as float32 slabs, or of aged ones as int8
     float *block_sums;     // [n][dv], in place only
     partial segment;       // the segment that is being summed
     partial result;

@@ -7,6 +7,7 @@
 //   OPERAND_BITS           8 or 16: how finely queries and softmax weights are quantized
 //   KEY_BIAS, VALUE_BIAS   128 where that side of the dot product must be unsigned, else 0
 //   PAIRS_SATURATE         optional: two adjacent products are summed in 16 bits
+//   WIDENS_CODES           optional: multiplying 4-bit codes is slower than bytes, for their unpacking
 //   VECTOR_REGISTER        optional: how inline assembly asks for one
 //
 // and for the matmuls:
@@ -31,6 +32,9 @@
 #endif
 #define ROLLED_FOR _Pragma("GCC unroll 1") for
 
+#ifndef WIDENS_CODES
+#define WIDENS_CODES 0
+#endif
 #ifndef PAIRS_SATURATE
 #define PAIRS_SATURATE 0
 #endif

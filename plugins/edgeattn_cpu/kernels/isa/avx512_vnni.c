@@ -11,6 +11,7 @@
 #define OPERAND_BITS 8
 #define KEY_BIAS 128
 #define VALUE_BIAS 0
+#define WIDENS_CODES 1
 #define UNIT 4
 #define SIGNED_WIDTHS 0
 #define PAIRED_ROWS 0

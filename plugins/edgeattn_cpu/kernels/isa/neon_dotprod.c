@@ -3,6 +3,7 @@
 #define DEPTH 4
 #define OPERAND_BITS 8
 #define VALUE_BIAS 128
+#define WIDENS_CODES 1
 #define UNIT 4
 #define SIGNED_WIDTHS (4 | 8)
 #define INT8_ROWS 6

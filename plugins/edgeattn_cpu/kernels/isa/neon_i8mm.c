@@ -5,6 +5,7 @@
 #define DEPTH 8
 #define OPERAND_BITS 8
 #define VALUE_BIAS 0
+#define WIDENS_CODES 1
 #define UNIT 8
 #define SIGNED_WIDTHS (4 | 8)
 #define INT8_ROWS 6
