@@ -149,7 +149,7 @@ def soak(name: str, embedder: str, requests: int) -> None:
         text, short = passage(rng.choice([4, 10, 40])), {"max_tokens": rng.randint(1, 24)}
         path, body = rng.choice(
             [
-                ("embeddings", {"model": embedder, "input": [text] * 2}),
+                ("embeddings", {"model": embedder, "input": [text] * 2, "truncate": True}),
                 ("completions", {"prompt": text} | short),
             ]
             + [("chat/completions", chat(text) | short | extra) for extra in extras]
