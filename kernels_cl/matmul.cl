@@ -10,14 +10,15 @@
 
 #include "matmul_args.h"
 
-CONSTANT(4, PAIRS)  // of a thread
+CONSTANT(4, PAIRS)    // of a thread
+CONSTANT(5, SHARING)  // whether threads may share an output. If not, all of them are at the same step
 
 DERIVED(WIDE, 2 * PAIRS)
 DERIVED(SUMS, WIDE * ROWS)
 DERIVED(SPAN, REGULAR != 0 ? 32 : 16)  // inputs that share one scale of the weights, and one of a rounded x
 #define PARTS (THREADS / ROWS)    // threads that load a row
-#define OWNERS (ROWS == 1 ? args.owners : THREADS)
-#define SPLITS (ROWS == 1 ? args.splits : 1)
+#define OWNERS (SHARING != 0 ? args.owners : THREADS)
+#define SPLITS (SHARING != 0 ? args.splits : 1)
 
 // edgeattn.gpu.model.tiling.Tile.local_bytes adds up the locals. The slab is [parts of a row][ROWS].
 #if INTEGER_DOT || MIXED_DOT
@@ -29,7 +30,7 @@ DERIVED(SPAN, REGULAR != 0 ? 32 : 16)  // inputs that share one scale of the wei
 #endif
 #define LOCALS(array)                                                             \
     SLAB_LOCALS(array) array(float, squares, THREADS) array(float, factors, ROWS) \
-    array(float, shares, ROWS == 1 ? THREADS * WIDE : 1)
+    array(float, shares, SHARING != 0 ? THREADS * WIDE : 1)
 DECLARE
 
 #include "matmul_ends.h"
@@ -63,7 +64,7 @@ INLINE float take(INOUT(float, sums, SUMS)) {
 }
 
 KERNEL {
-    int split = ROWS == 1 ? THREAD / OWNERS : 0, first_pair = GROUP(0) * OWNERS * PAIRS + THREAD - split * OWNERS;
+    int split = SHARING != 0 ? THREAD / OWNERS : 0, first_pair = GROUP(0) * OWNERS * PAIRS + THREAD - split * OWNERS;
     int chunks_at[WIDE], scales_at[WIDE];
     UNROLL for (int w = 0; w < WIDE; w++) {
         int column = column_of(min(first_pair + w / 2 * OWNERS, args.pairs - 1)) + w % 2 * PANEL;
@@ -91,7 +92,7 @@ KERNEL {
         for (int part = 0; part < parts; part++) total += squares[part * ROWS + THREAD];
         factors[THREAD] = norm_factor(PASS total);
     }
-    if (ROWS == 1) UNROLL for (int w = 0; w < WIDE; w++) shares[w * THREADS + THREAD] = sums[w];
+    if (SHARING != 0) UNROLL for (int w = 0; w < WIDE; w++) shares[w * THREADS + THREAD] = sums[w];
     SYNC();
     if (split > 0) return;
     for (int other = 1; other < SPLITS; other++)

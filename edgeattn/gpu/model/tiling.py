@@ -53,12 +53,16 @@ class Tile(NamedTuple):
     groups: int = 1
     """How many a decode needs to keep the device busy."""
 
+    @property
+    def shares_outputs(self) -> bool:
+        return self.groups > 1
+
     def owners(self, stack: Stack, pairs: int, *, gain: bool) -> int:
         """The threads of a group that have pairs of their own, for a matrix with so many.
 
         In a decode, the others share those pairs. That makes more groups, but each group reads all of x.
         """
-        if self.rows > 1:
+        if not self.shares_outputs:
             return self.threads // (2 if self.arithmetic == "cooperative_matrix" else 1)
         pair_bytes = sum(stack.pair_bytes) / PANEL
         least = round_up(int(4 * stack.inputs * (1 + gain) / (_X_SHARE * pair_bytes)) + 1, PANEL // 2)
@@ -71,7 +75,7 @@ class Tile(NamedTuple):
             return staged + 4 * (self.rows + self.threads * (3 + device.matrix_size))
         spans = 2 - kind.regular
         step = {"float32": 4 * STEP, "fp16": 2 * STEP + 4 * spans}.get(self.arithmetic, STEP + 8 * spans)
-        shares = 2 * self.pairs * self.threads if self.rows == 1 else 4
+        shares = 2 * self.pairs * self.threads if self.shares_outputs else 4
         return self.rows * self.slab * step + 4 * (self.threads + max(self.rows, 4) + shares)
 
     def variant(self, kind: MatMulKind, device: Description) -> Variant:
@@ -84,7 +88,7 @@ class Tile(NamedTuple):
         if self.arithmetic == "cooperative_matrix":
             constants |= {"SIDE": device.matrix_size, "SUBGROUP": device.subgroup_size}
         else:
-            constants |= {"PAIRS": self.pairs}
+            constants |= {"PAIRS": self.pairs, "SHARING": int(self.shares_outputs)}
         return _source(kind.bits, self.arithmetic)._replace(constants=tuple(constants.items()))
 
 
