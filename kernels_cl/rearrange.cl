@@ -134,6 +134,10 @@ INLINE int find_offset(BOUND Task task) {
     } while (!found);
 #ifdef ROTATES
     hadamard(PASS 4 * QUADS, args.head_dim, task.start >= 0 && source != STORED, THREAD, THREADS);
+    float rotated = 0.0f;  // the norm again, with the bits that a later step will find
+    for (int d = THREAD; task.start >= 0 && d < DIM_QUADS; d += THREADS)
+        rotated = add_dot(rotated, OFFSET(d), OFFSET(d));
+    norms[THREAD] = rotated;
 #endif
     return source;
 }
