@@ -213,9 +213,10 @@ static void attend_block(const task *t, workspace w, block *b, range keys, bool 
             next.rows = 1, next.keys = seen_by_tile(t, &next, keys);
         if (clears) clear(pool, next.rows, next.at.result);
         if (next.keys.first < next.keys.end) {
-            (aged ? score_aged : score)(&next);
-            softmax(t, &next);
-            (aged ? weigh_values_aged : weigh_values)(&next);
+            if (aged)
+                score_aged(&next), softmax_aged(t, &next), weigh_values_aged(&next);
+            else
+                score(&next), softmax(t, &next), weigh_values(&next);
         }
         if (total) merge(pool, next.rows, partial_from(*total, pool, row), next.at.result);
         if (row == 0 && t->rows > tile_rows) memcpy(b->ahead, b->slabs, sizeof b->ahead); // once is enough

@@ -86,10 +86,10 @@ INLINE float exponentiate_scaled(element_type type, const tile *t, int row, rang
 
 // Each stage runs over all rows before the next starts: rows do not depend on each other, so one's
 // reduction across lanes overlaps with the next one's loop.
-static void softmax(const task *work, tile *t) {
+INLINE void softmax_as(bool aged, const task *work, tile *t) {
     const range panels = {t->keys.first & -PANEL, padded(t->keys.end)};
     const cpu_slab *shape = t->block->shape;
-    const bool aged = shape->type == INT4, scaled = has_scales(shape->type);
+    const bool scaled = aged || shape->type == INT8;
     const bool prefetching = t->block->ahead[0] != t->block->slabs[0];
     const int64_t left_over = shape->bytes - paced(INT8, shape->floats_at);
     const int64_t lines = prefetching ? ceil_div(left_over, t->rows * shape->page_size / PANEL * 64) : 0;
@@ -114,3 +114,7 @@ static void softmax(const task *work, tile *t) {
                                  panels.end - panels.first, largest[i], WEIGHT_STEPS, VALUE_BIAS || aged);
     }
 }
+
+// Apart, so that the other types do not pay for the sum of the weights that 4-bit codes need.
+static void softmax(const task *work, tile *t) { softmax_as(false, work, t); }
+static void softmax_aged(const task *work, tile *t) { softmax_as(true, work, t); }
