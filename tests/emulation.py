@@ -1,6 +1,6 @@
 """Build the CPU's library and the sampler for any architecture, and run Python or `edgeattn` with them."""
 
-import functools
+import fcntl
 import os
 import shutil
 import sys
@@ -24,12 +24,20 @@ class Build:
 
 class Workshop:
     def __init__(self, folder):
+        """Several processes may share the folder."""
         self._folder = folder
-        self.built = functools.cache(self._build)
 
-    def _build(self, build):
+    def built(self, build):
         """The folder in which the project's own CMake files have built the libraries, with -Werror."""
-        folder, triple = self._folder / str(build), f"{build.architecture}-linux-gnu"
+        folder = self._folder / str(build)
+        with (self._folder / f"{build}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (folder / "site").exists():
+                self._build(build, folder)
+        return folder
+
+    def _build(self, build, folder):
+        triple = f"{build.architecture}-linux-gnu"
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
             "CMAKE_SYSTEM_NAME": "Linux",
@@ -55,7 +63,6 @@ class Workshop:
         targets = ["--target", "edgeattn_cpu", "edgeattn_sampling"]
         run([tool("cmake"), "--build", folder, *targets, "--parallel", os.cpu_count()])
         _install(folder)
-        return folder
 
     def command(self, build, cpu, *arguments):
         return self.python(build, cpu, "-m", "edgeattn", *arguments)

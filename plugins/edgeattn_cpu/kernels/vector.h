@@ -24,10 +24,14 @@
 
 #include "cpu.h"
 
+#ifdef __SANITIZE_ADDRESS__ // with a check at every access, unrolled tiles take minutes to compile
+#define INLINE static inline
+#define UNROLLED_FOR for
+#elif defined(__clang__) // given a count, it would unroll before inlining, while the bounds are still unknown
 #define INLINE static inline __attribute__((always_inline))
-#ifdef __clang__ // given a count, it would unroll before inlining, while the bounds are still unknown
 #define UNROLLED_FOR _Pragma("clang loop unroll(full)") for
 #else
+#define INLINE static inline __attribute__((always_inline))
 #define UNROLLED_FOR _Pragma("GCC unroll 16") for
 #endif
 #define ROLLED_FOR _Pragma("GCC unroll 1") for
