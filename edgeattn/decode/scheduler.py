@@ -197,6 +197,7 @@ class Scheduler:
     def _run(self, running: list[DecodeRequest]) -> list[DecodeRequest]:
         """One step, whatever it takes. The remedies are in the order of docs/full.md."""
         trimmed = False
+        has_slack = self.prefixes.most_snapshots > 0  # what earlier steps left goes before any snapshot
         while running:
             try:
                 return self._forward(running)
@@ -206,8 +207,10 @@ class Scheduler:
                     for each in running:
                         each.draft.clear()
                 elif isinstance(error, MemoryError) and running:
-                    if self._spare_snapshots(running) or self.prefixes.drop_a_snapshot(running[0].sequence):
+                    oldest = running[0].sequence
+                    if self._spare_snapshots(running) or has_slack or self.prefixes.drop_a_snapshot(oldest):
                         self._shrink_pools()
+                        has_slack = False
                         continue
                     if not trimmed:
                         self.trim()

@@ -9,6 +9,7 @@ import edgeattn
 from chatmodels import write_chat_model
 from edgeattn.decode import snapshots
 from edgeattn.errors import DeviceLost
+from edgeattn.testing import FailingAllocator
 
 pytestmark = pytest.mark.native
 
@@ -168,6 +169,16 @@ def test_snapshots_give_way_to_tokens_under_a_budget(open_model):
         logits = chat.feed(TOKENS[start : start + 250])
     np.testing.assert_array_equal(logits, right)
     assert chat._sequence.computed == 2000
+
+
+def test_unused_memory_goes_before_any_snapshot(open_model):
+    """Such as a draft's activations, which would otherwise cost an `undo` its snapshot."""
+    chat = open_model(allocator=(allocator := FailingAllocator())).conversation()
+    chat.feed(TOKENS[:60])
+    with allocator.failing(after=0, once=True):
+        chat.feed(TOKENS[60:70])
+    chat.undo()
+    assert allocator.faults and read_for(chat, [7])[1] == 1
 
 
 def test_large_slices_give_way_to_snapshots_under_a_budget(open_model, nine):
