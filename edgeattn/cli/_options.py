@@ -21,10 +21,14 @@ def words(*choices: str) -> "click.Choice[str]":
     return click.Choice(choices, case_sensitive=False)
 
 
+kv_types = words("int8", "int4", "float16", "float32")
+weight_types = words("int8", "int4", "float16", "float32")
+
+
 def kv(default: str | None = "int8") -> Callable[[F], F]:
     return click.option(
         "--kv",
-        type=words("int8", "int4", "float16", "float32"),
+        type=kv_types,
         default=default,
         show_default=True,
         help="How the cache holds keys and values.",
@@ -39,6 +43,6 @@ threads = click.option("--threads", type=int, metavar="N", help="CPU threads.  [
 budget = click.option("--budget", metavar="SIZE", help="A limit on cache and scratch, such as 200MB.")
 weights = click.option(
     "--weights",
-    type=words("int8", "int4", "float16", "float32"),
+    type=weight_types,
     help="What the weights are converted to.  [default: int8; an ONNX model keeps its own]",
 )

@@ -32,7 +32,7 @@ _WORTH_LISTING = 0.005  # of a phase's time
 @click.option(
     "--kv",
     "kvs",
-    type=_options.words("int8", "int4", "float16", "float32"),
+    type=_options.kv_types,
     multiple=True,
     default=("int8", "float16"),
     show_default=True,

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @click.option("--all", "every", is_flag=True, help="With --remove: those of every model.")
 @click.option(
     "--weights",
-    type=_options.words("int8", "int4", "float16", "float32"),
+    type=_options.weight_types,
     help="Only the conversions to this type.",
 )
 @_options.as_json

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias, cast
 
 from edgeattn.op import Array
 
-Feature: TypeAlias = Literal["fp16", "subgroups", "integer_dot", "mixed_dot", "cooperative_matrix"]
+Feature: TypeAlias = Literal["fp16", "integer_dot", "mixed_dot", "cooperative_matrix"]
 """`integer_dot` multiplies four signed bytes by four signed ones, and `mixed_dot` by four unsigned ones.
 A GPU has each only if its driver says that it is accelerated, and a software device if it works at all.
 `cooperative_matrix` multiplies square float16 matrices across a subgroup, with float32 sums."""

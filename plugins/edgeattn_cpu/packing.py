@@ -9,11 +9,11 @@ import numpy as np
 
 from edgeattn.op.rounding import ceil_div
 from edgeattn.op.spec import Array
+from edgeattn.plugin.memory import ALIGNMENT
 from edgeattn.program.weights import Files, Matrix
 from edgeattn_cpu.library import Isa, load
 
 PANEL = 16
-ALIGNMENT = 64
 CHUNK_BYTES = 1 << 20
 """How much of a file is resident while it is packed."""
 

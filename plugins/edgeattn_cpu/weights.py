@@ -11,6 +11,7 @@ import numpy as np
 from edgeattn.op import Array
 from edgeattn.op.rounding import round_up
 from edgeattn.plugin import Allocator, native
+from edgeattn.plugin.memory import ALIGNMENT
 from edgeattn.program.ops import Gather, MatMul, Op, matrices, vectors
 from edgeattn.program.weights import Files, Matrix, TensorRef
 from edgeattn_cpu import packing
@@ -69,12 +70,12 @@ class PackedWeights:
                     self._packed[use] = packed
                     fills.append((packed.nbytes, partial(packing.pack, self._isa, matrix, files, packed)))
 
-        self._memory.reserve(sum(round_up(nbytes, packing.ALIGNMENT) for nbytes, _ in fills))
+        self._memory.reserve(sum(round_up(nbytes, ALIGNMENT) for nbytes, _ in fills))
         jobs, at = [], 0
         for nbytes, fill in fills:
             assert self._memory.block is not None
             jobs.append((fill, self._memory.block.data[at : at + nbytes]))
-            at += round_up(nbytes, packing.ALIGNMENT)
+            at += round_up(nbytes, ALIGNMENT)
         jobs.sort(key=lambda job: -len(job[1]))  # so that no thread is left alone with the head
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(lambda job: job[0](job[1]), jobs))

@@ -45,7 +45,7 @@ class OpenClDevice:
         defined = dict(variant.switches + variant.constants)
         off = dict.fromkeys(("FP16", "INTEGER_DOT", "MIXED_DOT"), 0)
         options = [f"-D{name}={value}" for name, value in (off | defined).items()]
-        if defined.keys() & {"SUBGROUPS", "INTEGER_DOT", "MIXED_DOT"}:  # the default language is 1.2 at most
+        if defined.keys() & {"INTEGER_DOT", "MIXED_DOT"}:  # the default language is 1.2 at most
             major = self._device.version.split()[1][0]
             options += [f"-cl-std=CL{major}.0"] if major in "23" else []
         try:

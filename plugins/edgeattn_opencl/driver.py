@@ -85,7 +85,6 @@ def _features(device: Any, software: bool) -> tuple[Feature, ...]:
         "fp16": "cl_khr_fp16" in extensions,
         "integer_dot": signed or "cl_arm_integer_dot_product_int8" in extensions,
         "mixed_dot": mixed,
-        "subgroups": bool({"cl_khr_subgroups", "cl_intel_subgroups"} & extensions),
     }
     return tuple(feature for feature, present in found.items() if present)
 

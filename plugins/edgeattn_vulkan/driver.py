@@ -64,7 +64,6 @@ _NEEDS: dict[Feature, tuple[_FeatureFields, ...]] = {
     "integer_dot": (_DOT,),
     "mixed_dot": (_DOT,),
     "cooperative_matrix": _MATRIX,
-    "subgroups": (),
 }
 
 
@@ -162,12 +161,7 @@ def _describe(physical: Any) -> Description:
 
 def _features(physical: Any, software: bool) -> list[Feature]:
     found = [name for name, needs in _NEEDS.items() if all(_has(physical, each) for each in needs)]
-    subgroups = _properties(physical, vk.VkPhysicalDeviceSubgroupProperties())
-    worthwhile = {
-        "subgroups": subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT
-        and subgroups.supportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT,
-        "cooperative_matrix": "cooperative_matrix" in found and _matrix_size(physical),
-    }
+    worthwhile = {"cooperative_matrix": "cooperative_matrix" in found and _matrix_size(physical)}
     if "integer_dot" in found and not software:
         dots = _properties(physical, vk.VkPhysicalDeviceShaderIntegerDotProductProperties())
         worthwhile["integer_dot"] = dots.integerDotProduct4x8BitPackedSignedAccelerated

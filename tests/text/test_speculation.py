@@ -15,7 +15,7 @@ from edgeattn.decode.drafter import MOST_DRAFTED, Drafter
 
 pytestmark = pytest.mark.native
 
-DENSE, WINDOWED, RECURRENT = FAMILIES = ["llama", "gemma3_text", "qwen3_5_text"]
+FAMILIES = ["llama", "gemma3_text", "qwen3_5_text"]  # dense, windowed and recurrent
 SAMPLED = {"temperature": 0.8, "top_p": 0.9, "seed": 5}
 SCHEMA = {"type": "array", "items": {"enum": ["north", "south"]}, "minItems": 6, "maxItems": 6}
 TOOL = {"name": "go", "parameters": {"type": "object", "properties": {"ways": SCHEMA}, "required": ["ways"]}}
