@@ -93,6 +93,8 @@ class _Budget(NamedTuple):
     band: int = 4
     """With integer dot products."""
     float_band: int = 4
+    float32_band: int = 8
+    """A further limit with a float32 cache, whose squares take the most registers."""
     sums: int = 8
     """The most quads of values that a thread sums: its band times its sweeps."""
     parks: bool = False
@@ -112,7 +114,7 @@ _BUDGETS = {
     # Two waves run for each group that fits its 32 KB, and a group of over 64 threads has half the registers.
     "qualcomm": _Budget(threads=64, local_bytes=2**13),
     # A thread has 64 registers, and local memory is ordinary memory.
-    "arm": _Budget(float_band=3, sums=4, parks=True, local_bytes=2**15),
+    "arm": _Budget(float_band=3, float32_band=2, sums=4, parks=True, local_bytes=2**15),
     "amd": _DESKTOP,
     "nvidia": _DESKTOP,
 }
@@ -190,6 +192,8 @@ def tilings(shape: Shape, role: Role, device: Description, features: Sequence[Fe
         return large or tiling.sweeps(shape) > 1, large and tiling.kept, few_threads
 
     band, rows = budget.band if dots else budget.float_band, min(shape.group, _DECODE_ROWS)
+    if shape.kv == "float32":
+        band = min(band, budget.float32_band)
     if role == "prefill":
         band = min(band, _PREFILL_BAND)
         rows = band * budget.prefill_bands
