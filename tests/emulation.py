@@ -8,6 +8,8 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from programs import HOST, INSTALL, TOOLS, run, tool
 from support import ROOT, missing
 
@@ -20,6 +22,14 @@ class Build:
 
     def __str__(self):
         return f"{self.architecture}-{self.compiler}{'-simde' * self.emulate_avx512}"
+
+
+PHONE = Build("aarch64", "clang")
+
+
+def case(build, *values, id):
+    """Each build takes a minute to compile, so only a phone's is made without --slow."""
+    return pytest.param(build, *values, id=id, marks=() if build == PHONE else pytest.mark.slow)
 
 
 class Workshop:

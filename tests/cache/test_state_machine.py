@@ -153,7 +153,7 @@ def run(backend, kv, operations, seed, tmp_path, monkeypatch, states=()):
 @pytest.mark.parametrize(
     ("backend", "kv"),
     [
-        pytest.param(backend, kv, marks=[pytest.mark.slow] * (kv == "int4" and backend in GPUS))
+        pytest.param(backend, kv, marks=[pytest.mark.slow] * (kv != "int8" and backend in GPUS))
         for backend in ("reference", "cpu", *GPUS)
         for kv in TOLERANCE
     ],

@@ -15,7 +15,7 @@ def checkpoint():
     return smollm2()
 
 
-@pytest.mark.parametrize("backend", [None, "opencl", "example"])
+@pytest.mark.parametrize("backend", [None, pytest.param("opencl", marks=pytest.mark.slow), "example"])
 def test_it_answers_paris(backend):
     flags = ["--backend", need_backend(backend), "--max-tokens", 12] if backend else []
     result = edgeattn_process("run", SMOLLM2, QUESTION, *flags)
@@ -23,6 +23,7 @@ def test_it_answers_paris(backend):
     assert result.stderr.splitlines()[-1].startswith(f"backend {backend or ''}")
 
 
+@pytest.mark.slow
 def test_a_folder_from_onnxruntime_genai_s_builder_answers_paris(checkpoint, tmp_path):
     if not all(map(importlib.util.find_spec, ("onnxruntime_genai", "torch", "transformers"))):
         missing("onnxruntime-genai's builder is not installed: it is in the `compare` extra")

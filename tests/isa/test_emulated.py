@@ -2,16 +2,15 @@
 
 import json
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from edgeattn import testing
-from emulation import Build
+from emulation import PHONE, Build, case
 from programs import HOST, run
 from support import ROOT
 
-ARM = [Build("aarch64", "gcc"), Build("aarch64", "clang")]
+ARM = [Build("aarch64", "gcc"), PHONE]
 X86 = None if HOST == "x86_64" else "max"  # qemu's has AVX2, but no AVX-512
 
 # The set that detection must pick: the builds, and qemu's name for the processor.
@@ -22,6 +21,7 @@ MACHINES = {
     "avx512_vnni": ([Build("x86_64", "gcc", emulate_avx512=True)], X86),
     "avx2": ([Build("x86_64", "clang")], "max"),
 }
+CASES = [case(each, isa, id=f"{isa}-{each.compiler}") for isa in MACHINES for each in MACHINES[isa][0]]
 
 # What differs between sets: tiles of every height, panels, page layouts, conversions and NaN.
 SAMPLE = [
@@ -46,37 +46,31 @@ SAMPLE = [
 ]
 
 
-def assert_conforms(workshop, isa, builds, patterns):
+def assert_conforms(workshop, build, isa, patterns):
     picks = [f"--only={pattern}" for pattern in patterns]
-    commands = [workshop.command(each, MACHINES[isa][1], "check", "cpu", "--json", *picks) for each in builds]
-    with ThreadPoolExecutor() as together:
-        for output in together.map(run, commands):
-            report = json.loads(output)
-            assert report["device"] == f"{builds[0].architecture} with {isa}"
-            assert report["passed"] == len(testing.cases(*patterns))
+    report = json.loads(run(workshop.command(build, MACHINES[isa][1], "check", "cpu", "--json", *picks)))
+    assert report["device"] == f"{build.architecture} with {isa}"
+    assert report["passed"] == len(testing.cases(*patterns))
 
 
-@pytest.mark.parametrize("isa", MACHINES)
-def test_a_sample_passes_on_the_set_that_detection_picks(workshop, isa):
-    assert_conforms(workshop, isa, MACHINES[isa][0], SAMPLE)
+@pytest.mark.parametrize(("build", "isa"), CASES)
+def test_a_sample_passes_on_the_set_that_detection_picks(workshop, build, isa):
+    assert_conforms(workshop, build, isa, SAMPLE)
 
 
-@pytest.mark.parametrize("isa", MACHINES)
-def test_matmuls_are_accurate_and_keep_their_bits(workshop, isa):
-    builds, cpu = MACHINES[isa]
-    commands = [workshop.python(each, cpu, ROOT / "tests" / "matmuls.py") for each in builds]
-    with ThreadPoolExecutor() as together:
-        assert {output.strip() for output in together.map(run, commands)} == {isa}
+@pytest.mark.parametrize(("build", "isa"), CASES)
+def test_matmuls_are_accurate_and_keep_their_bits(workshop, build, isa):
+    assert run(workshop.python(build, MACHINES[isa][1], ROOT / "tests" / "matmuls.py")).strip() == isa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("feature", sorted({case.feature for case in testing.cases()}))
-@pytest.mark.parametrize("isa", [isa for isa in MACHINES if isa != "avx2" or HOST != "x86_64"])
-def test_the_whole_kit_passes(workshop, isa, feature):
-    names = [case.name for case in testing.cases() if case.feature == feature]
-    assert_conforms(workshop, isa, MACHINES[isa][0], names)
+@pytest.mark.parametrize("feature", sorted({each.feature for each in testing.cases()}))
+@pytest.mark.parametrize(("build", "isa"), [x for x in CASES if (x.values[1], HOST) != ("avx2", "x86_64")])
+def test_the_whole_kit_passes(workshop, build, isa, feature):
+    assert_conforms(workshop, build, isa, [each.name for each in testing.cases() if each.feature == feature])
 
 
+@pytest.mark.slow
 def test_a_processor_without_avx2_gets_the_portable_kernels(workshop):
     output = run(workshop.command(Build("x86_64", "clang"), "Nehalem", "devices", "--json"))
     assert json.loads(output)[0]["devices"][0]["details"]["instruction sets"] == "portable"
@@ -98,8 +92,7 @@ assert not {"onnxruntime", "edgeattn.ort.bridge"} & sys.modules.keys()
 
 @pytest.mark.parametrize(
     ("build", "cpu"),
-    [(Build("aarch64", "gcc"), "cortex-a53"), (Build("x86_64", "clang"), "Nehalem")],
-    ids=["neon", "without avx2"],
+    [case(PHONE, "cortex-a53", id="neon"), case(Build("x86_64", "clang"), "Nehalem", id="without avx2")],
 )
 def test_the_sampler_draws_the_same_tokens_as_here(workshop, build, cpu):
     assert run(workshop.python(build, cpu, "-c", DRAWS)) == run([sys.executable, "-c", DRAWS])

@@ -8,7 +8,7 @@ import pytest
 import edgeattn
 from chatmodels import write_chat_model
 from commands import edgeattn_here
-from emulation import Build
+from emulation import PHONE
 from programs import run
 
 IDS = np.random.default_rng(0).integers(8, 250, 13).tolist()
@@ -34,7 +34,7 @@ def test_it_gives_this_machine_s_logits_and_the_same_bits_token_by_token(worksho
     assert edgeattn_here("prepare", original, "-o", prepared, "--weights", "int4").returncode == 0
     with edgeattn.load(prepared, backend="cpu") as model:
         here = model.conversation().feed(IDS)
-    command = workshop.python(Build("aarch64", "gcc"), cpu, "-c", FEED, prepared, json.dumps(IDS))
+    command = workshop.python(PHONE, cpu, "-c", FEED, prepared, json.dumps(IDS))
     whole, singly = np.array(json.loads(run(command)))
     np.testing.assert_array_equal(singly, whole)
     # Activations and the cache are quantized to int8, where a last bit can move a value by a whole step.

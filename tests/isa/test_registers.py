@@ -3,7 +3,7 @@
 import pytest
 
 from assembly import inner_loops
-from emulation import Build
+from emulation import Build, case
 
 # Each set's architecture, its int8 multiplication, and how many heights of tile it has code for.
 SETS = {
@@ -13,13 +13,16 @@ SETS = {
     "neon_dotprod": ("aarch64", "dot", 6),
     "neon_i8mm": ("aarch64", "mmla", 3),
 }
+EVERY_BUILD = pytest.mark.parametrize(
+    ("build", "isa"),
+    [case(Build(SETS[isa][0], cc), isa, id=f"{isa}-{cc}") for isa in SETS for cc in ("gcc", "clang")],
+)
 
 
-@pytest.mark.parametrize("compiler", ["gcc", "clang"])
-@pytest.mark.parametrize("isa", SETS)
-def test_every_tile_stays_in_registers(workshop, isa, compiler):
-    architecture, int8, heights = SETS[isa]
-    (path,) = workshop.built(Build(architecture, compiler)).rglob(f"{isa}.c.o")
+@EVERY_BUILD
+def test_every_tile_stays_in_registers(workshop, build, isa):
+    _, int8, heights = SETS[isa]
+    (path,) = workshop.built(build).rglob(f"{isa}.c.o")
     loops = [loop for loop in inner_loops(path) if loop.multiplies and not loop.stores_results]
     for function in ("score", "weigh_values"):
         by_type = {"int8": [], "int4": [], "float16": [], "float32": []}
@@ -33,10 +36,9 @@ def test_every_tile_stays_in_registers(workshop, isa, compiler):
             assert len(set(sizes)) >= wanted, f"{function} has clean {kind} loops only of sizes {sizes}"
 
 
-@pytest.mark.parametrize("compiler", ["gcc", "clang"])
-@pytest.mark.parametrize("isa", SETS)
-def test_every_matmul_tile_stays_in_registers(workshop, isa, compiler):
-    (path,) = workshop.built(Build(SETS[isa][0], compiler)).rglob(f"{isa}.c.o")
+@EVERY_BUILD
+def test_every_matmul_tile_stays_in_registers(workshop, build, isa):
+    (path,) = workshop.built(build).rglob(f"{isa}.c.o")
     loops = [loop for loop in inner_loops(path) if loop.function.startswith("matmul_")]
     for loop in loops:
         assert not loop.spills, f"{loop.function} spills:\n{loop}"
@@ -46,10 +48,9 @@ def test_every_matmul_tile_stays_in_registers(workshop, isa, compiler):
         assert heights > {"1", "2"}, f"matmul_{name} has loops only for {heights} rows"
 
 
-@pytest.mark.parametrize("compiler", ["gcc", "clang"])
-@pytest.mark.parametrize("isa", SETS)
-def test_the_convolution_and_the_delta_rule_multiply_whole_vectors(workshop, isa, compiler):
-    (path,) = workshop.built(Build(SETS[isa][0], compiler)).rglob(f"{isa}.c.o")
+@EVERY_BUILD
+def test_the_convolution_and_the_delta_rule_multiply_whole_vectors(workshop, build, isa):
+    (path,) = workshop.built(build).rglob(f"{isa}.c.o")
     whole = {"avx2": "%ymm", "avx512_vnni": "%zmm"}.get(isa, ".4s")
     for function, least in (("convolve", 1), ("delta_rule", 6)):
         loops = [loop for loop in inner_loops(path) if loop.function.startswith(function)]

@@ -9,8 +9,16 @@ from exports import Loop, assert_close
 from support import export, need_backend
 
 # Each new shape of head compiles its kernels, which PoCL is slow at.
-GPU_SAMPLE = {"opencl": {"optimum-gemma2-eager", "optimum-t5-merged"}}
-GPU_SAMPLE["vulkan"] = {*GPU_SAMPLE["opencl"], "genai-llama-tied-int4", "optimum1-gpt2-merged", "optimum-vit"}
+GPU_SAMPLE = {
+    "opencl": {"optimum-t5-merged"},
+    "vulkan": {
+        "optimum-t5-merged",
+        "optimum-gemma2-eager",
+        "genai-llama-tied-int4",
+        "optimum1-gpt2-merged",
+        "optimum-vit",
+    },
+}
 STEPS = (19, 1, 1, 5, 1)  # past the windows of 16
 
 

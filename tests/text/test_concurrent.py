@@ -16,8 +16,6 @@ import edgeattn
 from chatmodels import tokenizer_definition, write_chat_model
 from edgeattn.text.tokenizer import Tokenizer
 
-pytestmark = pytest.mark.native
-
 FAMILIES = ["llama", "gemma3_text", "qwen3_5_text"]
 
 

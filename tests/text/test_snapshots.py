@@ -11,8 +11,6 @@ from edgeattn.decode import snapshots
 from edgeattn.errors import DeviceLost
 from edgeattn.testing import FailingAllocator
 
-pytestmark = pytest.mark.native
-
 TOKENS = np.random.default_rng(0).integers(8, 250, 4000).tolist()
 RECURRENT, WINDOWED = "qwen3_5_text", "gemma4_text"
 OPENING = "<think>\n\n</think>\n\n"
