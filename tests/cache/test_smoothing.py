@@ -60,7 +60,9 @@ def test_outliers_cost_no_accuracy(rope, gains, offset):
     assert found < min(1.5 * usual, LIMIT)
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu", "opencl", "vulkan"])
+@pytest.mark.parametrize(
+    "backend", ["reference", "cpu", pytest.param("opencl", marks=pytest.mark.slow), "vulkan"]
+)
 @pytest.mark.parametrize("window", [None, 5])
 def test_the_pages_do_not_depend_on_the_slices(backend, window):
     qkv = tokens()

@@ -105,7 +105,7 @@ def test_a_stop_string_leaves_no_trace_in_the_tokens(load, folder):
         assert tokenizer.decode(conversation.tokens) == f"user\nOne\nassistant\n{shown}"
 
 
-@pytest.mark.parametrize("fault", [KeyboardInterrupt, RuntimeError])
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, pytest.param(RuntimeError, marks=pytest.mark.slow)])
 def test_a_fault_at_any_line_leaves_the_conversation_whole(load, folder, fault):
     conversation, tokenizer = load().conversation(), TextFiles(folder).tokenizer
     say(conversation, "One")

@@ -63,7 +63,9 @@ def measure(models):
     return lambda found: off(found, exact[-len(found) :]) / off(usual, exact)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference", "opencl", "vulkan"])
+@pytest.mark.parametrize(
+    "backend", ["cpu", "reference", pytest.param("opencl", marks=pytest.mark.slow), "vulkan"]
+)
 def test_a_checkpoint(models, measure, backend):
     assert measure(logits(models[1], weights="float32", backend=need_backend(backend))) < 1.5
 
