@@ -6,9 +6,10 @@ from typing import Any
 from edgeattn.gpu.attention import AttentionKernels, first_that_builds
 from edgeattn.gpu.device import Feature, load_driver
 from edgeattn.gpu.gpu import Gpu
-from edgeattn.gpu.tiling import Role, Shape, Tiling, page_types
+from edgeattn.gpu.tiling import Role, Shape, Tiling
 from edgeattn.gpu.trial import Trial
 from edgeattn.gpu.tuning import wins
+from edgeattn.op import STORAGE
 
 
 def hardware(driver: str) -> list[str]:
@@ -30,7 +31,7 @@ def tiling_wins(
         return Trial(gpu, shape, AttentionKernels(gpu, shape, tiled))
 
     held, tiling = {each: _tiling(best[each]) for each in best}, _tiling(rival)
-    return wins(gpu, tiling.variant(shape, aged=any(page_types(shape.kv))), trial_of, held, role, tiling)
+    return wins(gpu, tiling.variant(shape, aged=STORAGE[shape.kv].ages), trial_of, held, role, tiling)
 
 
 def _tiling(fields: list[Any]) -> Tiling:

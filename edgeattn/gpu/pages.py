@@ -10,8 +10,7 @@ from edgeattn.gpu.slabs import TRANSFER_BYTES, Slabs
 from edgeattn.op import STORAGE, Array
 from edgeattn.op.rounding import round_up
 from edgeattn.plugin import PageLayout, ageing
-
-_PER_TOKEN = ("key_scales", "key_weights", "value_scales")
+from edgeattn.plugin.plan import TOKEN_FLOATS
 
 
 class Pages(Slabs):
@@ -46,7 +45,7 @@ class Pages(Slabs):
             self._put(records, stored, name)
         if STORAGE[self._layout.kv].quantized:
             stored["key_offset"] = _padded(records["key_offset"])
-            for name in _PER_TOKEN:
+            for name in TOKEN_FLOATS:
                 stored[name] = records[name]
 
     def _unpack(self, stored: Array, records: Array) -> None:
@@ -55,7 +54,7 @@ class Pages(Slabs):
             records[name] = self._get(stored, name, dim)
         if STORAGE[layout.kv].quantized:
             records["key_offset"] = stored["key_offset"][..., : layout.head_dim]
-            for name in _PER_TOKEN:
+            for name in TOKEN_FLOATS:
                 records[name] = stored[name]
 
     def _put(self, records: Array, stored: Array, name: str) -> None:
@@ -99,7 +98,7 @@ def _device_record(layout: PageLayout, element: str, floats: str, sharing: int) 
         ("values", element, (size // 4, round_up(layout.value_dim, 4) // sharing, 4)),
     ]
     if STORAGE[layout.kv].quantized:
-        fields += [(name, floats, (size,)) for name in _PER_TOKEN] + [("key_offset", floats, (dim,))]
+        fields += [(name, floats, (size,)) for name in TOKEN_FLOATS] + [("key_offset", floats, (dim,))]
     return np.dtype(fields)
 
 

@@ -14,9 +14,7 @@ import numpy as np
 from edgeattn.op import Array
 from edgeattn.plugin import records
 from edgeattn.plugin.interface import AgeingPool, Pool
-from edgeattn.plugin.plan import PageLayout
-
-_FLOATS = ("key_scales", "key_weights", "value_scales", "key_offset")
+from edgeattn.plugin.plan import TOKEN_FLOATS, PageLayout
 
 
 def age(pages: Array, layout: PageLayout) -> Array:
@@ -45,7 +43,7 @@ def widened(aged: Array, layout: PageLayout) -> Array:
     pages = np.empty(aged.shape, layout.record)
     for name, dim in (("keys", layout.head_dim), ("values", layout.value_dim)):
         pages[name] = 8 * (2 * unpacked(aged[name])[..., :dim].view(np.int8) - 15)
-    for name in _FLOATS:
+    for name in (*TOKEN_FLOATS, "key_offset"):
         pages[name] = _from_bfloat16(aged[name]) / (8 if name.endswith("scales") else 1)
     return pages
 

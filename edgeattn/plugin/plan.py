@@ -15,6 +15,8 @@ from edgeattn.op.rounding import ceil_div
 PAGE_SIZES = (16, 32, 64)
 # The tokens that never age, in whole pages of any size. Most of a model's attention goes to them.
 FIRST_TOKENS, LATEST_TOKENS = 64, 128
+TOKEN_FLOATS = ("key_scales", "key_weights", "value_scales")
+"""The fields of a quantized page that have a float for each token."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,7 @@ class PageLayout:
             ("values", element, (self.page_size, self.value_dim)),
         ]
         if STORAGE[self.kv].quantized:
-            fields += [
-                (name, "<f4", (self.page_size,)) for name in ("key_scales", "key_weights", "value_scales")
-            ]
+            fields += [(name, "<f4", (self.page_size,)) for name in TOKEN_FLOATS]
             fields += [("key_offset", "<f4", (self.head_dim,))]
         if STORAGE[self.kv].ages:
             fields += [("rotated", "u1", (0,))]
@@ -66,7 +66,7 @@ class PageLayout:
             [
                 ("keys", "u1", (tokens, ceil_div(self.head_dim, 2))),
                 ("values", "u1", (tokens, ceil_div(self.value_dim, 2))),
-                *((name, "<u2", (tokens,)) for name in ("key_scales", "key_weights", "value_scales")),
+                *((name, "<u2", (tokens,)) for name in TOKEN_FLOATS),
                 ("key_offset", "<u2", (self.head_dim,)),
             ]
         )

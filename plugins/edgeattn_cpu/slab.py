@@ -5,10 +5,11 @@ import numpy as np
 from edgeattn.op import STORAGE, Array
 from edgeattn.op.rounding import round_up
 from edgeattn.plugin import PageLayout, ageing
+from edgeattn.plugin.memory import ALIGNMENT
+from edgeattn.plugin.plan import TOKEN_FLOATS
 from edgeattn_cpu import library
 
 _PANEL = 16
-_TOKEN_FLOATS = ("key_scales", "key_weights", "value_scales")
 
 
 class SlabFormat:
@@ -29,15 +30,10 @@ class SlabFormat:
         ]
         values_at, floats_at = np.dtype(fields[:1]).itemsize, np.dtype(fields).itemsize
         if self._quantized:
-            fields += [(each, floats, (tokens,)) for each in _TOKEN_FLOATS]
+            fields += [(each, floats, (tokens,)) for each in TOKEN_FLOATS]
             # Slabs follow each other, and each begins at a cache line.
-            fields += [
-                (
-                    "key_offset",
-                    floats,
-                    (round_up(3 * tokens + dim, 64 // np.dtype(floats).itemsize) - 3 * tokens,),
-                )
-            ]
+            total = round_up(3 * tokens + dim, ALIGNMENT // np.dtype(floats).itemsize)
+            fields += [("key_offset", floats, (total - 3 * tokens,))]
         self._record, self.dtype = record, np.dtype(fields)
         self.struct = library.Slab(
             library.ELEMENT_TYPES.index(name), tokens, values_at, floats_at, self.dtype.itemsize
@@ -50,7 +46,7 @@ class SlabFormat:
         records["values"] = self._to_field(values[..., : self._layout.value_dim])
         if self._quantized:
             records["key_offset"] = slabs["key_offset"][..., : self._layout.head_dim]
-            for name in _TOKEN_FLOATS:
+            for name in TOKEN_FLOATS:
                 records[name] = slabs[name]
         return records
 
@@ -60,7 +56,7 @@ class SlabFormat:
         self._to_panels(slabs, "values", self._from_field(records["values"]).swapaxes(-1, -2))
         if self._quantized:
             slabs["key_offset"][..., : self._layout.head_dim] = records["key_offset"]
-            for name in _TOKEN_FLOATS:
+            for name in TOKEN_FLOATS:
                 slabs[name] = records[name]
         return slabs
 
